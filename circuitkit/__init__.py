@@ -1,0 +1,32 @@
+"""Measure how faithfully a circuit carries a language model's behaviour."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["Graph", "InputError", "Pipeline", "Report", "Store", "evaluate_circuit", "evaluate_graph"]
+
+if TYPE_CHECKING:
+    from circuitkit.circuits.graph import Graph
+    from circuitkit.errors import InputError
+    from circuitkit.evaluation.evaluate import evaluate_graph
+    from circuitkit.evaluation.pipeline import Pipeline, evaluate_circuit
+    from circuitkit.report.report import Report
+    from circuitkit.store.store import Store
+
+# Imported on first use: a cached study must not pay for torch, nor the engine need DuckDB.
+_HOMES = {
+    "Graph": "circuits.graph",
+    "InputError": "errors",
+    "Pipeline": "evaluation.pipeline",
+    "Report": "report.report",
+    "Store": "store.store",
+    "evaluate_circuit": "evaluation.pipeline",
+    "evaluate_graph": "evaluation.evaluate",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'circuitkit' has no attribute {name!r}")
+    return getattr(import_module(f"circuitkit.{_HOMES[name]}"), name)

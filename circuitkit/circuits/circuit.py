@@ -1,0 +1,94 @@
+"""A circuit fitted to a model's shape: what the engine runs and the cache keys."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from circuitkit.circuits.positions import EVERYWHERE, Position, Where
+from circuitkit.circuits.shape import Shape, members
+from circuitkit.files import digest
+
+
+@dataclass(frozen=True)
+class Circuit:
+    """Build one with `of_nodes` or `of_edges`."""
+
+    shape: Shape
+    nodes: int  # the kept heads and MLPs
+    edges: Mapping[int, int] | None = None  # reader -> its kept sources; None in a node circuit
+    places: Mapping[int, Where] = field(default_factory=dict)  # for nodes not kept everywhere
+
+    @property
+    def kind(self) -> str:
+        return "nodes" if self.edges is None else "edges"
+
+    def sources(self, reader: int) -> int:
+        if self.edges is None:
+            return (self.nodes | 1) & self.shape.visible(reader // 3)
+        return self.edges.get(reader, 0)
+
+    def reads(self, node: int) -> tuple[int, ...]:
+        return tuple(self.sources(reader) for reader in self.shape.readers(node))
+
+    def inputs(self) -> dict[int, int]:
+        """Reader -> its kept sources, for either kind of circuit."""
+        kept = [*members(self.nodes), self.shape.logits]
+        return {reader: self.sources(reader) for node in kept for reader in self.shape.readers(node)}
+
+    @property
+    def n_nodes(self) -> int:
+        return self.nodes.bit_count()
+
+    @property
+    def n_edges(self) -> int:
+        return sum(mask.bit_count() for mask in (self.edges or self.inputs()).values())
+
+    @property
+    def positions(self) -> set[Position]:
+        return {position for where in self.places.values() for position in where.positions}
+
+    def edge_names(self) -> list[str]:
+        return [self.shape.edge_name(s, r) for r, mask in self.inputs().items() for s in members(mask)]
+
+    def key(self) -> str:
+        edges = None if self.edges is None else sorted((r, hex(mask)) for r, mask in self.edges.items())
+        places = [(n, sorted(w.positions), w.inverted) for n, w in sorted(self.places.items())]
+        return digest(hex(self.nodes), edges, places)
+
+
+def of_nodes(shape: Shape, nodes: Mapping[int, Where]) -> Circuit:
+    inner = {node: where for node, where in nodes.items() if 0 < node < shape.logits}
+    places = {node: where for node, where in inner.items() if where != EVERYWHERE}
+    return Circuit(shape, sum(1 << node for node in inner), None, places)
+
+
+def of_edges(shape: Shape, edges: Iterable[tuple[int, int]]) -> Circuit:
+    """The pruned circuit of (source, reader) pairs."""
+    inputs: dict[int, int] = {}
+    for source, reader in edges:
+        inputs[reader] = inputs.get(reader, 0) | 1 << source
+    return pruned(shape, inputs)
+
+
+def pruned(shape: Shape, inputs: Mapping[int, int]) -> Circuit:
+    """Dropping dead ends repeatedly leaves exactly the edges on a path from the input to the logits."""
+    readers = sorted(inputs)
+    fed = 1
+    for reader in readers:
+        if inputs[reader] & fed:
+            fed |= 1 << reader // 3
+    read = 1 << shape.logits
+    kept = {}
+    for reader in reversed(readers):
+        if read >> reader // 3 & 1 and (sources := inputs[reader] & fed):
+            kept[reader] = sources
+            read |= sources
+    return Circuit(shape, read & ~(1 | 1 << shape.logits), kept)
+
+
+def full(shape: Shape) -> Circuit:
+    return of_nodes(shape, dict.fromkeys(range(shape.logits), EVERYWHERE))
+
+
+def empty(shape: Shape) -> Circuit:
+    """No edge at all, not even from the input to the logits."""
+    return Circuit(shape, 0, {})

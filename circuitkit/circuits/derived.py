@@ -1,0 +1,92 @@
+"""Circuits made from another, to give its score a context: random controls and knockouts."""
+
+import random
+from itertools import accumulate
+
+from circuitkit.circuits.circuit import Circuit, of_edges, of_nodes, pruned
+from circuitkit.circuits.positions import EVERYWHERE, Where
+from circuitkit.circuits.shape import Shape, members
+
+
+def _kept(circuit: Circuit) -> dict[int, Where]:
+    return {node: circuit.places.get(node, EVERYWHERE) for node in members(circuit.nodes)}
+
+
+def without(circuit: Circuit, node: int) -> Circuit:
+    if circuit.edges is None:
+        return of_nodes(circuit.shape, {n: where for n, where in _kept(circuit).items() if n != node})
+    return pruned(circuit.shape, {r: mask for r, mask in circuit.edges.items() if r // 3 != node})
+
+
+def complement(circuit: Circuit) -> Circuit:
+    """The model without the circuit. A node kept at some positions stays at all the others."""
+    shape = circuit.shape
+    if circuit.edges is not None:
+        return pruned(shape, {r: shape.visible(r // 3) & ~circuit.sources(r) for r in shape.all_readers})
+    others = {node: EVERYWHERE for node in range(shape.logits) if not circuit.nodes >> node & 1}
+    elsewhere = {node: Where(w.positions, not w.inverted) for node, w in circuit.places.items()}
+    return of_nodes(shape, others | elsewhere)
+
+
+def random_like(circuit: Circuit, rng: random.Random) -> Circuit:
+    """As many heads and MLPs, with the same positions; or as many edges after pruning."""
+    shape = circuit.shape
+    if circuit.edges is not None:
+        return random_edges(shape, circuit.n_edges, rng)
+    chosen: dict[int, Where] = {}
+    for heads in (True, False):
+        places = [where for node, where in _kept(circuit).items() if shape.is_head(node) == heads]
+        pool = [node for node in range(1, shape.logits) if shape.is_head(node) == heads]
+        chosen.update(zip(rng.sample(pool, len(places)), places, strict=True))
+    return of_nodes(shape, chosen)
+
+
+def random_edges(shape: Shape, size: int, rng: random.Random) -> Circuit:
+    """Exactly `size` edges, none of which pruning removes."""
+    if size > shape.n_edges // 2:
+        for _ in range(100):  # so dense a uniform draw rarely has a dead end
+            circuit = of_edges(shape, rng.sample(list(shape.all_edges()), size))
+            if circuit.n_edges == size:
+                return circuit
+    while (edges := _grow(shape, size, rng)) is None:
+        pass
+    return of_edges(shape, edges)
+
+
+def _grow(shape: Shape, size: int, rng: random.Random) -> set[tuple[int, int]] | None:
+    """Add uniformly drawn edges, each with a random path that ties it to the circuit. None if stuck."""
+    readers = shape.all_readers
+    weights = list(accumulate(shape.n_visible(reader // 3) for reader in readers))
+    edges: set[tuple[int, int]] = set()
+    alive = {0, shape.logits}
+    misses = 0
+    while len(edges) < size:
+        if misses > 2000:
+            return None
+        if misses < 50:
+            reader = rng.choices(readers, cum_weights=weights)[0]
+            source = rng.randrange(shape.n_visible(reader // 3))
+        else:  # the room left is too small for a new path
+            reader = rng.choice(shape.readers(rng.choice(sorted(alive)[1:])))
+            source = rng.choice([node for node in sorted(alive) if node < shape.n_visible(reader // 3)])
+        path = _path_through(shape, source, reader, alive, rng) - edges
+        if not path or len(edges) + len(path) > size:
+            misses += 1
+            continue
+        edges |= path
+        alive |= {source for source, _ in path}
+        misses = 0
+    return edges
+
+
+def _path_through(
+    shape: Shape, source: int, reader: int, alive: set[int], rng: random.Random
+) -> set[tuple[int, int]]:
+    path = {(source, reader)}
+    while source not in alive:
+        node, source = source, rng.randrange(shape.n_visible(source))
+        path.add((source, rng.choice(shape.readers(node))))
+    while (node := reader // 3) not in alive:
+        reader = rng.choice([r for r in shape.all_readers if shape.n_visible(r // 3) > node])
+        path.add((node, reader))
+    return path

@@ -1,0 +1,199 @@
+"""Circuit files. To add a format, add a reader to READERS, or a shape to `from_data`."""
+
+import hashlib
+import io
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.names import edge_names, is_edge, placed_name
+from circuitkit.circuits.shape import Shape
+from circuitkit.errors import InputError, at, choices, shown
+from circuitkit.files import MB, parse_json, read_bytes, read_text
+
+MAX_BYTES = 512 * MB
+MAX_LAYERS_OR_HEADS = 1024
+_KEYS = ("nodes", "edges", "removed", "scores", "model")
+_NOTES = ("name", "description", "source")
+_NEURONS = "this graph has neuron masks (`{}`), and circuitkit keeps whole nodes. Export it without them."
+# The parts of a line that contain separators without being two names.
+_GLUED = re.compile(r"\(\s*\d+\s*,\s*\d+\s*\)|(?i:mlp\s+\d+|resid\s+(?:start|end))| ?(?:->|@|\+) ?")
+
+
+def read_graph(path: Path) -> Graph:
+    if path.suffix.lower() not in READERS:
+        raise InputError(f"{path}: not a kind of circuit file. Use one of: {', '.join(READERS)}.")
+    return READERS[path.suffix.lower()](path)
+
+
+def _read_json(path: Path) -> Graph:
+    text = read_text(path, MAX_BYTES)
+    with at(path):
+        return from_data(parse_json(text))
+
+
+def _read_list(path: Path) -> Graph:
+    names = []
+    for number, line in enumerate(read_text(path, MAX_BYTES).splitlines(), 1):
+        text = " ".join(line.partition("#")[0].split())
+        text = _GLUED.sub(lambda match: match[0].replace(" ", "").replace(",", "\0"), text)
+        with at(f"{path}, line {number}"):
+            for name in re.findall(r"""[^\s,;"']+""", text):
+                name = name.replace("\0", ",")
+                names += edge_names(name) if is_edge(name) else [placed_name(name)]
+    with at(path):
+        if not names:
+            raise InputError('the file names no node. For the empty circuit, use JSON: {"nodes": []}.')
+        return _from_list(names)
+
+
+def _read_torch(path: Path) -> Graph:
+    from circuitkit.memo import remembered
+
+    content = read_bytes(path, MAX_BYTES)
+    with at(path):
+        return from_data(remembered(["pt", hashlib.sha256(content).hexdigest()], lambda: _unpickle(content)))
+
+
+READERS: dict[str, Callable[[Path], Graph]] = {".json": _read_json, ".txt": _read_list, ".pt": _read_torch}
+
+
+def from_data(data: Any) -> Graph:
+    """A graph from parsed JSON."""
+    if isinstance(data, list):
+        return _from_list(_names(data, "the list"))
+    if not isinstance(data, dict):
+        raise InputError('expected {"nodes": [...]} or {"edges": [...]}. Write the circuit that way.')
+    fields = {str(key).strip().lower(): value for key, value in data.items()}
+    if len(fields) < len(data):
+        raise InputError("two keys differ only in letter case. Keep one.")
+    if "cfg" in fields:
+        return _from_eap_ig(fields)
+    if "node_scores" in fields:
+        return Graph(scores=_mapping(fields["node_scores"], "node_scores"))
+    for key in fields.keys() - {*_KEYS, *_NOTES}:
+        raise InputError(f"unknown key {shown(key)}. {choices(key, _KEYS + _NOTES)}")
+    nodes, edges, removed = (_names(fields[k], f"`{k}`") if k in fields else None for k in _KEYS[:3])
+    shape, d_model = _shape(fields["model"], "model") if "model" in fields else (None, None)
+    return Graph(nodes, edges, _mapping(fields.get("scores", {}), "scores"), removed, shape, d_model)
+
+
+def _from_list(names: list[str]) -> Graph:
+    return Graph(edges=names) if any(map(is_edge, names)) else Graph(nodes=names)
+
+
+def _names(entries: Any, what: str) -> list[str]:
+    if not isinstance(entries, list):
+        raise InputError(f'{what} is not a list. Write it as ["a9.h6", ...].')
+    names = []
+    for number, entry in enumerate(entries, 1):
+        if isinstance(entry, list) and len(entry) == 2:
+            entry = f"({entry[0]}, {entry[1]})"
+        if not isinstance(entry, str):
+            raise InputError(f'entry {number} of {what} is {shown(entry)}. Write a name, such as "a9.h6".')
+        names.append(entry)
+    return names
+
+
+def _mapping(value: Any, key: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"`{key}` is {shown(value)}. It must be an object of names and values.")
+    return value
+
+
+def _shape(config: Any, key: str) -> tuple[Shape, int]:
+    try:
+        layers, heads, d_model = (int(config[name]) for name in ("n_layers", "n_heads", "d_model"))
+    except (KeyError, TypeError, ValueError, IndexError):
+        raise InputError(f"`{key}` needs the whole numbers n_layers, n_heads and d_model. Add them.") from None
+    if not all(0 < count <= MAX_LAYERS_OR_HEADS for count in (layers, heads)):
+        raise InputError(f"`{key}`: n_layers and n_heads must be from 1 to {MAX_LAYERS_OR_HEADS}.")
+    return Shape(layers, heads, _flag(config, "parallel_attn_mlp", key, default=False)), d_model
+
+
+def _flag(entry: Any, key: str, owner: str, default: bool | None = None) -> bool:
+    value = _mapping(entry, owner).get(key, default)
+    if value not in (True, False, "0", "1"):
+        raise InputError(f"{shown(owner)} has `{key}`: {shown(value)}. It must be true or false.")
+    return value in (True, "1")
+
+
+def _from_eap_ig(fields: dict[str, Any]) -> Graph:
+    shape, d_model = _shape(fields["cfg"], "cfg")
+    nodes, edges = (_mapping(fields.get(key), key) for key in ("nodes", "edges"))
+    for name, node in nodes.items():
+        if _mapping(node, name).get("neurons") is not None:
+            raise InputError(_NEURONS.format(f"nodes.{name}.neurons"))
+    kept = [name for name, edge in edges.items() if _flag(edge, "in_graph", name)]
+    scores = _scores(edges) or _scores({n: v for n, v in nodes.items() if n not in ("input", "logits")})
+    if kept:
+        return Graph(edges=kept, scores=scores, shape=shape, d_model=d_model)
+    kept = [n for n, v in nodes.items() if n not in ("input", "logits") and _flag(v, "in_graph", n)]
+    if kept:
+        return Graph(nodes=kept, scores=scores, shape=shape, d_model=d_model)
+    return Graph(edges=None if scores else [], scores=scores, shape=shape, d_model=d_model)
+
+
+def _scores(entries: dict[str, Any]) -> dict[str, Any]:
+    """EAP-IG writes 0 for every edge of a graph that it never scored."""
+    scores = {name: entry["score"] for name, entry in entries.items() if entry.get("score") is not None}
+    return scores if any(str(score) not in ("0", "0.0") for score in scores.values()) else {}
+
+
+def _unpickle(content: bytes) -> dict[str, Any]:
+    """A `.pt` file as the JSON that says the same."""
+    import torch
+
+    try:
+        data = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except Exception as error:  # noqa: BLE001 - the unpickler raises many kinds, and each means the same
+        raise InputError(
+            f"torch cannot load this as plain data ({type(error).__name__}): it is damaged, or holds "
+            "objects that would run code. Save it again with only lists, dicts and tensors."
+        ) from None
+    if isinstance(data, list | tuple):
+        return {"removed": _names(list(data), "the list")}
+    if isinstance(data, dict) and "node_scores" in data:
+        scores = _mapping(data["node_scores"], "node_scores")
+        return {"node_scores": {str(k): str(v.tolist() if torch.is_tensor(v) else v) for k, v in scores.items()}}
+    if not isinstance(data, dict) or "edges_in_graph" not in data:
+        raise InputError("expected an EAP-IG graph or a list of the nodes pruned away. Export one of those.")
+    if data.get("neurons_in_graph") is not None:
+        raise InputError(_NEURONS.format("neurons_in_graph"))
+    try:
+        return _tensors_as_eap_ig(data)
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"this EAP-IG graph's parts are missing or do not match ({error}). Export it again.") from None
+
+
+def _tensors_as_eap_ig(data: dict[str, Any]) -> dict[str, Any]:
+    shape, d_model = _shape(data["cfg"], "cfg")
+    sources, readers = _names(data["src_nodes"], "src_nodes"), _names(data["dst_nodes"], "dst_nodes")
+    edges = {}
+    rows = zip(sources, data["edges_scores"].tolist(), data["edges_in_graph"].tolist(), strict=True)
+    for source, scores, flags in rows:
+        for reader, score, kept in zip(readers, scores, flags, strict=True):
+            for name in edge_names(f"{source}->{reader}"):
+                start, end = shape.ends(name)
+                if kept or start < shape.n_visible(end // 3):  # the matrix has cells that are no edges
+                    edges[name] = {"score": score, "in_graph": bool(kept)}
+    nodes: dict[str, dict[str, Any]] = {
+        name: {"in_graph": bool(kept)} for name, kept in zip(sources, data["nodes_in_graph"].tolist(), strict=True)
+    }
+    if data.get("nodes_scores") is not None:
+        for name, score in zip(sources, data["nodes_scores"].tolist(), strict=True):
+            nodes[name]["score"] = score
+    return {"cfg": describe_shape(shape, d_model), "nodes": nodes, "edges": edges}
+
+
+def describe_shape(shape: Shape, d_model: int) -> dict[str, Any]:
+    return {
+        "n_layers": shape.n_layers,
+        "n_heads": shape.n_heads,
+        "parallel_attn_mlp": shape.parallel,
+        "d_model": d_model,
+    }

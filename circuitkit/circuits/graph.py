@@ -1,0 +1,185 @@
+"""`Graph`: a circuit by name, as a file or a user gives it, with its scores if it has any."""
+
+import heapq
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from types import MappingProxyType
+
+from circuitkit.circuits.circuit import Circuit, of_edges, of_nodes
+from circuitkit.circuits.names import edge_names, is_edge, node_name, placed_name
+from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where, parse_position
+from circuitkit.circuits.shape import Shape
+from circuitkit.errors import InputError, shown
+
+
+@dataclass(frozen=True, repr=False)
+class Graph:
+    """A circuit: its `nodes`, its `edges`, or the nodes `removed` from the whole model.
+
+    `scores` ranks nodes or edges. A graph with scores alone marks no circuit until `top_n`, `threshold`
+    or `greedy` selects one. A graph never changes: each selection returns a new one.
+    """
+
+    nodes: Collection[str] | None = None
+    edges: Collection[str] | None = None
+    scores: Mapping[str, float] = field(default_factory=dict)
+    removed: Collection[str] | None = None
+    shape: Shape | None = None  # of the model it was made for, where that is known
+    d_model: int | None = None
+
+    def __post_init__(self) -> None:
+        lists = [names for names in (self.nodes, self.edges, self.removed) if names is not None]
+        if len(lists) > 1 or not (lists or self.scores):
+            raise InputError("a circuit is either a list of `nodes` or a list of `edges`. Give one of them.")
+        if any(isinstance(names, str) for names in lists):
+            raise InputError("`nodes` and `edges` are lists of names. Put the name in a list.")
+        if self.nodes is not None:
+            object.__setattr__(self, "nodes", frozenset(map(placed_name, self.nodes)))
+        if self.edges is not None:
+            object.__setattr__(self, "edges", frozenset(n for e in self.edges for n in edge_names(e)))
+        if self.removed is not None:
+            object.__setattr__(self, "removed", frozenset(map(node_name, self.removed)))
+            if {"input", "logits"} & set(self.removed):
+                raise InputError("a node circuit always keeps `input` and `logits`. Do not list them.")
+        if not isinstance(self.scores, MappingProxyType):
+            object.__setattr__(self, "scores", MappingProxyType(_checked(self.scores)))
+
+    def __repr__(self) -> str:
+        parts = {"nodes": self.nodes, "edges": self.edges, "removed": self.removed, "scores": self.scores or None}
+        return f"Graph({', '.join(f'{len(v)} {k}' for k, v in parts.items() if v is not None)})"
+
+    def __reduce__(self) -> tuple[type["Graph"], tuple[object, ...]]:
+        return Graph, (self.nodes, self.edges, dict(self.scores), self.removed, self.shape, self.d_model)
+
+    @staticmethod
+    def from_file(path: str | PathLike[str]) -> "Graph":
+        """Read a circuit file of any supported format."""
+        from circuitkit.circuits.formats import read_graph
+
+        return read_graph(Path(path))
+
+    from_json = from_file
+
+    def to_json(self, path: str | PathLike[str], format: str = "circuitkit", model: str | None = None) -> None:
+        """Write our JSON, or with `format="eap-ig"` EAP-IG's. `model` names the model that it is for."""
+        from circuitkit.circuits.export import write_graph
+
+        write_graph(self, Path(path), format, model)
+
+    @property
+    def marks_circuit(self) -> bool:
+        return not (self.nodes is None and self.edges is None and self.removed is None)
+
+    @property
+    def scores_edges(self) -> bool:
+        return is_edge(next(iter(self.scores), ""))
+
+    def ranked(self, absolute: bool = True) -> list[str]:
+        """The scored names, best first. Ties go by name."""
+        if not self.scores:
+            raise InputError("this circuit has no scores to select by. Use a scored graph.")
+        scores = self.scores
+        return sorted(scores, key=lambda name: (-abs(scores[name]) if absolute else -scores[name], name))
+
+    def top_n(self, n: int, absolute: bool = True) -> "Graph":
+        """The `n` best edges, then pruned; or the `n` best nodes."""
+        ranked = self.ranked(absolute)
+        self._check_size(n)
+        return self.keeping(ranked[:n])
+
+    def sparsify(self, sparsity: float, absolute: bool = True) -> "Graph":
+        """Drop this share of the scored names (rounded down), the weakest first."""
+        if not 0 <= sparsity <= 1:
+            raise InputError(f"sparsity {sparsity} is not a share. Use a number from 0 to 1.")
+        return self.top_n(len(self.scores) - math.floor(round(sparsity * len(self.scores), 9)), absolute)
+
+    def threshold(self, value: float, absolute: bool = True) -> "Graph":
+        """All that scores at least `value`, then pruned."""
+        size = abs if absolute else float
+        return self.keeping(name for name in self.ranked(absolute) if size(self.scores[name]) >= value)
+
+    def greedy(self, n: int, absolute: bool = True) -> "Graph":
+        """Grow from the logits, `n` times adding the best edge into a node already reached; then prune."""
+        ranked = self.ranked(absolute)
+        if not self.scores_edges:
+            raise InputError("greedy selection follows edges, and these scores are for nodes. Take the top n.")
+        self._check_size(n)
+        into = defaultdict(list)
+        for rank, name in enumerate(ranked):
+            into[name.partition("->")[2].partition("<")[0]].append(rank)
+        frontier = into.pop("logits", [])
+        chosen: list[str] = []
+        while frontier and len(chosen) < n:
+            chosen.append(ranked[heapq.heappop(frontier)])
+            for rank in into.pop(chosen[-1].partition("->")[0], []):
+                heapq.heappush(frontier, rank)
+        return self.keeping(chosen)
+
+    def keeping(self, names: Iterable[str]) -> "Graph":
+        """These of the scored names as the circuit, pruned."""
+        if not self.scores_edges:
+            return replace(self, nodes=list(names), edges=None, removed=None)
+        chosen = list(names)
+        shape = self.shape or _smallest_shape(chosen)
+        kept = of_edges(shape, map(shape.edge, chosen)).edge_names()
+        return replace(self, nodes=None, edges=kept, removed=None)
+
+    def _check_size(self, n: int) -> None:
+        if not 0 <= n <= len(self.scores):
+            raise InputError(f"cannot keep {n} of {len(self.scores)} scored names. Choose a size in that range.")
+
+    def fit(self, shape: Shape, d_model: int) -> Circuit:
+        """The pruned circuit on a model of this shape."""
+        if self.shape not in (None, shape) or self.d_model not in (None, d_model):
+            raise InputError(
+                f"this graph was made for another model ({self.shape}, width {self.d_model}); this one has "
+                f"{shape}, width {d_model}. Use the model that it was made for."
+            )
+        if self.edges is not None:
+            return of_edges(shape, map(shape.edge, self.edges))
+        if self.removed is not None:
+            kept = set(range(shape.logits)) - set(map(shape.node, self.removed))
+            return of_nodes(shape, dict.fromkeys(kept, EVERYWHERE))
+        if self.nodes is None:
+            raise InputError(
+                "this graph has scores but marks no circuit. Select one: `{path: FILE, top: 200}` in a "
+                "study, or `graph.top_n(200)` in Python."
+            )
+        places: dict[int, Where] = {}
+        for entry in self.nodes:
+            name, _, position = entry.partition("@")
+            node, where = shape.node(name), EVERYWHERE
+            if position:
+                parsed = parse_position(position)
+                where = Where(frozenset({parsed._replace(name=parsed.name.casefold())}))
+            places[node] = places.get(node, NOWHERE).covering(where)
+        return of_nodes(shape, places)
+
+
+def _checked(scores: Mapping[str, float]) -> dict[str, float]:
+    checked: dict[str, float] = {}
+    for text, score in scores.items():
+        try:
+            value = float(score)
+        except (TypeError, ValueError):
+            value = math.nan
+        if not math.isfinite(value):
+            raise InputError(f"the score of {shown(text)} is {shown(score)}. Give a finite number.")
+        for name in edge_names(text) if is_edge(text) else [node_name(text)]:
+            if name in checked:
+                raise InputError(f"`{name}` is scored twice. Keep one score.")
+            checked[name] = value
+    if len(set(map(is_edge, checked))) > 1:
+        raise InputError("the scores mix nodes and edges. Score one kind.")
+    return {name: value for name, value in checked.items() if name not in ("input", "logits")}
+
+
+def _smallest_shape(edges: list[str]) -> Shape:
+    text = " ".join(edges)
+    layers, heads = (max(map(int, re.findall(p, text)), default=0) for p in (r"[am](\d+)", r"h(\d+)"))
+    return Shape(layers + 1, heads + 1)

@@ -1,0 +1,64 @@
+"""Node and edge names as tools and papers spell them, and our own spelling of each."""
+
+import re
+from functools import lru_cache
+
+from circuitkit.circuits.positions import parse_position
+from circuitkit.errors import InputError, shown
+
+_N = "([0-9]{1,4})"
+_HEADS = [re.compile(p) for p in (rf"a?{_N}\.h?{_N}", rf"l{_N}\.?h{_N}", rf"\({_N},{_N}\)")]
+_MLP = re.compile(rf"m(?:lp)?[._]?{_N}")
+_ENDS = {"input": "input", "residstart": "input", "logits": "logits", "residend": "logits"}
+_READER = re.compile(r"(.*)(?:<([qkv])>|\.([qkv]))", re.IGNORECASE)
+
+
+@lru_cache(maxsize=1 << 14)
+def node_name(text: str) -> str:
+    """`L9H9`, `9.9`, `(9, 9)` and `A9.9` are `a9.h9`; `MLP 2` is `m2`."""
+    squeezed = "".join(text.lower().split())
+    if squeezed in _ENDS:
+        return _ENDS[squeezed]
+    if not re.search(r"[0-9]\s+[0-9]", text):
+        if mlp := _MLP.fullmatch(squeezed):
+            return f"m{int(mlp[1])}"
+        for pattern in _HEADS:
+            if head := pattern.fullmatch(squeezed):
+                return f"a{int(head[1])}.h{int(head[2])}"
+    raise InputError(f"{shown(text)} is not a node. Write a head as `a9.h6` and an MLP as `m3`.")
+
+
+def placed_name(text: str) -> str:
+    """A node with an optional `@position`."""
+    node, mark, position = text.partition("@")
+    name = node_name(node)
+    if not mark:
+        return name
+    if name in _ENDS:
+        raise InputError(f"{shown(text)}: `{name}` is always kept, at every position. Remove the `@`.")
+    return f"{name}@{parse_position(position)}"
+
+
+def is_edge(text: str) -> bool:
+    return "->" in text
+
+
+def edge_names(text: str) -> list[str]:
+    """The edges that `text` stands for: three where it ends at a head with no q, k or v."""
+    source, arrow, reader = text.partition("->")
+    if not arrow:
+        raise InputError(f"{shown(text)} is not an edge. Write it as `m0->a5.h5<q>` or `a9.h9->logits`.")
+    if "@" in text:
+        raise InputError(f"{shown(text)}: positions belong to node circuits. Remove the `@`, or list nodes.")
+    return [f"{node_name(source)}->{name}" for name in _reader_names(reader.strip())]
+
+
+@lru_cache(maxsize=1 << 14)
+def _reader_names(text: str) -> tuple[str, ...]:
+    match = _READER.fullmatch(text)
+    name = node_name(match[1] if match else text)
+    if name.startswith("a"):
+        return tuple(f"{name}<{kind}>" for kind in ((match[2] or match[3]).lower() if match else "qkv"))
+    if match:
+        raise InputError(f"{shown(text)}: only a head has q, k and v. Write `{name}`.")
+    return (name,)

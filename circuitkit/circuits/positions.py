@@ -1,0 +1,50 @@
+"""Token positions, and the sets of them at which a node is kept or computed."""
+
+import re
+from typing import NamedTuple
+
+from circuitkit.errors import InputError, shown
+
+_POSITION = re.compile(r"(?P<index>[0-9]{1,9})|(?P<name>[^\W\d]\w*)\s*(?P<offset>[+-]\s*[0-9]{1,9})?")
+
+
+class Position(NamedTuple):
+    """`offset` tokens after a named token. The empty name is the first token after BOS."""
+
+    name: str
+    offset: int = 0
+
+    def __str__(self) -> str:
+        if not self.name:
+            return str(self.offset)
+        return f"{self.name}{self.offset:+d}" if self.offset else self.name
+
+
+def parse_position(text: str) -> Position:
+    match = _POSITION.fullmatch(text.strip())
+    if not match:
+        raise InputError(
+            f"{shown(text)} is not a position. Use `end`, a token index from 0, or a name with an "
+            "optional offset, such as `S1+1`."
+        )
+    if match["index"]:
+        return Position("", int(match["index"]))
+    return Position(match["name"], int("".join((match["offset"] or "0").split())))
+
+
+class Where(NamedTuple):
+    """Some positions or, when `inverted`, all the others."""
+
+    positions: frozenset[Position]
+    inverted: bool = False
+
+    def covering(self, other: "Where") -> "Where":
+        """A set that holds both."""
+        if self.inverted or other.inverted:
+            return EVERYWHERE
+        return Where(self.positions | other.positions)
+
+
+EVERYWHERE = Where(frozenset(), inverted=True)
+NOWHERE = Where(frozenset())
+END = Where(frozenset({Position("end")}))

@@ -1,0 +1,33 @@
+"""Facts that are slow to work out, kept in the user's cache folder so that planning needs no torch."""
+
+import json
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+
+from circuitkit import __version__
+from circuitkit.files import digest, write_text
+
+log = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("CIRCUITKIT_CACHE") or user_cache_path("circuitkit"))
+
+
+def remembered(key: object, compute: Callable[[], Any]) -> Any:
+    """`compute()`, a JSON value, worked out once for each key."""
+    path = cache_folder() / f"{digest(__version__, key)}.json"
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        value = compute()
+    try:
+        write_text(path, json.dumps(value))
+    except OSError as error:
+        log.warning("Cannot write to %s (%s), so runs start slowly. Set CIRCUITKIT_CACHE.", path.parent, error)
+    return value
