@@ -1,0 +1,1 @@
+"""The engine: runs circuits on plain tensors. It needs no package but torch."""

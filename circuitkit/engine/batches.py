@@ -1,0 +1,80 @@
+"""Cutting examples into batches that fit a memory budget."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+from circuitkit.engine.weights import Weights
+from circuitkit.files import MB
+from circuitkit.prompts.example import Example
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+CPU_BUDGET = 400 * MB
+# Larger batches are no faster, and would make memory grow with the number of examples.
+MAX_TOKENS = {"cpu": 1024, "cuda": 16384}
+
+
+def default_budget(weights: Weights) -> int:
+    """Bytes for activations."""
+    if weights.device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(weights.device)
+        idle = torch.cuda.memory_reserved(weights.device) - torch.cuda.memory_allocated(weights.device)
+        return (free + idle) // 2
+    # A large model needs long batches to pay for reading its weights, and its machine has the room.
+    return max(CPU_BUDGET, 2 * len(weights.blocks) * weights.blocks[0].mlp.up.weight.nbytes * 3 // 4)
+
+
+def layer_floats(weights: Weights) -> int:
+    """The size of one row of a `dense.Layer`."""
+    return 3 * weights.d_model + (5 if weights.coupled else 4) * weights.shape.n_heads * weights.d_head
+
+
+def map_batches(
+    weights: Weights,
+    examples: Sequence[Example],
+    work: Callable[[list[Example]], T],
+    held: int = 0,
+    budget: int | None = None,
+) -> Iterator[tuple[list[int], T]]:
+    """Yield each batch's example numbers and `work(batch)`, which holds `held` floats for each token.
+
+    After an out-of-memory error, the batch is tried again at half the size, which then stays.
+    """
+    budget = budget or default_budget(weights)
+    lengths = [max(len(example.clean), len(example.corrupt)) for example in examples]
+    order = sorted(range(len(examples)), key=lambda i: (lengths[i], examples[i].group, examples[i].clean))
+    per_token = held + 2 * layer_floats(weights) + 3 * weights.d_mlp
+
+    def capacity(length: int) -> int:
+        floats = length * (per_token + 3 * weights.shape.n_heads * length) + 4 * len(weights.embedding)
+        by_memory = budget // (floats * weights.dtype.itemsize)
+        return max(1, min(by_memory, MAX_TOKENS.get(weights.device.type, 4096) // length))
+
+    done, limit = 0, len(order)
+    while left := len(order) - done:
+        size = min(left, limit, capacity(lengths[order[done]]))
+        while size > capacity(lengths[order[done + size - 1]]):
+            size -= 1
+        numbers = order[done : done + math.ceil(left / math.ceil(left / size))]  # no small batch at the end
+        try:
+            result = work([examples[i] for i in numbers])
+        except (RuntimeError, MemoryError) as error:
+            if len(numbers) == 1 or not _out_of_memory(error):
+                raise
+            limit = len(numbers) // 2
+            log.warning("Out of memory with %d examples at a time; continuing with %d.", len(numbers), limit)
+            continue
+        yield numbers, result
+        done += len(numbers)
+
+
+def _out_of_memory(error: BaseException) -> bool:
+    text = str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        words in text for words in ("can't allocate memory", "out of memory", "bad_alloc")
+    )

@@ -1,0 +1,91 @@
+"""A batch of prompts as flat rows: one row for each distinct prefix, and none for padding.
+
+Prompts that start alike share rows. Under patching, the rows before a pair's first difference hold the
+same values in every run, so they are numbered last and no circuit computes them.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from circuitkit.circuits.positions import EVERYWHERE, Where
+from circuitkit.prompts.example import Example
+
+
+def indices(values: Sequence[object] | Tensor, device: torch.device) -> Tensor:
+    """Integers on the device, without waiting for it."""
+    return torch.as_tensor(values, dtype=torch.long).to(device, non_blocking=True)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of a layout's rows, and how attention lays them out as queries."""
+
+    at: slice | Tensor  # selects them from a [row, ...] tensor
+    numbers: Tensor  # [selected]
+    queries: Tensor  # [example, query]: row numbers, padded
+    positions: Tensor  # [example, query]
+    pick: Tensor  # [selected]: each row's place in `queries`, flattened
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+
+class Layout:
+    def __init__(self, examples: Sequence[Example], device: torch.device, paired: bool = False) -> None:
+        """`paired` also lays out the corrupt prompts, which must be as long as the clean ones."""
+        self.examples, self.device = examples, device
+        width = max(len(example.clean) for example in examples)
+        known: dict[Hashable, int] = {}
+        grid, owners, live = [], [], []
+        for number, example in enumerate(examples):
+            # Sharing a row needs all that decides its value, including where `node@position` falls.
+            row: Hashable = (len(example.clean), example.start, example.group, *example.positions.items())
+            differs, rows = not paired, []
+            pairs = zip(example.clean, example.corrupt if paired else example.clean, strict=True)
+            for position, (clean, corrupt) in enumerate(pairs):
+                differs = differs or clean != corrupt or position == len(example.clean) - 1
+                row = known.setdefault((row, clean, corrupt), len(known))
+                if row == len(owners):
+                    owners.append((number, position, clean, corrupt))
+                    live.append(differs)
+                rows.append(row)
+            grid.append(rows + rows[-1:] * (width - len(rows)))
+
+        order = torch.tensor(live).logical_not().argsort(stable=True)
+        table = torch.tensor(owners)[order]
+        self._grid = order.argsort()[torch.tensor(grid)]
+        self._owner, self._position = table[:, 0], table[:, 1]
+        self._selected: dict[Where, Rows] = {}
+        self.n_rows, self.n_live = len(owners), sum(live)
+        self.grid = indices(self._grid, device)  # [example, position], padded with the last row
+        self.owner, self.position, self.clean, self.corrupt = indices(table.T.contiguous(), device)  # [row]
+        self.last = self.grid[:, -1]  # [example]
+
+    def all_rows(self) -> Rows:
+        return self._rows(torch.arange(self.n_rows), slice(None))
+
+    def rows(self, where: Where) -> Rows:
+        """The live rows at these positions."""
+        if where not in self._selected:
+            marked = torch.zeros(self.n_rows, dtype=torch.bool)
+            for position in where.positions:
+                columns = [example.index(position) for example in self.examples]
+                marked[self._grid[range(len(columns)), columns]] = True
+            numbers = (marked[: self.n_live] ^ where.inverted).nonzero()[:, 0]
+            self._selected[where] = self._rows(numbers, slice(self.n_live) if where == EVERYWHERE else None)
+        return self._selected[where]
+
+    def _rows(self, numbers: Tensor, span: slice | None) -> Rows:
+        owner, position = self._owner[numbers], self._position[numbers]
+        asked = torch.zeros_like(self._grid)
+        asked[owner, position] = 1
+        column = asked.cumsum(1)[owner, position] - 1
+        width = max(int(asked.sum(1).max()), 1)
+        positions = torch.zeros(len(asked), width, dtype=torch.long)
+        positions[owner, column] = position
+        parts = (numbers, self._grid.gather(1, positions), positions, owner * width + column)
+        moved = [indices(part, self.device) for part in parts]
+        return Rows(span or moved[0], *moved)

@@ -1,0 +1,141 @@
+"""The arithmetic of a transformer, shared by the dense and the sparse forward pass."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from circuitkit.engine.layout import Layout, Rows
+from circuitkit.engine.weights import Attention, Linear, Mlp, Norm, Rotary, Weights
+
+# Name -> the function, and oneDNN's name and algorithm for it.
+ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
+    "none": (lambda x: x, "none", ""),
+    "gelu": (functional.gelu, "gelu", "none"),
+    "gelu_tanh": (partial(functional.gelu, approximate="tanh"), "gelu", "tanh"),
+    "relu": (functional.relu, "relu", ""),
+    "silu": (functional.silu, "swish", ""),
+}
+
+
+def plain_linear(x: Tensor, layer: Linear, activation: str = "none") -> Tensor:
+    bias = None if layer.bias is None else layer.bias.to(layer.weight.dtype)
+    return ACTIVATIONS[activation][0](functional.linear(x.to(layer.weight.dtype), layer.weight, bias))
+
+
+def linear(x: Tensor, layer: Linear, activation: str = "none") -> Tensor:
+    """[row, in] -> [row, out], in the weight's dtype. On a CPU, oneDNN does it in one faster pass."""
+    if x.requires_grad or not len(x) or not _onednn(layer.weight):
+        return plain_linear(x, layer, activation)
+    _, name, algorithm = ACTIVATIONS[activation]
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(
+        x.to(layer.weight.dtype), layer.weight, layer.bias, name, [], algorithm
+    )
+    return out
+
+
+def _onednn(weight: Tensor) -> bool:
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    if weight.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return weight.dtype == torch.float32
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.centre:
+        return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+    return x * inverse_rms(x, norm.eps) * norm.weight
+
+
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
+    """[..., width] -> [..., 1]"""
+    return (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1] + eps).rsqrt()
+
+
+def embed(weights: Weights, tokens: Tensor) -> Tensor:
+    return weights.embedding[tokens] * weights.embedding_scale
+
+
+def with_positions(weights: Weights, embedded: Tensor, layout: Layout) -> Tensor:
+    table = weights.position_embedding
+    return embedded if table is None else embedded + table[layout.position]
+
+
+def run_mlp(mlp: Mlp, stream: Tensor) -> Tensor:
+    """[row, d_model] -> [row, d_model]"""
+    x = normalize(stream, mlp.norm).to(mlp.up.weight.dtype)
+    if mlp.gate is None:
+        hidden = linear(x, mlp.up, mlp.activation)
+    else:
+        hidden = linear(x, mlp.gate, mlp.activation) * linear(x, mlp.up)
+    out = linear(hidden, mlp.down).to(stream.dtype)
+    return out if mlp.post_norm is None else normalize(out, mlp.post_norm)
+
+
+def project_all(attention: Attention, stream: Tensor) -> Tensor:
+    """[row, d_model] -> [3 * head, row, d_head]: every query head's q, then their k, then their v."""
+    n_heads, d_head, _ = attention.w_out.shape
+    flat = linear(normalize(stream, attention.norm), Linear(attention.w_qkv.flatten(0, 1)))
+    qkv = (flat.unflatten(1, (-1, d_head)) + attention.b_qkv).transpose(0, 1)
+    shared = qkv[n_heads:]
+    return torch.cat([qkv[:n_heads], shared.repeat_interleave(2 * n_heads // len(shared), dim=0)])
+
+
+def attend(attention: Attention, qkv: Tensor, which: Tensor, rows: Rows, layout: Layout) -> Tensor:
+    """Each head's z at `rows`, as [head, selected, d_head].
+
+    `qkv` is [projection, row, d_head], and `which` [3, head] gives each head's q, k and v in it.
+    """
+    flat, starts = qkv.flatten(0, 1), which[..., None, None] * layout.n_rows
+    q = functional.embedding(starts[0] + rows.queries, flat)  # [head, example, query, d_head]
+    k, v = functional.embedding(starts[1:] + layout.grid, flat)  # [head, example, position, d_head]
+    positions = torch.arange(k.shape[2], device=k.device)
+    if attention.q_norm and attention.k_norm:
+        q, k = normalize(q, attention.q_norm), normalize(k, attention.k_norm)
+    if attention.rotary:
+        q, k = _rotate(q, rows.positions, attention.rotary), _rotate(k, positions, attention.rotary)
+    scores = soft_cap(q @ k.mT * attention.scale, attention.soft_cap)
+    distance = rows.positions[..., None] - positions
+    hidden = distance < 0 if attention.window is None else (distance < 0) | (distance >= attention.window)
+    z = scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v
+    return z.flatten(1, 2).index_select(1, rows.pick)
+
+
+def _rotate(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+    angles = positions[..., None] * rotary.frequencies
+    cos, sin = angles.cos() * rotary.gain, angles.sin() * rotary.gain
+    half = len(rotary.frequencies)
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return x if cap is None else (x / cap).tanh() * cap
+
+
+def sum_heads(attention: Attention, z: Tensor) -> Tensor:
+    """[head, row, d_head] -> [row, d_model], before any norm or bias."""
+    return linear(z.transpose(0, 1).flatten(1), Linear(attention.w_out.flatten(0, 1).T)).to(z.dtype)
+
+
+def with_gain(attention: Attention, out: Tensor) -> Tensor:
+    """Apply the weight of a norm after attention. Its divisor is already in z."""
+    return out if attention.post_norm is None else out * attention.post_norm.weight
+
+
+def add_attention(attention: Attention, stream: Tensor, out: Tensor) -> Tensor:
+    stream = stream + with_gain(attention, out)
+    return stream if attention.b_out is None else stream + attention.b_out
+
+
+def logits(weights: Weights, stream: Tensor) -> Tensor:
+    """[row, d_model] -> [row, vocab]"""
+    return soft_cap(linear(normalize(stream, weights.final_norm), weights.unembedding), weights.soft_cap)
+
+
+def batched(x: Tensor, matrices: Tensor) -> Tensor:
+    """[n, row, in] @ [n, in, out]"""
+    return linear(x[0], Linear(matrices[0].T))[None] if len(x) == 1 else torch.bmm(x, matrices)

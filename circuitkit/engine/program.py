@@ -1,0 +1,186 @@
+"""Turning a trace into a few batched steps a layer, with their indices already on the device.
+
+A source writes its difference from its replacement into a slot of a pool, and a reader adds up slots.
+Heads that have the same readers share a slot. Readers with the same sources share a sum and a norm.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+from itertools import accumulate
+from typing import TypeVar
+
+from torch import Tensor
+
+from circuitkit.circuits.positions import EVERYWHERE, Where
+from circuitkit.circuits.shape import members
+from circuitkit.engine.layout import indices
+from circuitkit.engine.trace import Trace
+from circuitkit.engine.weights import Weights
+
+STREAM_SLOT, INPUT_SLOT = 0, 1
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Some readers' inputs: each is the replacement stream plus some slots."""
+
+    where: Where
+    slots: Tensor  # [term]
+    starts: Tensor  # [sum]: where each one's terms begin
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One batched matmul over a run of sums, each of which feeds the same number of q, k or v."""
+
+    sums: slice
+    weights: Tensor  # [sum, width]: into w_qkv
+    target: slice  # into the layer's table of projections
+
+
+@dataclass(frozen=True)
+class Heads:
+    nodes: list[int]
+    where: Where
+    index: Tensor  # what it indexes depends on the step
+
+
+@dataclass(frozen=True)
+class Write:
+    """One batched matmul into a run of slots, each of which takes the same number of heads."""
+
+    heads: Heads  # index: their numbers in the layer
+    slots: slice
+    placed: bool  # kept only at `where`, so the slots must be 0 elsewhere
+
+
+@dataclass(frozen=True)
+class AttentionStep:
+    layer: int
+    table: Tensor  # [projection]: the replacement's q, k or v that each entry starts as
+    reads: list[tuple[Sums, list[Projection]]]
+    attends: list[Heads]  # index [3, head]: into the table
+    loads: list[int]
+    neighbours: list[Heads]  # all live heads, where a norm follows attention; index: numbers in the layer
+    writes: list[Write]
+
+
+@dataclass(frozen=True)
+class MlpStep:
+    layer: int
+    node: int
+    sums: Sums | None  # None if an earlier circuit left the output
+    slot: int
+
+
+@dataclass(frozen=True)
+class Program:
+    trace: Trace
+    steps: list[AttentionStep | MlpStep]
+    output: Sums
+    n_slots: int
+
+
+class Compiler:
+    def __init__(self, weights: Weights, trace: Trace) -> None:
+        self.weights, self.trace, self.shape = weights, trace, trace.circuit.shape
+        self.slots = {0: INPUT_SLOT}
+        self.n_slots = INPUT_SLOT + 1
+        readers = [*members(trace.compute), self.shape.logits]
+        self.source_sets = {sources for node in readers for sources in trace.circuit.reads(node)}
+
+    def compile(self) -> Program:
+        shape, trace = self.shape, self.trace
+        live = trace.compute | trace.load
+        steps: list[AttentionStep | MlpStep] = []
+        for layer in range(shape.n_layers):
+            if heads := [node for node in shape.heads(layer) if live >> node & 1]:
+                steps.append(self._attention(layer, heads))
+            if live >> (node := shape.mlp(layer)) & 1:
+                sums = self._input_of(node) if trace.compute >> node & 1 else None
+                steps.append(MlpStep(layer, node, sums, self._allocate([[node]]).start))
+        return Program(trace, steps, self._input_of(shape.logits), self.n_slots)
+
+    def _allocate(self, bundles: list[list[int]]) -> slice:
+        first = self.n_slots
+        self.slots.update({node: first + i for i, bundle in enumerate(bundles) for node in bundle})
+        self.n_slots += len(bundles)
+        return slice(first, self.n_slots)
+
+    def _input_of(self, node: int) -> Sums:
+        return self._sums(self.trace.where[node], self.trace.circuit.reads(node))
+
+    def _sums(self, where: Where, source_sets: Iterable[int]) -> Sums:
+        terms = [sorted({STREAM_SLOT, *(self.slots[s] for s in members(sources))}) for sources in source_sets]
+        starts = [0, *accumulate(map(len, terms))][:-1]
+        device = self.weights.device
+        return Sums(where, indices([slot for term in terms for slot in term], device), indices(starts, device))
+
+    def _attention(self, layer: int, heads: list[int]) -> AttentionStep:
+        trace, device, first = self.trace, self.weights.device, self.shape.head(layer, 0)
+        attention = self.weights.blocks[layer].attention
+        computed = [node for node in heads if trace.compute >> node & 1]
+        # where -> sources -> index into w_qkv -> the (node, kind) pairs that use this projection
+        wanted: dict[Where, dict[int, dict[int, list[tuple[int, int]]]]] = defaultdict(dict)
+        for node in computed:
+            for kind, sources in enumerate(trace.circuit.reads(node)):
+                users = wanted[EVERYWHERE if kind else trace.where[node]].setdefault(sources, {})
+                users.setdefault(attention.projection(kind, node - first), []).append((node, kind))
+
+        table: list[list[tuple[int, int]]] = []
+        reads = []
+        for where, groups in wanted.items():
+            table += groups.pop(0, {}).values()  # with no kept edge, it stays the replacement's
+            ordered: list[int] = []
+            projections = []
+            for run in _grouped((len(users), sources) for sources, users in groups.items()).values():
+                start = len(table)
+                table += [users for sources in run for users in groups[sources].values()]
+                which = indices([list(groups[sources]) for sources in run], device)
+                span = slice(len(ordered), len(ordered) + len(run))
+                projections.append(Projection(span, which, slice(start, len(table))))
+                ordered += run
+            if ordered:
+                reads.append((self._sums(where, ordered), projections))
+        entry = {user: number for number, users in enumerate(table) for user in users}
+        seeds = [kind * self.shape.n_heads + node - first for (node, kind), *_ in table]
+        attends = [
+            Heads(nodes, where, indices([[entry[node, kind] for node in nodes] for kind in range(3)], device))
+            for where, nodes in self._by_position(computed).items()
+        ]
+        coupled = self._by_position(heads if self.weights.coupled else [])
+        neighbours = [self._heads(nodes, first) for nodes in coupled.values()]
+        loads = [node for node in heads if node not in computed]
+        writes = self._writes(heads, first)
+        return AttentionStep(layer, indices(seeds, device), reads, attends, loads, neighbours, writes)
+
+    def _by_position(self, nodes: list[int]) -> dict[Where, list[int]]:
+        return _grouped((self.trace.where[node], node) for node in nodes)
+
+    def _heads(self, nodes: list[int], first: int) -> Heads:
+        return Heads(nodes, self.trace.where[nodes[0]], indices([n - first for n in nodes], self.weights.device))
+
+    def _writes(self, heads: list[int], first: int) -> list[Write]:
+        in_layer = reduce(int.__or__, (1 << node for node in heads))
+        seen = list({sources & in_layer for sources in self.source_sets} - {0})
+        bundles = _grouped(
+            ((self.trace.where[node], node in self.trace.circuit.places, readers), node)
+            for node in heads
+            if any(readers := tuple(sources >> node & 1 for sources in seen))
+        )
+        runs = _grouped(((where, placed, len(nodes)), nodes) for (where, placed, _), nodes in bundles.items())
+        return [
+            Write(self._heads([node for nodes in run for node in nodes], first), self._allocate(run), placed)
+            for (_, placed, _), run in runs.items()
+        ]
+
+
+def _grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
+    groups: dict[K, list[V]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups

@@ -1,0 +1,113 @@
+"""The engine's entry points: per-example values for circuits and for the baselines."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.positions import END, EVERYWHERE, Where
+from circuitkit.engine import dense, ops
+from circuitkit.engine.batches import layer_floats, map_batches
+from circuitkit.engine.layout import Layout
+from circuitkit.engine.program import Compiler, Program
+from circuitkit.engine.replacement import Intervention
+from circuitkit.engine.sparse import Batch
+from circuitkit.engine.trace import trace_all
+from circuitkit.engine.weights import Weights
+from circuitkit.prompts.example import Example
+
+# Given a batch, a metric returns the function from its last tokens' streams [example, d_model] to
+# its values [example].
+Metric = Callable[[Weights, Sequence[Example]], Callable[[Tensor], Tensor]]
+
+
+def compile_all(weights: Weights, circuits: Sequence[Circuit], output: Where = END) -> list[Program]:
+    return [Compiler(weights, trace).compile() for trace in trace_all(weights, circuits, output)]
+
+
+def held_floats(weights: Weights, programs: Sequence[Program]) -> int:
+    """What a `Batch` holds for each row while it runs these programs."""
+    sums = (len(s.starts) for p in programs for step in p.steps for s, _ in getattr(step, "reads", ()))
+    vectors = max(program.n_slots for program in programs) + 2 * max(sums, default=0)
+    shared = max(program.trace.held for program in programs)
+    return len(weights.blocks) * layer_floats(weights) + vectors * weights.d_model + shared
+
+
+def prepare(
+    weights: Weights, examples: Sequence[Example], intervention: Intervention, programs: Sequence[Program]
+) -> Batch:
+    layout = Layout(examples, weights.device, paired=intervention.name == "patching")
+    return Batch(weights, layout, intervention, max(program.n_slots for program in programs))
+
+
+@torch.inference_mode()
+def score_circuits(
+    weights: Weights,
+    examples: Sequence[Example],
+    circuits: Sequence[Circuit],
+    intervention: Intervention,
+    metric: Metric,
+    budget: int | None = None,
+    advance: Callable[[int], None] = lambda n_values: None,
+) -> Tensor:
+    """[circuit, example], on the CPU. `advance` is told of the values as they are computed."""
+    programs = compile_all(weights, circuits)
+
+    def score(examples: list[Example]) -> Tensor:
+        read = metric(weights, examples)
+        batch = prepare(weights, examples, intervention, programs)
+        values = batch.pool.new_empty(len(programs), len(examples))
+        for number, program in enumerate(programs):
+            values[number] = read(batch.run(program)[batch.layout.last])
+            advance(len(examples))
+        return values.cpu()
+
+    return _collect(weights, examples, score, len(circuits), held_floats(weights, programs), budget)
+
+
+@torch.inference_mode()
+def score_baselines(
+    weights: Weights, examples: Sequence[Example], metric: Metric, budget: int | None = None
+) -> Tensor:
+    """[2, example]: the unmodified model on the clean and on the corrupt prompts."""
+
+    def score(batch: list[Example]) -> Tensor:
+        read = metric(weights, batch)
+        sides = ([example.clean for example in batch], [example.corrupt for example in batch])
+        return torch.stack([read(dense.last_stream(weights, prompts)) for prompts in sides]).cpu()
+
+    return _collect(weights, examples, score, 2, 0, budget)
+
+
+def _collect(
+    weights: Weights,
+    examples: Sequence[Example],
+    score: Callable[[list[Example]], Tensor],
+    height: int,
+    held: int,
+    budget: int | None,
+) -> Tensor:
+    values = torch.empty(height, len(examples), dtype=weights.dtype)
+    for numbers, part in map_batches(weights, examples, score, held, budget):
+        values[:, numbers] = part.to(values.dtype)
+    return values
+
+
+@torch.no_grad()
+def circuit_logits(
+    weights: Weights, examples: Sequence[Example], circuit: Circuit, intervention: Intervention
+) -> Tensor:
+    """[example, position, vocab]. Padding repeats an example's last real position."""
+    programs = compile_all(weights, [circuit], EVERYWHERE)
+    width = max(len(example.clean) for example in examples)
+    streams = torch.empty(len(examples), width, weights.d_model, dtype=weights.dtype, device=weights.device)
+
+    def run(examples: list[Example]) -> Tensor:
+        batch = prepare(weights, examples, intervention, programs)
+        grid = batch.layout.grid
+        return batch.run(programs[0])[torch.cat([grid, grid[:, -1:].expand(-1, width - grid.shape[1])], dim=1)]
+
+    for numbers, part in map_batches(weights, examples, run, held_floats(weights, programs)):
+        streams[numbers] = part
+    return ops.logits(weights, streams.flatten(0, 1)).unflatten(0, streams.shape[:2])

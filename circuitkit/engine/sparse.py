@@ -1,0 +1,123 @@
+"""Running compiled circuits on one batch of examples."""
+
+from functools import reduce
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from circuitkit.circuits.positions import Where
+from circuitkit.engine import ops
+from circuitkit.engine.layout import Layout
+from circuitkit.engine.program import INPUT_SLOT, STREAM_SLOT, AttentionStep, MlpStep, Program, Sums, Write
+from circuitkit.engine.replacement import Intervention, replacement
+from circuitkit.engine.trace import Key, Trace
+from circuitkit.engine.weights import Weights
+
+
+class Batch:
+    """The replacements for some examples, and the buffers that circuits reuse on them."""
+
+    def __init__(self, weights: Weights, layout: Layout, intervention: Intervention, n_slots: int) -> None:
+        self.weights, self.layout = weights, layout
+        replaced = replacement(weights, layout, intervention)
+        self.replaced = replaced.layers
+        self.pool = replaced.embedded.new_empty(n_slots, layout.n_live, weights.d_model)
+        self.pool[INPUT_SLOT] = (ops.embed(weights, layout.clean) - replaced.embedded)[: layout.n_live]
+        self.shared: dict[Key, Tensor] = {}
+
+    def run(self, program: Program) -> Tensor:
+        """[row, d_model]: the stream that the logits read, right at the positions that were asked for."""
+        for step in program.steps:
+            if isinstance(step, MlpStep):
+                self._mlp(step, program.trace)
+            else:
+                self._attention(step, program.trace)
+        for key in program.trace.release:
+            del self.shared[key]
+        stream = self.replaced[-1].out.clone()
+        stream[self.layout.rows(program.output.where).at] = self._add_up(program.output, stream)[:, 0]
+        return stream
+
+    def _add_up(self, sums: Sums, stream: Tensor) -> Tensor:
+        """[selected, sum, d_model]. Going row by row keeps each row's slots in the processor's cache."""
+        rows = self.layout.rows(sums.where)
+        if not len(rows):
+            return stream.new_empty(0, len(sums.starts), stream.shape[1])
+        self.pool[STREAM_SLOT, rows.at] = stream[rows.at]
+        terms = rows.numbers[:, None] + sums.slots * self.layout.n_live
+        starts = torch.arange(0, terms.numel(), len(sums.slots), device=terms.device)[:, None] + sums.starts
+        total = functional.embedding_bag(terms.flatten(), self.pool.flatten(0, 1), starts.flatten(), mode="sum")
+        return total.unflatten(0, starts.shape)
+
+    def _mlp(self, step: MlpStep, trace: Trace) -> None:
+        replaced, rows = self.replaced[step.layer], self.layout.rows(trace.where[step.node])
+        if step.sums is None:
+            change = self.shared[trace.keys[step.node]]
+        else:
+            stream = self._add_up(step.sums, replaced.mlp_in)[:, 0]
+            change = ops.run_mlp(self.weights.blocks[step.layer].mlp, stream).sub_(replaced.mlp_out[rows.at])
+            if trace.save >> step.node & 1:
+                self.shared[trace.keys[step.node]] = change
+        if step.node in trace.circuit.places:
+            self.pool[step.slot].zero_()
+        self.pool[step.slot, rows.at] = change
+
+    def _attention(self, step: AttentionStep, trace: Trace) -> None:
+        attention = self.weights.blocks[step.layer].attention
+        z = {node: self.shared[trace.keys[node]] for node in step.loads}  # each [selected, d_head]
+        qkv = self._project(step)
+        for heads in step.attends:
+            computed = ops.attend(attention, qkv, heads.index, self.layout.rows(heads.where), self.layout)
+            for node, value in zip(heads.nodes, computed, strict=True):
+                z[node] = value
+                if trace.save >> node & 1:
+                    self.shared[trace.keys[node]] = value.clone()
+        scale = self._post_norm_scale(step, z)
+        for write in step.writes:
+            self._write(write, step.layer, torch.stack([z[node] for node in write.heads.nodes]), scale)
+
+    def _project(self, step: AttentionStep) -> Tensor:
+        """[projection, row, d_head]: the q, k and v that the layer's computed heads use."""
+        attention, replaced = self.weights.blocks[step.layer].attention, self.replaced[step.layer]
+        qkv = replaced.qkv.index_select(0, step.table)
+        for sums, projections in step.reads:
+            rows = self.layout.rows(sums.where)
+            normed = ops.normalize(self._add_up(sums, replaced.attention_in), attention.norm)
+            inputs = normed.to(attention.w_qkv.dtype).transpose(0, 1)  # [sum, selected, d_model]
+            for projection in projections:
+                which = projection.weights
+                matrices = attention.w_qkv.index_select(0, which.flatten()).view(len(which), -1, inputs.shape[2])
+                out = ops.batched(inputs[projection.sums], matrices.mT).unflatten(2, (which.shape[1], -1))
+                out = out.transpose(1, 2) + attention.b_qkv[which][:, :, None]
+                qkv[projection.target, rows.at] = out.flatten(0, 1)
+        return qkv
+
+    def _post_norm_scale(self, step: AttentionStep, z: dict[int, Tensor]) -> Tensor | None:
+        """[row, 1]: one over the norm's divisor, taken over live heads and the others' replacements."""
+        attention = self.weights.blocks[step.layer].attention
+        if attention.post_norm is None:
+            return None
+        mixed = self.replaced[step.layer].raw_z.clone(memory_format=torch.contiguous_format)
+        for heads in step.neighbours:
+            numbers = self.layout.rows(heads.where).numbers
+            mixed[heads.index[:, None], numbers] = torch.stack([z[node] for node in heads.nodes])
+        at = self.layout.rows(reduce(Where.covering, (heads.where for heads in step.neighbours))).at
+        scale = mixed.new_empty(self.layout.n_rows, 1)
+        scale[at] = ops.inverse_rms(ops.sum_heads(attention, mixed[:, at]), attention.post_norm.eps)
+        return scale
+
+    def _write(self, write: Write, layer: int, z: Tensor, scale: Tensor | None) -> None:
+        attention, index = self.weights.blocks[layer].attention, write.heads.index
+        rows, slots = self.layout.rows(write.heads.where), self.pool[write.slots]
+        if scale is not None:
+            z *= scale[rows.at]
+        z -= self.replaced[layer].z[:, rows.at].index_select(0, index)
+        change = z.unflatten(0, (len(slots), -1)).transpose(1, 2).flatten(2).to(attention.w_out.dtype)
+        matrices = attention.w_out.index_select(0, index).view(len(slots), -1, slots.shape[2])
+        if write.placed:
+            slots.zero_()
+        if isinstance(rows.at, slice) and scale is None and change.dtype == slots.dtype:
+            torch.bmm(change, matrices, out=slots)
+        else:
+            slots[:, rows.at] = ops.with_gain(attention, ops.batched(change, matrices).to(slots.dtype))

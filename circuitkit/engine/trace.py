@@ -1,0 +1,114 @@
+"""What a circuit must compute: each node's positions, and the nodes it shares with other circuits."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
+from circuitkit.circuits.shape import members
+from circuitkit.engine.weights import Weights
+
+Key = tuple[int, Where]  # equal keys mean equal values: the same upstream circuit, at the same positions
+
+
+@dataclass(frozen=True)
+class Trace:
+    circuit: Circuit
+    where: dict[int, Where]  # the positions at which each node, and the logits, is computed
+    keys: dict[int, Key]
+    compute: int  # the nodes to compute
+    load: int  # the nodes that an earlier circuit left
+    save: int  # the computed nodes that a later circuit has too
+    release: list[Key]  # what no later circuit has
+    held: int  # floats a row that are kept for later circuits
+
+
+def trace_all(weights: Weights, circuits: Sequence[Circuit], output: Where) -> Iterator[Trace]:
+    """Traces to run in order. What they keep for each other is bounded by two whole forward passes."""
+    shape = weights.shape
+    known: dict[Hashable, int] = {}
+    wheres = [_positions(circuit, output, weights.coupled) for circuit in circuits]
+    all_keys = [_keys(c, where, weights.coupled, known) for c, where in zip(circuits, wheres, strict=True)]
+    uses = Counter(key for keys in all_keys for key in keys.values())
+    room = 2 * shape.n_layers * (weights.d_model + shape.n_heads * weights.d_head)
+    kept: dict[Key, int] = {}
+    held = 0
+    for circuit, where, keys in zip(circuits, wheres, all_keys, strict=True):
+        load, compute = _needed(circuit, {node for node, key in keys.items() if key in kept}, weights.coupled)
+        uses.subtract(keys.values())
+        save = 0
+        for node in members(compute):
+            size = weights.d_head if shape.is_head(node) else weights.d_model
+            if uses[keys[node]] and held + size <= room:
+                kept[keys[node]] = size
+                held += size
+                save |= 1 << node
+        release = [key for key in keys.values() if key in kept and not uses[key]]
+        yield Trace(circuit, where, keys, compute, load, save, release, held)
+        held -= sum(kept.pop(key) for key in release)
+
+
+def _stages(circuit: Circuit) -> list[list[int]]:
+    """The kept nodes in order: a layer's heads together, and each MLP alone."""
+    stages = defaultdict(list)
+    for node in members(circuit.nodes):
+        stages[(node - 1) // (circuit.shape.n_heads + 1), circuit.shape.is_head(node)].append(node)
+    return list(stages.values())
+
+
+def _positions(circuit: Circuit, output: Where, coupled: bool) -> dict[int, Where]:
+    """A query or an MLP reads its own positions; keys and values are read at all of them."""
+    logits = circuit.shape.logits
+    where = {logits: output}
+    wanted: dict[Where, int] = defaultdict(int, {output: circuit.reads(logits)[0]})
+    for stage in reversed(_stages(circuit)):
+        for node in stage:
+            needs = (at for at, sources in wanted.items() if sources >> node & 1)
+            where[node] = circuit.places.get(node) or reduce(Where.covering, needs, NOWHERE)
+        if coupled:  # the norm after attention reads every head wherever one is computed
+            union = reduce(Where.covering, (where[node] for node in stage))
+            where.update({node: union for node in stage if node not in circuit.places})
+        for node in stage:
+            first, *others = circuit.reads(node)
+            wanted[where[node]] |= first
+            for sources in others:
+                wanted[EVERYWHERE] |= sources
+    return where
+
+
+def _keys(circuit: Circuit, where: dict[int, Where], coupled: bool, known: dict[Hashable, int]) -> dict[int, Key]:
+    def number(content: Hashable) -> int:
+        return known.setdefault(content, len(known))
+
+    outputs = {0: -1}
+    sums: dict[int, int] = {}
+    keys = {}
+    for stage in _stages(circuit):
+        for node in stage:
+            reads = circuit.reads(node)
+            for sources in reads:
+                if sources not in sums:
+                    sums[sources] = number(("sum", *(outputs[source] for source in members(sources))))
+            value = number((node, circuit.places.get(node), *(sums[sources] for sources in reads)))
+            keys[node] = (value, where[node])
+        neighbours = tuple(keys[node][0] for node in stage) if coupled else ()
+        outputs.update({node: number((keys[node][0], neighbours)) for node in stage})
+    return keys
+
+
+def _needed(circuit: Circuit, available: set[int], coupled: bool) -> tuple[int, int]:
+    """The nodes to load and to compute: nothing that only feeds what is loaded."""
+    needed = circuit.reads(circuit.shape.logits)[0]
+    load = compute = 0
+    for stage in reversed(_stages(circuit)):
+        read = [node for node in stage if needed >> node & 1]
+        for node in stage if coupled and read else read:
+            if node in available:
+                load |= 1 << node
+            else:
+                compute |= 1 << node
+                for sources in circuit.reads(node):
+                    needed |= sources
+    return load, compute

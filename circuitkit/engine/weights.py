@@ -1,0 +1,130 @@
+"""A transformer as plain tensors, in one form for every model family."""
+
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from circuitkit.circuits.shape import Shape
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor  # [width]
+    bias: Tensor | None  # [width]
+    eps: float
+    centre: bool  # LayerNorm if true, else RMSNorm
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor  # [out, in]
+    bias: Tensor | None = None  # [out]
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: Tensor  # [rotated width / 2]
+    gain: float = 1.0
+
+
+@dataclass(frozen=True)
+class Attention:
+    norm: Norm
+    w_qkv: Tensor  # [head + 2 * kv_head, d_head, d_model]: queries, then keys, then values
+    b_qkv: Tensor  # [head + 2 * kv_head, d_head]
+    w_out: Tensor  # [head, d_head, d_model]
+    b_out: Tensor | None  # [d_model]
+    scale: float
+    rotary: Rotary | None = None
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    window: int | None = None
+    soft_cap: float | None = None
+    post_norm: Norm | None = None  # an RMSNorm on the sum of the heads
+
+    def projection(self, kind: int, head: int) -> int:
+        """Where `w_qkv` holds a query head's q (0), k (1) or v (2)."""
+        n_heads = len(self.w_out)
+        n_kv = (len(self.w_qkv) - n_heads) // 2
+        return head if kind == 0 else n_heads + (kind - 1) * n_kv + head // (n_heads // n_kv)
+
+
+@dataclass(frozen=True)
+class Mlp:
+    norm: Norm
+    up: Linear
+    down: Linear
+    activation: str  # a key of ops.ACTIVATIONS
+    gate: Linear | None = None
+    post_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Block:
+    attention: Attention
+    mlp: Mlp
+
+
+@dataclass(frozen=True)
+class Weights:
+    embedding: Tensor  # [vocab, d_model]
+    blocks: tuple[Block, ...]
+    final_norm: Norm
+    unembedding: Linear
+    position_embedding: Tensor | None = None  # [context, d_model]
+    embedding_scale: float = 1.0
+    parallel: bool = False
+    soft_cap: float | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(len(self.blocks), len(self.blocks[0].attention.w_out), self.parallel)
+
+    @property
+    def d_model(self) -> int:
+        return self.embedding.shape[1]
+
+    @property
+    def d_head(self) -> int:
+        return self.blocks[0].attention.w_out.shape[1]
+
+    @property
+    def d_mlp(self) -> int:
+        return len(self.blocks[0].mlp.up.weight)
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of sums and norms. The blocks' matrices may have less."""
+        return self.final_norm.weight.dtype
+
+    @property
+    def coupled(self) -> bool:
+        """Whether a norm after attention makes each head's output depend on its neighbours."""
+        return self.blocks[0].attention.post_norm is not None
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Weights":
+        """The blocks' matrices in `dtype`, and everything else in at least float32."""
+        wide = torch.promote_types(dtype, torch.float32)
+        moved: dict[tuple[int, torch.Size], Tensor] = {}  # tied embeddings stay one tensor
+
+        def move(part: Any, narrow: bool) -> Any:
+            if isinstance(part, Tensor):
+                key = (part.data_ptr(), part.shape)
+                if key not in moved:
+                    moved[key] = part.to(device, dtype if narrow and part.ndim > 1 else wide)
+                return moved[key]
+            if isinstance(part, tuple):
+                return tuple(move(block, True) for block in part)
+            if is_dataclass(part) and not isinstance(part, type):
+                parts = {f.name: move(getattr(part, f.name), narrow and f.name != "b_qkv") for f in fields(part)}
+                return replace(part, **parts)
+            return part
+
+        result: Weights = move(self, False)
+        return result

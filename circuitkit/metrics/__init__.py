@@ -1,0 +1,1 @@
+"""Metrics: `spec` says what each needs, without torch; `functions` computes them."""

@@ -1,0 +1,88 @@
+"""Reading Hugging Face modules into the engine's parts.
+
+Settings come from the modules themselves: TransformerLens's `cfg` is wrong about some of them.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from circuitkit.engine.weights import Attention, Linear, Norm, Rotary
+
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+# The others, `dynamic` and `longrope`, change their frequencies with the prompt's length.
+_FIXED_ROTARY = ("default", "linear", "llama3", "yarn")
+
+
+def _activation_name(config: Any) -> str:
+    fields = ("activation_function", "hidden_activation", "hidden_act")
+    return str(next(getattr(config, name) for name in fields if hasattr(type(config), name)))
+
+
+def activation(config: Any) -> str:
+    return _ACTIVATIONS[_activation_name(config)]
+
+
+def common_unsupported(config: Any) -> Iterator[str]:
+    if _activation_name(config) not in _ACTIVATIONS:
+        yield f"the activation {_activation_name(config)!r}"
+    if getattr(config, "quantization_config", None):
+        yield "quantized weights"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if settings.get("rope_type", "default") not in _FIXED_ROTARY:
+            yield f"rotary scaling of type {settings['rope_type']!r}"
+
+
+def bare(module: Any) -> Any:
+    """The Hugging Face module inside any TransformerLens wrapper."""
+    while (inner := module._modules.get("_original_component")) is not None:
+        module = inner
+    return module
+
+
+def linear(module: Any) -> Linear:
+    module = bare(module)
+    weight = module.weight.detach()
+    bias = None if module.bias is None else module.bias.detach()
+    return Linear(weight.T if type(module).__name__ == "Conv1D" else weight, bias)
+
+
+def layer_norm(module: Any) -> Norm:
+    module = bare(module)
+    return Norm(module.weight.detach(), module.bias.detach(), module.eps, centre=True)
+
+
+def rms_norm(module: Any, eps: float, offset: float = 0.0) -> Norm:
+    weight = bare(module).weight.detach()
+    return Norm(weight.to(torch.promote_types(weight.dtype, torch.float32)) + offset, None, eps, centre=False)
+
+
+def rotary(module: Any, prefix: str = "") -> Rotary:
+    module = bare(module)
+    return Rotary(getattr(module, f"{prefix}inv_freq"), float(getattr(module, f"{prefix}attention_scaling")))
+
+
+def split_qkv(module: Any) -> list[Linear] | None:
+    """TransformerLens splits a fused projection in three, and processes only those copies."""
+    if "q" not in module._modules:
+        return None
+    return [linear(module._modules[name]) for name in "qkv"]
+
+
+def attention(norm: Norm, qkv: Sequence[Linear], out: Linear, n_heads: int, **settings: Any) -> Attention:
+    d_model, width = out.weight.shape
+    d_head = width // n_heads
+    biases = [part.weight.new_zeros(len(part.weight)) if part.bias is None else part.bias for part in qkv]
+    w_qkv = torch.cat([part.weight for part in qkv]).view(-1, d_head, d_model)
+    w_out = out.weight.T.contiguous().view(n_heads, d_head, d_model)
+    return Attention(norm, w_qkv, torch.cat(biases).view(-1, d_head), w_out, out.bias, **settings)

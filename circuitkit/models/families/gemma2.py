@@ -1,0 +1,40 @@
+"""Gemma 2: norms before and after attention and the MLP, scaled embeddings, soft caps."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from circuitkit.engine.weights import Block, Weights
+from circuitkit.models.families import _parts as parts
+from circuitkit.models.families import llama
+
+NORM_OFFSET = 1.0  # Gemma stores a norm's weight less one
+
+
+def unsupported(config: Any) -> Iterator[str]:
+    if config.attention_bias:
+        yield "an attention bias under a norm"
+    if getattr(config, "use_bidirectional_attention", False):
+        yield "bidirectional attention"
+
+
+def _with_soft_cap(block: Block, layer: Any) -> Block:
+    cap = parts.bare(layer.self_attn).attn_logit_softcapping
+    return replace(block, attention=replace(block.attention, soft_cap=cap))
+
+
+def read(model: Any, adjust: llama.Adjust = _with_soft_cap) -> Weights:
+    def with_post_norms(block: Block, layer: Any) -> Block:
+        before, after = (
+            parts.rms_norm(norm, model.config.rms_norm_eps, NORM_OFFSET)
+            for norm in (layer.pre_feedforward_layernorm, layer.post_feedforward_layernorm)
+        )
+        # `post_attention_layernorm` is the MLP's norm in Llama, but here it does what its name says.
+        attention = replace(block.attention, post_norm=block.mlp.norm)
+        return adjust(Block(attention, replace(block.mlp, norm=before, post_norm=after)), layer)
+
+    return replace(
+        llama.read(model, with_post_norms, NORM_OFFSET),
+        embedding_scale=float(parts.bare(model.model.embed_tokens).embed_scale),
+        soft_cap=model.config.final_logit_softcapping,
+    )

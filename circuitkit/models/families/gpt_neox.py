@@ -1,0 +1,38 @@
+"""GPT-NeoX and Pythia: partial rotary embeddings and, usually, parallel blocks."""
+
+from typing import Any
+
+from circuitkit.engine.weights import Block, Linear, Mlp, Rotary, Weights
+from circuitkit.models.families import _parts as parts
+
+
+def read(model: Any) -> Weights:
+    body, config = model.gpt_neox, model.config
+    rotary = parts.rotary(body.rotary_emb)
+    return Weights(
+        parts.bare(body.embed_in).weight.detach(),
+        tuple(_block(parts.bare(layer), config, rotary) for layer in body.layers),
+        parts.layer_norm(body.final_layer_norm),
+        parts.linear(model.get_output_embeddings()),
+        parallel=config.use_parallel_residual,
+    )
+
+
+def _block(layer: Any, config: Any, rotary: Rotary) -> Block:
+    heads, mlp, n_heads = parts.bare(layer.attention), parts.bare(layer.mlp), config.num_attention_heads
+    qkv = parts.split_qkv(layer.attention) or [_by_kind(parts.linear(heads.query_key_value), n_heads)]
+    norm, out = parts.layer_norm(layer.input_layernorm), parts.linear(heads.dense)
+    up, down = parts.linear(mlp.dense_h_to_4h), parts.linear(mlp.dense_4h_to_h)
+    return Block(
+        parts.attention(norm, qkv, out, n_heads, scale=heads.scaling, rotary=rotary),
+        Mlp(parts.layer_norm(layer.post_attention_layernorm), up, down, parts.activation(config)),
+    )
+
+
+def _by_kind(fused: Linear, n_heads: int) -> Linear:
+    """The checkpoint keeps each head's q, k and v together."""
+
+    def reorder(rows: Any) -> Any:
+        return None if rows is None else rows.unflatten(0, (n_heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+
+    return Linear(reorder(fused.weight), reorder(fused.bias))

@@ -1,0 +1,18 @@
+"""Qwen 3: Llama with a norm on each head's q and k."""
+
+from dataclasses import replace
+from typing import Any
+
+from circuitkit.engine.weights import Block, Weights
+from circuitkit.models.families import _parts as parts
+from circuitkit.models.families import llama
+
+
+def with_qk_norms(block: Block, layer: Any, offset: float = 0.0) -> Block:
+    heads, eps = parts.bare(layer.self_attn), block.attention.norm.eps
+    q_norm, k_norm = (parts.rms_norm(norm, eps, offset) for norm in (heads.q_norm, heads.k_norm))
+    return replace(block, attention=replace(block.attention, q_norm=q_norm, k_norm=k_norm))
+
+
+def read(model: Any) -> Weights:
+    return llama.read(model, with_qk_norms)
