@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from circuitkit.circuits.positions import EVERYWHERE, Position, Where
 from circuitkit.circuits.shape import Shape, members
@@ -38,13 +39,22 @@ class Circuit:
     def n_nodes(self) -> int:
         return self.nodes.bit_count()
 
-    @property
+    @cached_property
     def n_edges(self) -> int:
         return sum(mask.bit_count() for mask in (self.edges or self.inputs()).values())
 
     @property
     def positions(self) -> set[Position]:
         return {position for where in self.places.values() for position in where.positions}
+
+    @cached_property
+    def placed_names(self) -> list[str]:
+        """The nodes as a file would list them."""
+        names = []
+        for node in members(self.nodes):
+            name, where = self.shape.node_names[node], self.places.get(node)
+            names += [f"{name}@{position}" for position in sorted(where.positions)] if where else [name]
+        return names
 
     def edge_names(self) -> list[str]:
         return [self.shape.edge_name(s, r) for r, mask in self.inputs().items() for s in members(mask)]

@@ -31,6 +31,7 @@ class Graph:
     removed: Collection[str] | None = None
     shape: Shape | None = None  # of the model it was made for, where that is known
     d_model: int | None = None
+    unpruned: tuple[int, int] | None = field(default=None, compare=False)  # a selection's nodes and edges
 
     def __post_init__(self) -> None:
         lists = [names for names in (self.nodes, self.edges, self.removed) if names is not None]
@@ -54,7 +55,7 @@ class Graph:
         return f"Graph({', '.join(f'{len(v)} {k}' for k, v in parts.items() if v is not None)})"
 
     def __reduce__(self) -> tuple[type["Graph"], tuple[object, ...]]:
-        return Graph, (self.nodes, self.edges, dict(self.scores), self.removed, self.shape, self.d_model)
+        return Graph, (self.nodes, self.edges, dict(self.scores), self.removed, self.shape, self.d_model, self.unpruned)
 
     @staticmethod
     def from_file(path: str | PathLike[str]) -> "Graph":
@@ -127,7 +128,7 @@ class Graph:
         chosen = list(names)
         shape = self.shape or _smallest_shape(chosen)
         kept = of_edges(shape, map(shape.edge, chosen)).edge_names()
-        return replace(self, nodes=None, edges=kept, removed=None)
+        return replace(self, nodes=None, edges=kept, removed=None, unpruned=edge_list_size(chosen))
 
     def _check_size(self, n: int) -> None:
         if not 0 <= n <= len(self.scores):
@@ -147,7 +148,7 @@ class Graph:
             return of_nodes(shape, dict.fromkeys(kept, EVERYWHERE))
         if self.nodes is None:
             raise InputError(
-                "this graph has scores but marks no circuit. Select one: `{path: FILE, top: 200}` in a "
+                "this graph has scores but marks no circuit. Select one: `{path: FILE, edges: 200}` (or `nodes`) in a "
                 "study, or `graph.top_n(200)` in Python."
             )
         places: dict[int, Where] = {}
@@ -159,6 +160,12 @@ class Graph:
                 where = Where(frozenset({parsed._replace(name=parsed.name.casefold())}))
             places[node] = places.get(node, NOWHERE).covering(where)
         return of_nodes(shape, places)
+
+
+def edge_list_size(edges: Collection[str]) -> tuple[int, int]:
+    """How many heads and MLPs the edges touch, and how many they are."""
+    ends = {end.partition("<")[0] for edge in edges for end in edge.split("->")}
+    return len(ends - {"input", "logits"}), len(edges)
 
 
 def _checked(scores: Mapping[str, float]) -> dict[str, float]:

@@ -1,0 +1,67 @@
+"""What planning needs to know of a model: its shape and tokenizer, but no weights."""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from circuitkit.circuits.shape import Shape
+from circuitkit.errors import InputError
+from circuitkit.memo import remembered
+from circuitkit.models.families import check_type, family
+from circuitkit.models.locate import Located
+from circuitkit.models.quiet import quiet_libraries
+from circuitkit.prompts.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class Card:
+    shape: Shape
+    d_model: int
+    tokens: Tokens
+
+
+@lru_cache(maxsize=4)
+def describe(model: Located) -> Card:
+    """Only the first sight of a model imports transformers."""
+    facts = remembered(["card", model.identity], lambda: _read(model))
+    return Card(Shape(*facts["shape"]), facts["d_model"], Tokens(**facts["tokens"]))
+
+
+def token_facts(tokenizer: Any, config: Any) -> dict[str, Any]:
+    """The arguments of `Tokens`, from a Hugging Face tokenizer and config."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError("the model has no fast tokenizer. Save one with it, as tokenizer.json.")
+    return {
+        "definition": tokenizer.backend_tokenizer.to_str(),
+        "bos": tokenizer.bos_token_id,
+        "vocab": config.vocab_size,
+        "context": config.max_position_embeddings,
+    }
+
+
+def _read(model: Located) -> dict[str, Any]:
+    try:
+        if model.commit is None:
+            check_type(json.loads(Path(model.source, "config.json").read_bytes()).get("model_type"))
+        from transformers import AutoConfig, AutoTokenizer
+
+        with quiet_libraries():
+            options = {"revision": model.commit, "trust_remote_code": False}
+            config = AutoConfig.from_pretrained(model.source, **options)
+            family(config)
+            tokenizer = AutoTokenizer.from_pretrained(model.source, **options)
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"its config or tokenizer cannot be read ({cause}). Save or fetch it again.") from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError("it has no tokenizer files. Save the tokenizer in the model's folder.")
+    parallel = getattr(config, "use_parallel_residual", False)
+    return {
+        "shape": [config.num_hidden_layers, config.num_attention_heads, parallel],
+        "d_model": config.hidden_size,
+        "tokens": token_facts(tokenizer, config),
+    }

@@ -1,0 +1,79 @@
+"""From a model's name to the exact weights that it means, without importing torch."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from circuitkit.errors import InputError, shown
+from circuitkit.files import digest
+from circuitkit.memo import remembered
+
+_MODEL_FILES = (".safetensors", ".bin", ".model")
+_SETTINGS = ("config.json", "merges.txt", "vocab.json", "token", "special_tokens", "added_tokens", ".index.")
+
+
+@dataclass(frozen=True)
+class Located:
+    source: str  # a folder's absolute path, or a hub repository
+    commit: str | None  # None for a folder
+    identity: str  # the commit, or a hash of the folder's files
+
+
+def locate(name: str, revision: str | None, folder: Path) -> Located:
+    """`name` is a folder (relative to `folder`), a hub name or a TransformerLens alias."""
+    path = (folder / Path(name).expanduser()).resolve()
+    if (path / "config.json").is_file():
+        if revision is not None:
+            raise InputError(f"model {shown(name)} is a folder, which has no revisions. Remove `revision`.")
+        return Located(str(path), None, _folder_identity(path))
+    if name.startswith((".", "/", "~")):
+        raise InputError(f"there is no model in {path}: it has no config.json. Check the path.")
+    repository = _repository(name)
+    commit = _commit(repository, revision)
+    return Located(repository, commit, commit)
+
+
+def _folder_identity(folder: Path) -> str:
+    def content(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    hashes = {}
+    for path in sorted(folder.iterdir()):
+        if path.is_file() and (path.suffix in _MODEL_FILES or any(part in path.name for part in _SETTINGS)):
+            stat = path.stat()
+            key = ["file", str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+            hashes[path.name] = remembered(key, partial(content, path))
+    return digest(hashes)
+
+
+def _repository(name: str) -> str:
+    """Resolve a TransformerLens alias from its table: importing the package takes seconds."""
+    if "/" in name:
+        return name
+    spec = find_spec("transformer_lens")
+    assert spec and spec.origin
+    table = Path(spec.origin).parent / "tools/model_registry/data/model_aliases.json"
+    aliases = json.loads(table.read_bytes())["aliases"]
+    official = next((key for key, names in aliases.items() if name in names), name)
+    if official in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"):
+        return f"openai-community/{official}"
+    return "distilbert/distilgpt2" if official == "distilgpt2" else str(official)
+
+
+def _commit(repository: str, revision: str | None) -> str:
+    """Ask the hub where a revision points. Offline, the downloaded copy answers."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+
+    try:
+        return Path(hf_hub_download(repository, "config.json", revision=revision, etag_timeout=3)).parent.name
+    except (OSError, EntryNotFoundError, HFValidationError) as error:
+        wanted = shown(repository) + (f" at revision {shown(revision)}" if revision else "")
+        raise InputError(
+            f"model {wanted} is neither a folder with a config.json, nor downloaded, nor to be had from the "
+            f"hub ({type(error).__name__}). Check the name, your connection and, for a gated model, HF_TOKEN."
+        ) from None

@@ -1,0 +1,35 @@
+"""Checking, before any number is reported, that the engine computes the same function as the model."""
+
+import torch
+from torch import Tensor
+
+from circuitkit.circuits.circuit import full
+from circuitkit.engine.replacement import Intervention
+from circuitkit.engine.scoring import circuit_logits
+from circuitkit.engine.weights import Weights
+from circuitkit.errors import InputError
+from circuitkit.prompts.example import Example
+
+LENGTH = 24
+
+
+def probe_tokens(vocab: int, context: int) -> tuple[int, ...]:
+    """Low ids are common tokens, on which a trained model is numerically tame."""
+    return tuple((257 + 37 * i * i) % min(vocab, 2000) for i in range(min(LENGTH, context)))
+
+
+def check(weights: Weights, tokens: tuple[int, ...], expected: Tensor, tolerance: float = 1e-2) -> None:
+    """Compare the full circuit with `expected` [position, vocab], the model's own logits.
+
+    The tolerance is relative to the logits' spread. Rounding in float32 reaches a tenth of it on Pythia.
+    """
+    ours = circuit_logits(weights, [Example(tokens, tokens)], full(weights.shape), Intervention("zero"))[0]
+    ours, expected = (x.double().cpu() - x.double().cpu().mean(-1, keepdim=True) for x in (ours, expected))
+    if not expected.isfinite().all():
+        raise InputError("the model's own logits are not finite on a probe. Check its weights.")
+    error = float(torch.linalg.norm(ours - expected) / torch.linalg.norm(expected).clamp(min=1e-12))
+    if not error <= tolerance:
+        raise InputError(
+            f"the full circuit's logits differ from the model's own by {error:.1%} on a probe, so the model "
+            "does something that the engine does not. Use another model, and report this one."
+        )

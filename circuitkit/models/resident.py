@@ -1,0 +1,21 @@
+"""The one model that a process keeps loaded. It has a module of its own, which Dask never pickles."""
+
+import threading
+
+import torch
+
+from circuitkit.engine.weights import Weights
+from circuitkit.models.load import load, resolve_device
+from circuitkit.models.locate import Located
+
+_lock = threading.Lock()
+_loaded: dict[tuple[str, str, torch.device], Weights] = {}
+
+
+def resident(model: Located, dtype: str, device: str | None) -> Weights:
+    key = (model.identity, dtype, resolve_device(device))
+    with _lock:
+        if key not in _loaded:
+            _loaded.clear()
+            _loaded[key] = load(model, dtype, key[2])
+        return _loaded[key]

@@ -1,0 +1,118 @@
+"""Which column plays which role, and what a cell in it means."""
+
+import ast
+import re
+import warnings
+from collections.abc import Callable, Collection, Mapping
+
+from circuitkit.errors import InputError, choices, shown
+from circuitkit.files import parse_json
+from circuitkit.prompts.table import Cell, Table, column_name
+
+# Our name, then those of auto-circuit, EAP-IG and feature-circuits. Text comes before token ids.
+ROLES = {
+    "clean": ("clean", "clean_prefix"),
+    "corrupt": ("corrupt", "corrupted", "patch_prefix"),
+    "correct": ("correct", "answers", "clean_answer", "correct_idx", "clean_answer_idx"),
+    "incorrect": (
+        *("incorrect", "wrong_answers", "patch_answer", "corrupted_answer"),
+        *("incorrect_idx", "corrupted_answer_idx"),
+    ),
+    "year": ("year", "label", "correct"),
+}
+
+
+def names_for(role: str, mapping: Mapping[str, str]) -> tuple[str, ...]:
+    return (column_name(mapping[role]),) if role in mapping else ROLES[role]
+
+
+def find_columns(
+    table: Table, roles: Collection[str], mapping: Mapping[str, str], warn: Callable[[str], None]
+) -> dict[str, str]:
+    """Role -> column, for these roles and for each position, as `pos_<name>`."""
+    found = {name: name for name in table.columns if name.startswith("pos_")}
+    for role in [*roles, *(name for name in mapping if name.startswith("pos_"))]:
+        names = names_for(role, mapping)
+        present = [name for name in names if name in table.columns]
+        if not present:
+            hint = " For a `label` of years, set `task.metric: greater_than`." * (
+                role == "correct" and "label" in table.columns
+            )
+            raise InputError(
+                f"{table.source}: there is no column `{names[0]}`; the columns are {', '.join(table.columns)}. "
+                f"Add it, or map yours with `task.columns: {{{role}: NAME}}`.{hint}"
+            )
+        if len(present) > 1:
+            warn(
+                f"{table.source}: `{present[0]}` is read as `{role}`, and `{present[1]}` is not. To choose, "
+                "set `task.columns`."
+            )
+        found[role] = present[0]
+    return found
+
+
+def check_mapping(mapping: Mapping[str, str]) -> None:
+    for role in mapping:
+        if role not in ROLES and not role.startswith("pos_"):
+            raise InputError(
+                f"{shown(role)} is not one of our column names, which go on the left. "
+                + choices(role, [*ROLES, "pos_<name>"])
+            )
+
+
+def holds_ids(column: str) -> bool:
+    return column.endswith("_idx")
+
+
+def whole_number(cell: Cell) -> int | None:
+    """pandas and spreadsheets write 4 as 4.0 in a column that has a gap."""
+    match = re.fullmatch(r"\s*([0-9]{1,18})(?:[.,]0{1,2})?\s*", cell) if isinstance(cell, str) else None
+    return int(match[1]) if match else None
+
+
+def token_ids(cell: Cell, column: str, vocab: int) -> tuple[int, ...]:
+    if isinstance(cell, str):
+        listed = re.fullmatch(r"\s*[\[(](.*)[\])]\s*", cell, re.DOTALL)
+        cell = tuple(listed[1].replace(",", " ").split()) if listed else (cell,)
+    ids = []
+    for entry in cell:
+        token = whole_number(entry)
+        if token is None:
+            raise InputError(
+                f"`{column}` has {shown(entry)}, but a column whose name ends in `_idx` holds token ids. "
+                "Write a whole number, or a list such as [16840, 23685]."
+            )
+        if token >= vocab:
+            raise InputError(
+                f"`{column}` has the token id {token}, outside this model's vocabulary of {vocab:,}. The file "
+                "was probably made for another model: use that model, or give the answers as text."
+            )
+        ids.append(token)
+    return tuple(ids)
+
+
+def answer_texts(cell: Cell) -> tuple[str, ...]:
+    """One answer, or the list that a cell spells in JSON or as Python prints it."""
+    if not isinstance(cell, str):
+        return cell
+    if not re.fullmatch(r"\s*\[.*\]\s*", cell, re.DOTALL):
+        return (cell,)
+    try:
+        value = parse_json(cell)
+    except InputError:
+        if not re.match(r"""\s*\[\s*['"]""", cell):
+            return (cell,)  # a word in brackets, such as [MASK]
+        value = _python_list(cell)
+    if not isinstance(value, list) or not all(isinstance(entry, str) for entry in value):
+        raise InputError(f'{shown(cell)} is not a list of answers. Write it as [" a", " b"].')
+    return tuple(value)
+
+
+def _python_list(text: str) -> object:
+    if re.search(r"""['"]\s+['"]""", re.sub(r"""(['"]) \1(?=\s*[,\]])""", "", text)):
+        return None  # NumPy prints no commas, and Python would join the answers into one
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(text.strip())
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return None

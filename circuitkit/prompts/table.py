@@ -1,0 +1,104 @@
+"""Prompts as a table of text, whatever they were read from."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from circuitkit.errors import InputError, shown
+
+MAX_ROWS = 1_000_000
+Cell = str | tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # for messages: "line 7" or "row 6"
+    cells: dict[str, Cell]
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    columns: list[str]
+    rows: list[Row]
+
+
+def column_name(text: object) -> str:
+    """Letter case and the spelling of a gap do not matter."""
+    return re.sub(r"[\s-]+", "_", str(text).strip().casefold())
+
+
+def column_names(header: Iterable[object]) -> list[str]:
+    names = [column_name(text) or f"column_{number}" for number, text in enumerate(header, 1)]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InputError(f"two columns are named {shown(twice)}. Rename or remove one.")
+    return names
+
+
+def check_count(n_rows: int) -> None:
+    if n_rows > MAX_ROWS:
+        raise InputError(f"there are over {MAX_ROWS:,} rows, which is the limit. Split them into several tasks.")
+
+
+def is_blank(cell: Cell) -> bool:
+    return not (cell.strip() if isinstance(cell, str) else cell)
+
+
+def as_text(cell: Cell) -> str:
+    return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+
+
+def from_records(source: str, records: Iterable[tuple[str, Any]]) -> Table:
+    """From (place, dict) pairs. Rows with nothing in them are skipped."""
+    rows: list[Row] = []
+    for place, record in records:
+        try:
+            if not isinstance(record, Mapping):
+                raise InputError(f"{shown(record)} is no row. Give an object of column names and values.")
+            cells = dict(zip(column_names(record), map(_cell, record.values()), strict=True))
+            if not all(map(is_blank, cells.values())):
+                rows.append(Row(place, cells))
+            check_count(len(rows))
+        except InputError as error:
+            raise InputError(f"{source}, {place}: {error}") from None
+    return Table(source, list(dict.fromkeys(name for row in rows for name in row.cells)), rows)
+
+
+def from_python(data: Any, source: str = "the prompts") -> Table:
+    """A list of dicts, a dict of columns, or a pandas, Polars, Arrow or Hugging Face table."""
+    if hasattr(data, "iloc"):
+        data = data.astype(object).where(data.notna(), None).to_dict("records")
+    elif convert := next((m for m in ("to_pylist", "to_dicts", "to_list") if hasattr(data, m)), None):
+        data = getattr(data, convert)()
+    elif isinstance(data, Mapping):
+        data = _transposed(source, data)
+    if isinstance(data, str) or not isinstance(data, Iterable):
+        raise InputError(f"{source}: {shown(data)} is no table. Give a list of rows, each a dict.")
+    return from_records(source, ((f"row {number}", row) for number, row in enumerate(data, 1)))
+
+
+def _transposed(source: str, columns: Mapping[Any, Any]) -> list[Mapping[Any, Any]]:
+    if not all(isinstance(values, list | tuple | Mapping) for values in columns.values()):
+        return [columns]
+    keyed = {k: v if isinstance(v, Mapping) else dict(enumerate(v)) for k, v in columns.items()}
+    labels = next(iter(keyed.values()), {}).keys()
+    if any(values.keys() != labels for values in keyed.values()):
+        raise InputError(f"{source}: the columns do not have the same rows. Give each a value for every row.")
+    return [{name: values[label] for name, values in keyed.items()} for label in labels]
+
+
+def _cell(value: Any) -> Cell:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(map(_text, value)) if isinstance(value, list | tuple) else _text(value)
+
+
+def _text(value: Any) -> str:
+    text = "" if value is None else str(value)
+    try:
+        text.encode()
+    except UnicodeError:
+        raise InputError(f"{shown(text)} holds half of a Unicode character. Correct the text.") from None
+    return text

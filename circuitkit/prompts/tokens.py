@@ -1,0 +1,45 @@
+"""A model's tokenizer, reduced to what we ask of it: no padding, no truncation, no added tokens."""
+
+from tokenizers import Tokenizer
+
+
+class Tokens:
+    def __init__(self, definition: str, bos: int | None, vocab: int, context: int) -> None:
+        self.bos, self.vocab, self.context = bos, vocab, context
+        self._tokenizer = Tokenizer.from_str(definition)
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._bos_text = "" if bos is None else self._tokenizer.id_to_token(bos) or ""
+        self._continuations: dict[str, tuple[int, ...]] = {}
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def prompt(self, prompt: str | tuple[int, ...], prepend_bos: bool) -> tuple[int, ...]:
+        """With one BOS first if it is asked for or was typed, and never two."""
+        typed = False
+        if isinstance(prompt, str):
+            while self._bos_text and prompt.startswith(self._bos_text):
+                prompt, typed = prompt.removeprefix(self._bos_text), True
+            prompt = self.encode(prompt)
+        while prompt and prompt[0] == self.bos:
+            prompt, typed = prompt[1:], True
+        return (self.bos, *prompt) if self.bos is not None and (prepend_bos or typed) else prompt
+
+    def continuation(self, text: str) -> tuple[int, ...]:
+        """Text that follows other text. Alone, SentencePiece would put a space in front of it."""
+        if text not in self._continuations:
+            anchor, both = self.encode("\n"), self.encode(f"\n{text}")
+            apart = both[: len(anchor)] == anchor
+            self._continuations[text] = both[len(anchor) :] if apart else self.encode(text)
+        return self._continuations[text]
+
+    def is_word(self, word: str) -> bool:
+        """Whether the word, after a space, is one token."""
+        ids = self.continuation(f" {word}")
+        return len(ids) == 1 and self.text(ids[0]).strip() == word
+
+    def text(self, token: int) -> str:
+        name = self._tokenizer.id_to_token(token) or ""
+        text: str = self._tokenizer.decode([token], skip_special_tokens=False)
+        return f" {text}" if name.startswith("\u2581") and not text.startswith(" ") else text
