@@ -1,0 +1,80 @@
+"""Turning a metric's spec into the function that the engine calls."""
+
+import importlib
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from circuitkit.engine import ops
+from circuitkit.engine.scoring import Metric
+from circuitkit.engine.weights import Weights
+from circuitkit.errors import InputError
+from circuitkit.metrics import functions
+from circuitkit.metrics.sources import Source, find_source
+from circuitkit.metrics.spec import MetricSpec
+from circuitkit.prompts.example import Example
+
+
+def metric_function(spec: MetricSpec) -> Metric:
+    if spec.source is None:
+        built_in: Metric = getattr(functions, spec.name)
+        return built_in
+    return partial(_users_metric, spec.name, _import(spec.name, spec.source))
+
+
+def per_example(values: object, n_examples: int, name: str) -> Tensor:
+    if not isinstance(values, Tensor) or values.shape != (n_examples,):
+        got = f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+        raise InputError(
+            f"the metric `{name}` returned {got} for {n_examples} examples. Return a tensor with one value "
+            "for each example, not their mean."
+        )
+    return values
+
+
+@lru_cache(maxsize=16)
+def _import(name: str, source: Source) -> Callable[..., Any]:
+    """Import afresh: a notebook or a worker may hold an older version than the one in the cache key."""
+    if find_source(name, Path(source.root)).digest != source.digest:
+        raise InputError(f"the source of the metric `{name}` changed while the study ran. Run it again.")
+    module, _, function = name.partition(":")
+    for stale in source.modules:
+        sys.modules.pop(stale, None)
+    importlib.invalidate_caches()
+    sys.path.insert(0, source.root)
+    prefix = sys.pycache_prefix
+    try:
+        with tempfile.TemporaryDirectory() as empty:
+            sys.pycache_prefix = empty  # a .pyc file misses an edit made within the same second
+            found: Callable[..., Any] = getattr(importlib.import_module(module), function)
+            return found
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"the metric `{name}` cannot be imported: {error}. Correct it.") from None
+    finally:
+        sys.pycache_prefix = prefix
+        sys.path.remove(source.root)
+
+
+def _users_metric(
+    name: str, function: Callable[..., Any], weights: Weights, examples: Sequence[Example]
+) -> functions.Read:
+    clean = functions.clean_logits(weights, examples)[:, None]
+    lengths = torch.ones(len(examples), dtype=torch.long, device=weights.device)
+    answers = [(example.correct, example.incorrect) for example in examples]
+    labels: object = None
+    if all(len(correct) == len(incorrect) == 1 for correct, incorrect in answers):
+        labels = torch.tensor(answers, device=weights.device)[..., 0]
+    elif answers[0][0]:
+        labels = [tuple(torch.tensor(ids, device=weights.device) for ids in pair) for pair in answers]
+
+    def read(stream: Tensor) -> Tensor:
+        values = function(ops.logits(weights, stream)[:, None], clean, lengths, labels)
+        return per_example(values, len(examples), name)
+
+    return read

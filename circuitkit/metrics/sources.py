@@ -1,0 +1,76 @@
+"""Finding and hashing the source of a user's metric, without running it."""
+
+import ast
+import hashlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from circuitkit.errors import InputError, shown
+from circuitkit.files import MB, digest, read_bytes
+
+
+@dataclass(frozen=True)
+class Source:
+    root: str  # the folder that the module is imported from
+    modules: tuple[str, ...]  # the metric's own, and those beside it that it imports
+    digest: str
+
+
+def find_source(name: str, folder: Path) -> Source:
+    """Look for `module:function` beside the study, then on Python's path."""
+    module, _, function = name.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), function)):
+        raise InputError(f"{shown(name)} is no metric. For `margin` in my_metrics.py, write `my_metrics:margin`.")
+    root = next((root for root in (folder, *map(Path, sys.path)) if _file(root, module)), None)
+    if root is None:
+        raise InputError(f"metric {shown(name)}: there is no module `{module}`. Put it beside the study file.")
+    installed = root != folder and root.name in ("site-packages", "dist-packages")
+    hashes, waiting = {}, [module]
+    while waiting:
+        current = waiting.pop()
+        near = not installed or current.partition(".")[0] == module.partition(".")[0]
+        if current not in hashes and near and (path := _file(root, current)):
+            content = read_bytes(path, 16 * MB)
+            hashes[current] = hashlib.sha256(content).hexdigest()
+            tree = _parse(path, content)
+            if current == module and not {function, "*"} & set(_names(tree)):
+                raise InputError(f"{path} defines no `{function}`. Correct the metric's name.")
+            package = current if path.name == "__init__.py" else current.rpartition(".")[0]
+            waiting += [current.rpartition(".")[0], *_imports(tree, package)]
+    return Source(str(root.resolve()), tuple(hashes), digest(hashes.pop(module), sorted(hashes.items())))
+
+
+def _file(root: Path, module: str) -> Path | None:
+    if not module or module.partition(".")[0] == "circuitkit":
+        return None
+    base = root.joinpath(*module.split("."))
+    return next((path for path in (base / "__init__.py", base.with_suffix(".py")) if path.is_file()), None)
+
+
+def _parse(path: Path, content: bytes) -> ast.Module:
+    try:
+        return ast.parse(content)
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{path} is not valid Python: {error}. Correct it.") from None
+
+
+def _names(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+
+
+def _imports(tree: ast.Module, package: str) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parents = package.split(".")[: package.count(".") + 2 - node.level] if node.level else []
+            base = ".".join(filter(None, [*parents, node.module]))
+            yield from (base, *(f"{base}.{alias.name}".lstrip(".") for alias in node.names))

@@ -1,0 +1,45 @@
+"""What a metric needs and means. Planning reads this; it imports no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from circuitkit.errors import InputError, choices, shown
+from circuitkit.metrics.sources import Source, find_source
+
+ANSWERS = ("correct", "incorrect")
+
+
+@dataclass(frozen=True)
+class MetricSpec:
+    name: str
+    needs: tuple[str, ...] = ANSWERS  # roles of columns, besides the prompts
+    lower_is_better: bool = False
+    differentiable: bool = True
+    source: Source | None = None  # of a user's own function
+
+    @property
+    def key(self) -> list[str]:
+        return [self.name.partition(":")[2], self.source.digest] if self.source else [self.name]
+
+
+BUILT_IN = {
+    spec.name: spec
+    for spec in (
+        MetricSpec("logit_diff"),
+        MetricSpec("prob_diff"),
+        MetricSpec("accuracy", differentiable=False),
+        MetricSpec("kl", needs=(), lower_is_better=True),
+        MetricSpec("greater_than", needs=("year",)),
+    )
+}
+
+
+def find_metric(name: str, lower_is_better: bool | None, folder: Path) -> MetricSpec:
+    if ":" in name:
+        return MetricSpec(name, (), bool(lower_is_better), source=find_source(name, folder))
+    spec = BUILT_IN.get(name.casefold().replace("-", "_"))
+    if spec is None:
+        raise InputError(f"unknown metric {shown(name)}. {choices(name, [*BUILT_IN, 'module:function'])}")
+    if lower_is_better not in (None, spec.lower_is_better):
+        raise InputError(f"the direction of `{spec.name}` is fixed. Remove `lower_is_better`.")
+    return spec

@@ -1,0 +1,6 @@
+# The IOI circuit of Wang et al. 2022, with means as in the paper.
+model: openai-community/gpt2
+task: ioi
+circuits: [ioi, ioi-all-positions]
+mean: {over: corrupt, group_by: group}
+n_examples: 256
