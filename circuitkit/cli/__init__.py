@@ -1,0 +1,1 @@
+"""The `circuitkit` command."""

@@ -1,0 +1,1 @@
+"""From a study to the results that it needs, with all input checked. Nothing here imports torch."""

@@ -1,0 +1,41 @@
+"""A study's models, each pinned to exact weights and given a name of its own."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from circuitkit.errors import InputError, at
+from circuitkit.models.card import Card, describe
+from circuitkit.models.locate import Located, locate
+from circuitkit.study.request import Request
+from circuitkit.study.schema import ModelEntry
+
+_OPTIONS = ("dtype", "process_weights", "prepend_bos")
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    label: str
+    located: Located
+    entry: ModelEntry
+    card: Card = field(repr=False)
+
+    @property
+    def key(self) -> list[str]:
+        return [self.located.identity, self.entry.dtype]
+
+
+def plan_models(request: Request) -> list[Model]:
+    pinned = [(entry, revision) for entry in request.study.model for revision in entry.revision or [None]]
+    names = [f"{entry.name}@{revision}" if revision else entry.name for entry, revision in pinned]
+    counts = Counter(names)
+    models: dict[str, Model] = {}
+    for name, (entry, revision) in zip(names, pinned, strict=True):
+        changed = [key for key in _OPTIONS if getattr(entry, key) != ModelEntry.model_fields[key].default]
+        options = ", ".join(f"{key}={str(getattr(entry, key)).lower()}" for key in changed)
+        label = f"{name} ({options})" if counts[name] > 1 and options else name
+        if label in models:
+            raise InputError(f"the model `{label}` is listed twice. Keep one.")
+        located = locate(entry.name, revision, request.folder)
+        with at(f"model {name}"):
+            models[label] = Model(label, located, entry, describe(located))
+    return list(models.values())

@@ -1,0 +1,1 @@
+"""The folder of results, and the SQL views over it."""

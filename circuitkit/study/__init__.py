@@ -1,0 +1,1 @@
+"""Study files: what the user asks for."""

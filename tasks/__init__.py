@@ -1,0 +1,1 @@
+"""Prefect tasks: thin wrappers round the jobs in `circuitkit.stages`."""
