@@ -29,5 +29,7 @@ def remembered(key: object, compute: Callable[[], Any]) -> Any:
     try:
         write_text(path, json.dumps(value))
     except OSError as error:
-        log.warning("Cannot write to %s (%s), so runs start slowly. Set CIRCUITKIT_CACHE.", path.parent, error)
+        log.warning(
+            "Cannot write to %s (%s), so runs start slowly. Set CIRCUITKIT_CACHE.", path.parent, error
+        )
     return value

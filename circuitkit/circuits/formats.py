@@ -107,7 +107,9 @@ def _shape(config: Any, key: str) -> tuple[Shape, int]:
     try:
         layers, heads, d_model = (int(config[name]) for name in ("n_layers", "n_heads", "d_model"))
     except (KeyError, TypeError, ValueError, IndexError):
-        raise InputError(f"`{key}` needs the whole numbers n_layers, n_heads and d_model. Add them.") from None
+        raise InputError(
+            f"`{key}` needs the whole numbers n_layers, n_heads and d_model. Add them."
+        ) from None
     if not all(0 < count <= MAX_LAYERS_OR_HEADS for count in (layers, heads)):
         raise InputError(f"`{key}`: n_layers and n_heads must be from 1 to {MAX_LAYERS_OR_HEADS}.")
     return Shape(layers, heads, _flag(config, "parallel_attn_mlp", key, default=False)), d_model
@@ -157,7 +159,9 @@ def _unpickle(content: bytes) -> dict[str, Any]:
         return {"removed": _names(list(data), "the list")}
     if isinstance(data, dict) and "node_scores" in data:
         scores = _mapping(data["node_scores"], "node_scores")
-        return {"node_scores": {str(k): str(v.tolist() if torch.is_tensor(v) else v) for k, v in scores.items()}}
+        return {
+            "node_scores": {str(k): str(v.tolist() if torch.is_tensor(v) else v) for k, v in scores.items()}
+        }
     if not isinstance(data, dict) or "edges_in_graph" not in data:
         raise InputError("expected an EAP-IG graph or a list of the nodes pruned away. Export one of those.")
     if data.get("neurons_in_graph") is not None:
@@ -167,7 +171,9 @@ def _unpickle(content: bytes) -> dict[str, Any]:
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"this EAP-IG graph's parts are missing or do not match ({error}). Export it again.") from None
+        raise InputError(
+            f"this EAP-IG graph's parts are missing or do not match ({error}). Export it again."
+        ) from None
 
 
 def _tensors_as_eap_ig(data: dict[str, Any]) -> dict[str, Any]:
@@ -182,7 +188,8 @@ def _tensors_as_eap_ig(data: dict[str, Any]) -> dict[str, Any]:
                 if kept or start < shape.n_visible(end // 3):  # the matrix has cells that are no edges
                     edges[name] = {"score": score, "in_graph": bool(kept)}
     nodes: dict[str, dict[str, Any]] = {
-        name: {"in_graph": bool(kept)} for name, kept in zip(sources, data["nodes_in_graph"].tolist(), strict=True)
+        name: {"in_graph": bool(kept)}
+        for name, kept in zip(sources, data["nodes_in_graph"].tolist(), strict=True)
     }
     if data.get("nodes_scores") is not None:
         for name, score in zip(sources, data["nodes_scores"].tolist(), strict=True):

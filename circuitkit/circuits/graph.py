@@ -51,11 +51,24 @@ class Graph:
             object.__setattr__(self, "scores", MappingProxyType(_checked(self.scores)))
 
     def __repr__(self) -> str:
-        parts = {"nodes": self.nodes, "edges": self.edges, "removed": self.removed, "scores": self.scores or None}
+        parts = {
+            "nodes": self.nodes,
+            "edges": self.edges,
+            "removed": self.removed,
+            "scores": self.scores or None,
+        }
         return f"Graph({', '.join(f'{len(v)} {k}' for k, v in parts.items() if v is not None)})"
 
     def __reduce__(self) -> tuple[type["Graph"], tuple[object, ...]]:
-        return Graph, (self.nodes, self.edges, dict(self.scores), self.removed, self.shape, self.d_model, self.unpruned)
+        return Graph, (
+            self.nodes,
+            self.edges,
+            dict(self.scores),
+            self.removed,
+            self.shape,
+            self.d_model,
+            self.unpruned,
+        )
 
     @staticmethod
     def from_file(path: str | PathLike[str]) -> "Graph":
@@ -66,7 +79,9 @@ class Graph:
 
     from_json = from_file
 
-    def to_json(self, path: str | PathLike[str], format: str = "circuitkit", model: str | None = None) -> None:
+    def to_json(
+        self, path: str | PathLike[str], format: str = "circuitkit", model: str | None = None
+    ) -> None:
         """Write our JSON, or with `format="eap-ig"` EAP-IG's. `model` names the model that it is for."""
         from circuitkit.circuits.export import write_graph
 
@@ -108,7 +123,9 @@ class Graph:
         """Grow from the logits, `n` times adding the best edge into a node already reached; then prune."""
         ranked = self.ranked(absolute)
         if not self.scores_edges:
-            raise InputError("greedy selection follows edges, and these scores are for nodes. Take the top n.")
+            raise InputError(
+                "greedy selection follows edges, and these scores are for nodes. Take the top n."
+            )
         self._check_size(n)
         into = defaultdict(list)
         for rank, name in enumerate(ranked):
@@ -132,7 +149,9 @@ class Graph:
 
     def _check_size(self, n: int) -> None:
         if not 0 <= n <= len(self.scores):
-            raise InputError(f"cannot keep {n} of {len(self.scores)} scored names. Choose a size in that range.")
+            raise InputError(
+                f"cannot keep {n} of {len(self.scores)} scored names. Choose a size in that range."
+            )
 
     def fit(self, shape: Shape, d_model: int) -> Circuit:
         """The pruned circuit on a model of this shape."""

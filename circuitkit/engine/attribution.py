@@ -38,7 +38,9 @@ def edge_scores(
 
 
 @torch.no_grad()
-def _batch_scores(weights: Weights, examples: list[Example], metric: Metric, points: Sequence[float]) -> Tensor:
+def _batch_scores(
+    weights: Weights, examples: list[Example], metric: Metric, points: Sequence[float]
+) -> Tensor:
     shape, layout = weights.shape, Layout(examples, weights.device, paired=True)
     read = metric(weights, examples)
     clean, corrupt = ops.embed(weights, layout.clean), ops.embed(weights, layout.corrupt)
@@ -91,7 +93,9 @@ def _to_inputs(attention: Attention, stream: Tensor, gradients: Tensor) -> Tenso
     """
     which = [attention.projection(kind, head) for kind in range(3) for head in range(len(attention.w_out))]
     matrices = attention.w_qkv[indices(which, stream.device)]
-    return _through_norm(attention.norm, stream, torch.bmm(gradients.to(matrices.dtype), matrices).to(stream.dtype))
+    return _through_norm(
+        attention.norm, stream, torch.bmm(gradients.to(matrices.dtype), matrices).to(stream.dtype)
+    )
 
 
 def _through_norm(norm: Norm, stream: Tensor, gradients: Tensor) -> Tensor:

@@ -58,7 +58,9 @@ def compute_means(weights: Weights, prompts: Sequence[Example], budget: int | No
     def add_up(batch: list[Example]) -> tuple[Tensor, Tensor, Tensor]:
         layout = Layout(batch, weights.device)
         tokens = [(i, t) for i, example in enumerate(batch) for t in range(len(example.clean))]
-        slots, slot = torch.tensor([groups[batch[i].group][0] + t for i, t in tokens]).unique(return_inverse=True)
+        slots, slot = torch.tensor([groups[batch[i].group][0] + t for i, t in tokens]).unique(
+            return_inverse=True
+        )
         tally = torch.zeros(len(slots), layout.n_rows, dtype=weights.dtype)  # how often a slot takes a row
         row = layout.grid.cpu()[tuple(torch.tensor(tokens).T)]
         tally.index_put_((slot, row), tally.new_ones(()), accumulate=True)

@@ -118,7 +118,9 @@ class Compiler:
         terms = [sorted({STREAM_SLOT, *(self.slots[s] for s in members(sources))}) for sources in source_sets]
         starts = [0, *accumulate(map(len, terms))][:-1]
         device = self.weights.device
-        return Sums(where, indices([slot for term in terms for slot in term], device), indices(starts, device))
+        return Sums(
+            where, indices([slot for term in terms for slot in term], device), indices(starts, device)
+        )
 
     def _attention(self, layer: int, heads: list[int]) -> AttentionStep:
         trace, device, first = self.trace, self.weights.device, self.shape.head(layer, 0)
@@ -162,7 +164,9 @@ class Compiler:
         return _grouped((self.trace.where[node], node) for node in nodes)
 
     def _heads(self, nodes: list[int], first: int) -> Heads:
-        return Heads(nodes, self.trace.where[nodes[0]], indices([n - first for n in nodes], self.weights.device))
+        return Heads(
+            nodes, self.trace.where[nodes[0]], indices([n - first for n in nodes], self.weights.device)
+        )
 
     def _writes(self, heads: list[int], first: int) -> list[Write]:
         in_layer = reduce(int.__or__, (1 << node for node in heads))

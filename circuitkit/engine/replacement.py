@@ -68,6 +68,8 @@ def _assemble(
     for block, (z, raw_z, mlp_out) in zip(weights.blocks, outputs, strict=True):
         middle = ops.add_attention(block.attention, stream, ops.sum_heads(block.attention, z))
         qkv = ops.project_all(block.attention, stream)
-        layers.append(Layer(stream, qkv, raw_z, z, stream if weights.parallel else middle, mlp_out, middle + mlp_out))
+        layers.append(
+            Layer(stream, qkv, raw_z, z, stream if weights.parallel else middle, mlp_out, middle + mlp_out)
+        )
         stream = layers[-1].out
     return Replacement(embedded, layers)

@@ -1,5 +1,7 @@
 """The engine's entry points: per-example values for circuits and for the baselines."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -50,48 +52,64 @@ def score_circuits(
     metric: Metric,
     budget: int | None = None,
     advance: Callable[[int], None] = lambda n_values: None,
+    seconds: float = math.inf,
 ) -> Tensor:
-    """[circuit, example], on the CPU. `advance` is told of the values as they are computed."""
+    """[circuit, example], on the CPU. `advance` is told of the values as they are computed.
+
+    Only the first circuits are scored, at least one, if all would take much longer than `seconds`.
+    """
     programs = compile_all(weights, circuits)
 
-    def score(examples: list[Example]) -> Tensor:
-        read = metric(weights, examples)
-        batch = prepare(weights, examples, intervention, programs)
-        values = batch.pool.new_empty(len(programs), len(examples))
-        for number, program in enumerate(programs):
-            values[number] = read(batch.run(program)[batch.layout.last])
-            advance(len(examples))
-        return values.cpu()
+    def score(some: list[Example]) -> Tensor:
+        nonlocal seconds
+        began = time.monotonic()
+        read = metric(weights, some)
+        batch = prepare(weights, some, intervention, programs)
+        # On a large model, the replacement run alone can take the time. It must not be most of the work.
+        deadline = began + max(seconds * len(some) / len(examples), 3 * (time.monotonic() - began))
+        values = []
+        for program in programs:
+            values.append(read(batch.run(program)[batch.layout.last]))
+            advance(len(some))
+            if time.monotonic() > deadline:
+                break
+        del programs[len(values) :]  # the first batch decides for the others
+        seconds = math.inf
+        return torch.stack(values).cpu()
 
-    return _collect(weights, examples, score, len(circuits), held_floats(weights, programs), budget)
+    return _collect(weights, examples, score, held_floats(weights, programs), budget)
 
 
 @torch.inference_mode()
 def score_baselines(
-    weights: Weights, examples: Sequence[Example], metric: Metric, budget: int | None = None
+    weights: Weights,
+    examples: Sequence[Example],
+    metric: Metric,
+    budget: int | None = None,
+    advance: Callable[[int], None] = lambda n_examples: None,
 ) -> Tensor:
     """[2, example]: the unmodified model on the clean and on the corrupt prompts."""
 
     def score(batch: list[Example]) -> Tensor:
         read = metric(weights, batch)
         sides = ([example.clean for example in batch], [example.corrupt for example in batch])
-        return torch.stack([read(dense.last_stream(weights, prompts)) for prompts in sides]).cpu()
+        values = torch.stack([read(dense.last_stream(weights, prompts)) for prompts in sides]).cpu()
+        advance(len(batch))
+        return values
 
-    return _collect(weights, examples, score, 2, 0, budget)
+    return _collect(weights, examples, score, 0, budget)
 
 
 def _collect(
     weights: Weights,
     examples: Sequence[Example],
     score: Callable[[list[Example]], Tensor],
-    height: int,
     held: int,
     budget: int | None,
 ) -> Tensor:
-    values = torch.empty(height, len(examples), dtype=weights.dtype)
-    for numbers, part in map_batches(weights, examples, score, held, budget):
-        values[:, numbers] = part.to(values.dtype)
-    return values
+    batches, parts = zip(*map_batches(weights, examples, score, held, budget), strict=True)
+    order = torch.tensor([number for numbers in batches for number in numbers])
+    return torch.cat(parts, dim=1).to(weights.dtype)[:, order.argsort()]
 
 
 @torch.no_grad()
@@ -106,7 +124,9 @@ def circuit_logits(
     def run(examples: list[Example]) -> Tensor:
         batch = prepare(weights, examples, intervention, programs)
         grid = batch.layout.grid
-        return batch.run(programs[0])[torch.cat([grid, grid[:, -1:].expand(-1, width - grid.shape[1])], dim=1)]
+        return batch.run(programs[0])[
+            torch.cat([grid, grid[:, -1:].expand(-1, width - grid.shape[1])], dim=1)
+        ]
 
     for numbers, part in map_batches(weights, examples, run, held_floats(weights, programs)):
         streams[numbers] = part

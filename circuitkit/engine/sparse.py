@@ -47,7 +47,9 @@ class Batch:
         self.pool[STREAM_SLOT, rows.at] = stream[rows.at]
         terms = rows.numbers[:, None] + sums.slots * self.layout.n_live
         starts = torch.arange(0, terms.numel(), len(sums.slots), device=terms.device)[:, None] + sums.starts
-        total = functional.embedding_bag(terms.flatten(), self.pool.flatten(0, 1), starts.flatten(), mode="sum")
+        total = functional.embedding_bag(
+            terms.flatten(), self.pool.flatten(0, 1), starts.flatten(), mode="sum"
+        )
         return total.unflatten(0, starts.shape)
 
     def _mlp(self, step: MlpStep, trace: Trace) -> None:
@@ -87,7 +89,9 @@ class Batch:
             inputs = normed.to(attention.w_qkv.dtype).transpose(0, 1)  # [sum, selected, d_model]
             for projection in projections:
                 which = projection.weights
-                matrices = attention.w_qkv.index_select(0, which.flatten()).view(len(which), -1, inputs.shape[2])
+                matrices = attention.w_qkv.index_select(0, which.flatten()).view(
+                    len(which), -1, inputs.shape[2]
+                )
                 out = ops.batched(inputs[projection.sums], matrices.mT).unflatten(2, (which.shape[1], -1))
                 out = out.transpose(1, 2) + attention.b_qkv[which][:, :, None]
                 qkv[projection.target, rows.at] = out.flatten(0, 1)

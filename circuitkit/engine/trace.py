@@ -78,7 +78,9 @@ def _positions(circuit: Circuit, output: Where, coupled: bool) -> dict[int, Wher
     return where
 
 
-def _keys(circuit: Circuit, where: dict[int, Where], coupled: bool, known: dict[Hashable, int]) -> dict[int, Key]:
+def _keys(
+    circuit: Circuit, where: dict[int, Where], coupled: bool, known: dict[Hashable, int]
+) -> dict[int, Key]:
     def number(content: Hashable) -> int:
         return known.setdefault(content, len(known))
 

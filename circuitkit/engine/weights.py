@@ -122,7 +122,9 @@ class Weights:
             if isinstance(part, tuple):
                 return tuple(move(block, True) for block in part)
             if is_dataclass(part) and not isinstance(part, type):
-                parts = {f.name: move(getattr(part, f.name), narrow and f.name != "b_qkv") for f in fields(part)}
+                parts = {
+                    f.name: move(getattr(part, f.name), narrow and f.name != "b_qkv") for f in fields(part)
+                }
                 return replace(part, **parts)
             return part
 

@@ -22,10 +22,14 @@ def find_source(name: str, folder: Path) -> Source:
     """Look for `module:function` beside the study, then on Python's path."""
     module, _, function = name.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), function)):
-        raise InputError(f"{shown(name)} is no metric. For `margin` in my_metrics.py, write `my_metrics:margin`.")
+        raise InputError(
+            f"{shown(name)} is no metric. For `margin` in my_metrics.py, write `my_metrics:margin`."
+        )
     root = next((root for root in (folder, *map(Path, sys.path)) if _file(root, module)), None)
     if root is None:
-        raise InputError(f"metric {shown(name)}: there is no module `{module}`. Put it beside the study file.")
+        raise InputError(
+            f"metric {shown(name)}: there is no module `{module}`. Put it beside the study file."
+        )
     installed = root != folder and root.name in ("site-packages", "dist-packages")
     hashes, waiting = {}, [module]
     while waiting:

@@ -56,7 +56,9 @@ def _read(model: Located) -> dict[str, Any]:
         raise
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise InputError(f"its config or tokenizer cannot be read ({cause}). Save or fetch it again.") from None
+        raise InputError(
+            f"its config or tokenizer cannot be read ({cause}). Save or fetch it again."
+        ) from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError("it has no tokenizer files. Save the tokenizer in the model's folder.")
     parallel = getattr(config, "use_parallel_residual", False)

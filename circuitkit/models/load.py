@@ -37,7 +37,9 @@ class _Loader:
 def resolve_device(name: str | None) -> torch.device:
     device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise InputError(f"there is no device `{name}`: torch sees {count} GPUs. Use `cpu` or one that exists.")
+        raise InputError(
+            f"there is no device `{name}`: torch sees {count} GPUs. Use `cpu` or one that exists."
+        )
     return device
 
 

@@ -12,6 +12,10 @@ _lock = threading.Lock()
 _loaded: dict[tuple[str, str, torch.device], Weights] = {}
 
 
+def is_resident(model: Located, dtype: str, device: str | None) -> bool:
+    return (model.identity, dtype, resolve_device(device)) in _loaded
+
+
 def resident(model: Located, dtype: str, device: str | None) -> Weights:
     key = (model.identity, dtype, resolve_device(device))
     with _lock:

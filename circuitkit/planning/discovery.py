@@ -57,16 +57,23 @@ def rows_to_find_on(entry: CircuitEntry, available: int, evaluated: int, warn: W
     return min(entry.n_examples, available)
 
 
-def plan_discovery(entry: CircuitEntry, model: Model, task: Task, encoder: Encoder, n: int, warn: Warn) -> Discovery:
+def plan_discovery(
+    entry: CircuitEntry, model: Model, task: Task, encoder: Encoder, n: int, warn: Warn
+) -> Discovery:
     if entry.discover != "exact" and not task.metric.differentiable:
         raise InputError(f"`{task.metric.name}` has no gradient. Use the method `exact`, or another metric.")
     if entry.discover == "eap" and task.metric.name == "kl":
         raise InputError("`kl` has a gradient of 0 on the clean run, where eap takes it. Use eap-ig.")
     shape = model.card.shape
-    for sizes, most, what in ((entry.edges, shape.n_edges, "edges"), (entry.nodes, shape.logits - 1, "nodes")):
+    for sizes, most, what in (
+        (entry.edges, shape.n_edges, "edges"),
+        (entry.nodes, shape.logits - 1, "nodes"),
+    ):
         if max(sizes, default=0) > most:
             raise InputError(f"{model.label} has {most:,} {what}, not {max(sizes):,}. Ask for fewer.")
-    return Discovery(entry, model, task, aligned(encoder.examples(range(n), warn), encoder, "discovery", warn))
+    return Discovery(
+        entry, model, task, aligned(encoder.examples(range(n), warn), encoder, "discovery", warn)
+    )
 
 
 def held_out_rows(encoder: Encoder, n_found_on: int, n_wanted: int | None) -> list[int]:

@@ -38,12 +38,16 @@ def grouped(examples: Sequence[Example], table: Table, group_by: str | None) -> 
     for example in examples:
         row = table.rows[example.row]
         if is_blank(cell := row.cells.get(column, "")):
-            raise InputError(f"{table.source}, {row.place}: `{column}` is empty, so it has no group. Fill it in.")
+            raise InputError(
+                f"{table.source}, {row.place}: `{column}` is empty, so it has no group. Fill it in."
+            )
         result.append(replace(example, group=as_text(cell).strip()))
     return result
 
 
-def plan_means(request: Request, task: Task, encoder: Encoder, examples: list[Example], warn: Warn) -> MeanPrompts:
+def plan_means(
+    request: Request, task: Task, encoder: Encoder, examples: list[Example], warn: Warn
+) -> MeanPrompts:
     mean = request.study.mean
     if mean.path is None:
         sides = ((e.clean if mean.over == "clean" else e.corrupt, e.group) for e in examples)
@@ -58,7 +62,9 @@ def plan_means(request: Request, task: Task, encoder: Encoder, examples: list[Ex
     for example in examples:
         place = f"{encoder.table.source}, {encoder.table.rows[example.row].place}"
         if example.group not in reaches:
-            raise InputError(f"{place}: no prompt of {mean.path} is in the group {shown(example.group)}. Add one.")
+            raise InputError(
+                f"{place}: no prompt of {mean.path} is in the group {shown(example.group)}. Add one."
+            )
         if "mean-positional" in request.study.interventions and len(example.clean) > reaches[example.group]:
             raise InputError(
                 f"{place}: mean-positional needs a mean at position {reaches[example.group] - example.start}, "
@@ -71,10 +77,14 @@ def plan_means(request: Request, task: Task, encoder: Encoder, examples: list[Ex
 def _from_file(request: Request, path: str, task: Task, encoder: Encoder, warn: Warn) -> list[Example]:
     """The file may name its columns as the task does, or in any of the usual ways."""
     over, mapping = request.study.mean.over, task.entry.columns
-    table = read_table(request.path(path), task.entry.encoding, (*names_for(over, mapping), *names_for(over, {})))
+    table = read_table(
+        request.path(path), task.entry.encoding, (*names_for(over, mapping), *names_for(over, {}))
+    )
     if not table.rows:
         raise InputError(f"{table.source}: there are no prompts to take means over. Add some.")
     own = {over: mapping[over]} if over in mapping and column_name(mapping[over]) in table.columns else {}
     roles = {"clean": find_columns(table, [over], own, warn)[over]}
-    prompts = Encoder(table, roles, encoder.tokens, encoder.prepend_bos).examples(range(len(table.rows)), warn)
+    prompts = Encoder(table, roles, encoder.tokens, encoder.prepend_bos).examples(
+        range(len(table.rows)), warn
+    )
     return grouped(prompts, table, request.study.mean.group_by)

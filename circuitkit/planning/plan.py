@@ -39,8 +39,16 @@ class Plan:
             self.warnings.append(message)
             log.warning("%s", message)
 
-    def fail(self, cause: object, circuit: str | None, model: str | None = None, task: str | None = None) -> None:
-        self.failures.append({"model": model, "task": task, "circuit": circuit, "cause": str(cause)})
+    def fail(
+        self,
+        cause: object,
+        circuit: str | None,
+        model: str | None = None,
+        task: str | None = None,
+        intervention: str | None = None,
+    ) -> None:
+        failure = {"model": model, "task": task, "circuit": circuit, "intervention": intervention}
+        self.failures.append(failure | {"cause": str(cause)})
 
     @contextmanager
     def attempt(self, circuit: str, setting: Setting | None = None) -> Iterator[None]:
@@ -56,7 +64,9 @@ class Plan:
 def make_plan(request: Request, keep_going: bool = False) -> Plan:
     study, plan = request.study, Plan(request, keep_going)
     if not study.circuits:
-        raise InputError(f"the study `{request.name}` has no `circuits`. List files, folders or built-in names.")
+        raise InputError(
+            f"the study `{request.name}` has no `circuits`. List files, folders or built-in names."
+        )
     if study.mean != MeanSet() and not any(name.startswith("mean") for name in study.interventions):
         plan.warn("`mean` is not used: the study has no mean intervention.")
     tasks, names = plan_tasks(request), _Names()
@@ -66,7 +76,9 @@ def make_plan(request: Request, keep_going: bool = False) -> Plan:
             _add_settings(plan, model, task)
     for found, setting in plan.discoveries[: len(plan.discoveries) // len(plan.settings)]:
         if not (found.entry.picks or study.curves):
-            raise InputError(f"`discover: {found.entry.discover}` needs a size: `edges`, `nodes` or `target`.")
+            raise InputError(
+                f"`discover: {found.entry.discover}` needs a size: `edges`, `nodes` or `target`."
+            )
         for name in [pick_name(found.name, *pick) for pick in found.entry.picks] or [found.name]:
             names.claim(name, f"`discover: {found.entry.discover}`")
     scored = bool(plan.discoveries)
@@ -139,7 +151,9 @@ def _graphs(plan: Plan, names: _Names) -> Iterator[tuple[str, str, Graph]]:
             with plan.attempt(entry.path):
                 paths = find_files(request, entry.path, plan.warn)
         if entry.name and len(paths) > 1:
-            raise InputError(f"`name: {entry.name}` is for one file, and {entry.path} has {len(paths)}. Remove it.")
+            raise InputError(
+                f"`name: {entry.name}` is for one file, and {entry.path} has {len(paths)}. Remove it."
+            )
         options = entry.model_dump_json(exclude={"path"})
         for path in paths:
             if (path, options) in seen:  # two globs may overlap
@@ -152,7 +166,9 @@ def _graphs(plan: Plan, names: _Names) -> Iterator[tuple[str, str, Graph]]:
                     plan.warn(f"{path} marks no circuit, so all that it scores is kept.")
                     graph = graph.top_n(len(graph.scores))
                 with at(path):
-                    picked = {pick_name(base, *pick): select(graph, *pick, entry.greedy) for pick in entry.picks}
+                    picked = {
+                        pick_name(base, *pick): select(graph, *pick, entry.greedy) for pick in entry.picks
+                    }
                 for name, circuit in (picked or {base: graph}).items():
                     names.claim(name, str(path))
                     yield name, str(path), circuit

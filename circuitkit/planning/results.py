@@ -90,7 +90,7 @@ def _variants(study: Study, candidate: Candidate) -> Iterator[Variant]:
 
 
 def manifest_rows(study: Study, wanted: list[Wanted]) -> Iterator[dict[str, Any]]:
-    """What ties a run's names to stored results. `store.schemas.MANIFEST` lists the columns."""
+    """What ties a run's names to stored results. `store.schemas.MANIFESTS` lists the columns."""
     for number, (candidate, variant, intervention, key) in enumerate(wanted):
         setting, circuit, own = candidate.setting, variant.circuit, variant.role == "circuit"
         yield {

@@ -38,7 +38,9 @@ class Task:
             if not role.startswith("pos_"):
                 warn(f"`task.columns.{role}` is not used: the metric `{self.metric.name}` does not read it.")
         columns = find_columns(table, roles, mapping, warn)
-        encoder = Encoder(table, columns, model.card.tokens, model.entry.prepend_bos, self.entry.literal_answers)
+        encoder = Encoder(
+            table, columns, model.card.tokens, model.entry.prepend_bos, self.entry.literal_answers
+        )
         encoder.check_ids()
         return encoder
 
@@ -81,7 +83,9 @@ def _task(request: Request, entry: TaskEntry) -> Task:
             raise InputError(f"the built-in task `{name}` is not a file. Remove `encoding`.")
         prompts, metric, label = name, built_in.TASKS[name].METRIC, name
     elif not (Path(text).suffix or request.path(text).exists()):
-        raise InputError(f"{shown(text)} is neither a file nor a built-in task. {choices(text, built_in.TASKS)}")
+        raise InputError(
+            f"{shown(text)} is neither a file nor a built-in task. {choices(text, built_in.TASKS)}"
+        )
     else:
         prompts = read_table(request.path(text), entry.encoding, names_for("clean", entry.columns))
     if isinstance(prompts, Table) and not prompts.rows:

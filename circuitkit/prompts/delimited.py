@@ -32,13 +32,17 @@ def parse(source: str, text: str, wanted: Collection[str]) -> Table:
                 if cells == header:
                     raise InputError("this row repeats the header. Remove it.")
                 if any(cell.strip() for cell in cells[needed:]):
-                    raise InputError("this row has text to the right of the last named column. Quote or name it.")
+                    raise InputError(
+                        "this row has text to the right of the last named column. Quote or name it."
+                    )
                 named: dict[str, Cell] = dict(zip(names[:needed], cells, strict=False))
                 rows.append(Row(f"line {line}", named))
                 check_count(len(rows))
             line = skipped + reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f'{source}, line {line}: {error}. Close each quote, and write a " in a cell as "".') from None
+        raise InputError(
+            f'{source}, line {line}: {error}. Close each quote, and write a " in a cell as "".'
+        ) from None
     except InputError as error:
         raise InputError(f"{source}, line {line}: {error}") from None
     _check_padding(source, dict(zip(names[:needed], header, strict=False)), rows)

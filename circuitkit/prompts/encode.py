@@ -64,9 +64,12 @@ class Encoder:
         positions = {
             role.removeprefix("pos_"): index
             for role, column in self.roles.items()
-            if role.startswith("pos_") and (index := columns.whole_number(row.cells.get(column, ""))) is not None
+            if role.startswith("pos_")
+            and (index := columns.whole_number(row.cells.get(column, ""))) is not None
         }
-        return Example(clean, corrupt, correct, incorrect, number, int(clean[0] == self.tokens.bos), positions)
+        return Example(
+            clean, corrupt, correct, incorrect, number, int(clean[0] == self.tokens.bos), positions
+        )
 
     def _prompt(self, row: Row, role: str) -> tuple[int, ...]:
         column = self.roles[role]
@@ -92,7 +95,9 @@ class Encoder:
         if not ids:
             raise InputError(f"`{column}` is empty, or gives no token. Fill it in, or remove the row.")
         if max(ids) >= self.tokens.vocab:
-            raise InputError(f"`{column}` gives token {max(ids)}, which the model lacks. Use its own tokenizer.")
+            raise InputError(
+                f"`{column}` gives token {max(ids)}, which the model lacks. Use its own tokenizer."
+            )
         return ids
 
     def _answers(self, row: Row, role: str) -> tuple[int, ...]:
@@ -132,5 +137,7 @@ def year_tokens(tokens: Tokens) -> list[int]:
     """The first token of each of 00 to 99."""
     years = [tokens.continuation(f"{year:02}") for year in range(100)]
     if not all(years):
-        raise InputError("this tokenizer has no digits, so `greater_than` cannot be used. Choose another metric.")
+        raise InputError(
+            "this tokenizer has no digits, so `greater_than` cannot be used. Choose another metric."
+        )
     return [ids[0] for ids in years]

@@ -34,7 +34,9 @@ def _read_json(path: Path, encoding: str, wanted: Collection[str]) -> Table:
     """One document or JSON Lines, whatever the suffix says."""
     text = _text(path, encoding)
     first, _, rest = text.strip().partition("\n")
-    if not first or (rest and first.startswith("{") and first.rstrip().endswith("}") and rest.lstrip()[0] == "{"):
+    if not first or (
+        rest and first.startswith("{") and first.rstrip().endswith("}") and rest.lstrip()[0] == "{"
+    ):
         return from_records(str(path), _json_lines(path, text))
     with at(path):
         data = parse_json(text)

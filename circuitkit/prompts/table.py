@@ -40,7 +40,9 @@ def column_names(header: Iterable[object]) -> list[str]:
 
 def check_count(n_rows: int) -> None:
     if n_rows > MAX_ROWS:
-        raise InputError(f"there are over {MAX_ROWS:,} rows, which is the limit. Split them into several tasks.")
+        raise InputError(
+            f"there are over {MAX_ROWS:,} rows, which is the limit. Split them into several tasks."
+        )
 
 
 def is_blank(cell: Cell) -> bool:

@@ -37,7 +37,9 @@ def open_study(study: str | Path, store: str | Path | None = None) -> Request:
     elif path.is_file():
         folder = path.absolute().parent
     else:
-        raise InputError(f"{study}: there is no such file. Give a study file, or one of: {', '.join(built_in)}.")
+        raise InputError(
+            f"{study}: there is no such file. Give a study file, or one of: {', '.join(built_in)}."
+        )
     text = read_text(path, MAX_BYTES)
     with at(path):
         if (content := parse_yaml(text)) is None:

@@ -5,7 +5,15 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from circuitkit.errors import InputError, choices, shown
 from circuitkit.prompts.columns import check_mapping
@@ -96,7 +104,9 @@ class TaskEntry(Section):
         try:
             "a".encode(name)
         except (LookupError, UnicodeError):
-            raise InputError(f"unknown encoding {shown(name)}. Use one such as utf-8, cp1252 or utf-16.") from None
+            raise InputError(
+                f"unknown encoding {shown(name)}. Use one such as utf-8, cp1252 or utf-16."
+            ) from None
         return codecs.lookup(name).name
 
 
@@ -144,7 +154,9 @@ class CircuitEntry(Selection):
         elif self.discover == "exact" and (self.edges or self.level == "edge"):
             raise InputError("`exact` scores nodes, not edges. Use `nodes`, or the method eap-ig.")
         elif (self.edges or self.greedy) if self.finds_nodes else self.nodes:
-            raise InputError("`edges` and `greedy` go with level `edge`, and `nodes` with level `node`. Use one.")
+            raise InputError(
+                "`edges` and `greedy` go with level `edge`, and `nodes` with level `node`. Use one."
+            )
         return self
 
 

@@ -29,5 +29,10 @@ def _block(layer: Any, config: Any) -> Block:
     norm, out = parts.layer_norm(layer.ln_1), parts.linear(heads.c_proj)
     return Block(
         parts.attention(norm, qkv, out, config.num_attention_heads, scale=heads.scaling),
-        Mlp(parts.layer_norm(layer.ln_2), parts.linear(mlp.c_fc), parts.linear(mlp.c_proj), parts.activation(config)),
+        Mlp(
+            parts.layer_norm(layer.ln_2),
+            parts.linear(mlp.c_fc),
+            parts.linear(mlp.c_proj),
+            parts.activation(config),
+        ),
     )

@@ -1,0 +1,87 @@
+"""`circuitkit check`: how a study is read and what is cached. It loads no weights and writes nothing."""
+
+from argparse import Namespace
+from collections import defaultdict
+
+from rich.table import Table
+
+from circuitkit.planning.plan import make_plan
+from circuitkit.planning.results import Candidate
+from circuitkit.planning.setting import Setting
+from circuitkit.prompts.tokens import Tokens
+from circuitkit.report.terminal import console, new_table, plain
+from circuitkit.stages.missing import lacking
+from circuitkit.stages.work import ModelWork
+from circuitkit.store.folder import Folder
+from circuitkit.store.results import stored_blocks
+from circuitkit.study.request import open_study
+
+N_EXAMPLES, N_ANSWERS, N_CIRCUITS = 3, 6, 50
+
+
+def check(arguments: Namespace) -> None:
+    plan = make_plan(open_study(arguments.study, arguments.store))
+    folder, screen = Folder(plan.request.store), console()
+    folder.check_writable()
+    stored = stored_blocks(folder)
+    for setting in plan.settings:
+        model, task = setting.model, setting.task
+        screen.print(
+            plain(f"{model.label} ({model.card.shape}; revision {model.located.identity[:12]})"), style="bold"
+        )
+        screen.print(plain(f"{task.label}: {len(setting.examples):,} examples, metric {task.metric.name}"))
+        screen.print(_examples(setting), "")
+    for model in plan.models:
+        work = ModelWork(plan, model, folder, stored, None)
+        cached = defaultdict(list)
+        for result in work.wanted:
+            cached[result.candidate].append(not lacking(result, stored))
+        screen.print(plain(f"Circuits on {model.label}"), style="bold")
+        screen.print(_circuits(cached))
+        if len(cached) > N_CIRCUITS:
+            screen.print(f"... and {len(cached) - N_CIRCUITS:,} more.")
+        if work.must_discover:
+            screen.print("Discovery has yet to run; the circuits that it finds are not counted.")
+        done = len(work.wanted) - len(work.lacking)
+        screen.print(plain(f"{done:,} of {len(work.wanted):,} results are cached in {folder.root}."), "")
+    screen.print(f"The study is valid. Warnings: {len(plan.warnings)}.")
+
+
+def _examples(setting: Setting) -> Table:
+    tokens, table = setting.model.card.tokens, new_table("example", "", "tokens")
+    for example in setting.examples[:N_EXAMPLES]:
+        parts = {
+            "clean": _split(tokens, example.clean),
+            "corrupt": _split(tokens, example.corrupt),
+            "correct": _answers(tokens, example.correct),
+            "incorrect": _answers(tokens, example.incorrect),
+            "positions": ", ".join(
+                f"{name} = {index} {_split(tokens, example.clean[example.start + index :][:1])}"
+                for name, index in example.positions.items()
+            ),
+        }
+        for name, text in parts.items():
+            if text:
+                table.add_row(str(example.row) * (name == "clean"), name, plain(text))
+    return table
+
+
+def _split(tokens: Tokens, ids: tuple[int, ...]) -> str:
+    return f"|{'|'.join(map(tokens.text, ids))}|"
+
+
+def _answers(tokens: Tokens, ids: tuple[int, ...]) -> str:
+    texts = [f"{tokens.text(token)!r} ({token})" for token in ids[:N_ANSWERS]]
+    return ", ".join(texts) + (f" and {len(ids) - N_ANSWERS} more" if len(ids) > N_ANSWERS else "")
+
+
+def _circuits(cached: dict[Candidate, list[bool]]) -> Table:
+    table = new_table("circuit", "task", "kind", "before pruning", "after pruning", "cached")
+    for candidate, flags in list(cached.items())[:N_CIRCUITS]:
+        circuit = candidate.circuit
+        sizes = (
+            f"{n:,} nodes, {e:,} edges" for n, e in (candidate.listed, (circuit.n_nodes, circuit.n_edges))
+        )
+        names = (candidate.name, candidate.setting.task.label, circuit.kind)
+        table.add_row(*map(plain, names), *sizes, f"{sum(flags)} of {len(flags)}")
+    return table

@@ -1,0 +1,167 @@
+"""The `circuitkit` command: its arguments, and how errors become exit statuses."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from circuitkit import __version__
+from circuitkit.errors import InputError
+
+_STUDY = "a study file, or a built-in study: ioi, greater-than"
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="circuitkit",
+        description="Measure how faithfully a circuit carries a language model's behaviour.",
+        epilog="Start with `circuitkit run ioi`, or `circuitkit init my-study`. The exit status is 0 on success, "
+        "2 for bad input, and 1 otherwise.",
+    )
+    parser.add_argument("--version", action="version", version=f"circuitkit {__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, handler: str, text: str) -> Any:
+        sub = commands.add_parser(
+            name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False
+        )
+        sub.set_defaults(handler=handler)
+        return sub
+
+    def on_study(name: str, handler: str, text: str, computes: bool = True) -> Any:
+        sub = command(name, handler, text)
+        sub.add_argument("study", metavar="STUDY", help=_STUDY)
+        sub.add_argument(
+            "--store", metavar="DIR", help="the folder of results (default: the study's `store`)"
+        )
+        if computes:
+            sub.add_argument(
+                "--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda if there is one)"
+            )
+        return sub
+
+    def on_store(name: str, handler: str, text: str) -> Any:
+        sub = command(name, handler, text)
+        sub.add_argument(
+            "--store", metavar="DIR", default="results", help="the folder of results (default: results)"
+        )
+        return sub
+
+    run = on_study("run", "studies:run", "score a study's circuits, computing only what the store lacks")
+    run.add_argument("--keep-going", action="store_true", help="score the other circuits when one is broken")
+    schedule = on_study("schedule", "studies:schedule", "run a study on a schedule, until stopped")
+    schedule.add_argument("--cron", metavar="EXPR", required=True, help='when to run, such as "0 2 * * *"')
+    schedule.add_argument("--timezone", metavar="ZONE", default="UTC", help="the zone of EXPR (default: UTC)")
+    for sub in (run, schedule):
+        where = sub.add_mutually_exclusive_group()
+        where.add_argument(
+            "--workers", metavar="N", type=_count, help="start N local workers, one for each GPU"
+        )
+        where.add_argument("--cluster", metavar="ADDRESS", help="use the Dask scheduler at this address")
+    _discover_arguments(
+        on_study("discover", "studies:discover", "find a circuit on a study's model and task")
+    )
+    on_study("check", "check:check", "show how a study is read and what is cached, loading no weights", False)
+
+    init = command("init", "files:init", "write a working study to edit")
+    init.add_argument("folder", metavar="DIR", nargs="?", default=".", help="where (default: here)")
+    export = command("export", "files:export", "convert a circuit file to our JSON or to EAP-IG's")
+    export.add_argument("circuit", metavar="CIRCUIT", help="a circuit file, or a built-in circuit")
+    export.add_argument("--out", metavar="FILE", required=True, help="the JSON file to write")
+    export.add_argument(
+        "--format", choices=("circuitkit", "eap-ig"), default="circuitkit", help="default: ours"
+    )
+    export.add_argument("--model", help="the model that it is for; EAP-IG's format needs one")
+
+    sql = on_store("sql", "results:sql", "query the results with DuckDB")
+    sql.add_argument(
+        "query", metavar="QUERY", help="SQL over the views scores, pillars, examples, history, runs..."
+    )
+    sql.add_argument("--format", choices=("table", "csv", "json"), default="table", help="default: table")
+    _report_arguments(on_store("report", "results:report", "show the latest scores, or write them as a page"))
+    on_store("compact", "results:compact", "merge a store's small result files")
+    on_store("clean", "results:clean", "delete a store's cached activations, and no result")
+    return parser
+
+
+def _discover_arguments(sub: Any) -> None:
+    sub.add_argument("--method", choices=("eap", "eap-ig", "exact"), default="eap-ig", help="default: eap-ig")
+    sub.add_argument("--out", metavar="FILE", required=True, help="the scored graph to write, as JSON")
+    sub.add_argument(
+        "--level", choices=("edge", "node"), help="what to score (default: edges; nodes for exact)"
+    )
+    size = sub.add_mutually_exclusive_group()
+    size.add_argument(
+        "--edges", metavar="N", type=_count, help="mark the top N edges by absolute score, pruned"
+    )
+    size.add_argument("--nodes", metavar="N", type=_count, help="mark the top N nodes")
+    size.add_argument(
+        "--target", metavar="F", type=float, help="mark a small circuit that reaches F under patching"
+    )
+    sub.add_argument("--greedy", action="store_true", help="grow the circuit from the logits")
+    sub.add_argument("--steps", metavar="N", type=_count, help="of eap-ig (default: 5)")
+    sub.add_argument("--n-examples", metavar="N", type=_count, help="how many to use (default: the study's)")
+
+
+def _report_arguments(sub: Any) -> None:
+    sub.add_argument("--html", metavar="FILE", help="also write one self-contained page")
+    sub.add_argument("--svg", metavar="DIR", help="also write the page's plots")
+    sub.add_argument(
+        "--format", choices=("table", "markdown", "latex"), default="table", help="default: table"
+    )
+    sub.add_argument("--study", metavar="NAME", help="only this study (default: all)")
+    sub.add_argument(
+        "--circuit", metavar="NAME", action="append", default=[], help="only this circuit; repeatable"
+    )
+    sub.add_argument(
+        "--limit", metavar="N", type=_count, default=50, help="show the N best circuits (default: 50)"
+    )
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._said:
+            self._said.add(message)
+            print(f"warning: {message}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    log = logging.getLogger("circuitkit")
+    log.addHandler(warnings := _Warnings())
+    log.propagate = False
+    module, function = arguments.handler.split(":")
+    try:
+        status: int | None = getattr(import_module(f"{__package__}.{module}"), function)(arguments)
+        sys.stdout.flush()
+        return status or 0
+    except KeyboardInterrupt:
+        print("Interrupted. What was finished is stored.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        print(
+            f"error: {error}. Nothing stored is lost: mend that, and run the command again.", file=sys.stderr
+        )
+        return 1
+    finally:
+        log.removeHandler(warnings)
+        log.propagate = True

@@ -1,0 +1,52 @@
+"""The methods paragraph: every choice that a paper must state."""
+
+from circuitkit.report import words
+from circuitkit.report.summary import Row
+from circuitkit.study.schema import INTERVENTIONS
+
+_REPLACEMENTS = {
+    "patching": "its value on the paired corrupt prompt",
+    "zero": "zero",
+    "mean": "its mean over all tokens of the mean set",
+    "mean-positional": "its mean at that position over the mean set",
+}
+_KINDS = {
+    "nodes": "sets of heads and MLPs, with every edge among them kept",
+    "edges": "sets of edges, with separate query, key and value inputs, pruned of dead ends",
+}
+
+
+def paragraph(run: Row, choices: Row) -> str:
+    study, fewest, most = run["resolved"], choices["fewest"], choices["most"]
+    n = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
+    used = [name for name in INTERVENTIONS if name in choices["interventions"]]
+    sentences = [
+        f"We evaluated {words.listed(map(_model, run['models']))} on {n} prompt pairs of the task "
+        f"{choices['task']} (seed {study['seed']}), with the metric {choices['metric']} at the last token.",
+        f"Circuits are {', or '.join(_KINDS[kind] for kind in choices['kinds'])}.",
+        "A node listed with a position is kept only there, and any other at every position."
+        if choices["placed"]
+        else "They are kept at every position.",
+        "Each output outside the circuit is replaced by "
+        f"{'; or by '.join(f'{_REPLACEMENTS[name]} ({name})' for name in used)}.",
+        *(f"The mean set is {mean_set}." for mean_set in choices["mean_sets"] or ()),
+        *(f"A discovered circuit was {found}." for found in choices["found"] or ()),
+        "Faithfulness is F = (y_circuit - y_corrupt) / (y_clean - y_corrupt), a ratio of means over examples, "
+        "not clamped. Intervals are Fieller's, at 95%, for paired examples.",
+    ]
+    if study["controls"] and study["controls"]["random"]:
+        sentences.append(
+            f"Each circuit is compared with {words.counted(study['controls']['random'], 'random circuit')} of "
+            "its kind and size; p is (1 + those at least as faithful) / (1 + their number)."
+        )
+    versions = run["versions"]
+    sentences.append(
+        f"Results are from circuitkit {versions['circuitkit']} with torch {versions['torch']} (run {run['run_id']})."
+    )
+    return " ".join(sentences)
+
+
+def _model(model: Row) -> str:
+    constant = "counted as output bias" if model["process_weights"] else "ablated with them"
+    bos = "a BOS token first if it has one" if model["prepend_bos"] else "no BOS token added"
+    return f"{model['model']} (revision {model['revision'][:12]}, {model['dtype']}, {bos}, heads' constant parts {constant})"

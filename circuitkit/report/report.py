@@ -1,0 +1,85 @@
+"""`Report`: a store's scores as text, Markdown, LaTeX, a page or plots. It loads no model."""
+
+import io
+from collections.abc import Sequence
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from duckdb import DuckDBPyConnection
+
+from circuitkit.errors import InputError
+from circuitkit.files import write_text
+from circuitkit.report import tables, terminal
+from circuitkit.report.details import detail
+from circuitkit.report.summary import Summary, summarize
+from circuitkit.store.store import Store, read
+
+if TYPE_CHECKING:
+    from circuitkit.report.page import Page
+
+DEFAULT_LIMIT = 50
+
+
+class Report:
+    """The latest finished run of every study in a store, of one `study`, or the run `run_id`.
+
+    It shows the `circuits` named, or all; of more than `limit`, those with the highest F.
+    """
+
+    def __init__(
+        self,
+        store: str | PathLike[str] = "results",
+        *,
+        study: str | None = None,
+        run_id: str | None = None,
+        circuits: Sequence[str] = (),
+        limit: int = DEFAULT_LIMIT,
+    ) -> None:
+        if limit < 1:
+            raise InputError(f"a limit of {limit} shows nothing. Use 1 or more.")
+        self.store, self.run_id = Path(store).expanduser().absolute(), run_id
+        self._study, self._limit = study, limit
+        self._circuits = [circuits] if isinstance(circuits, str) else list(circuits)
+
+    def _summarize(self, database: DuckDBPyConnection) -> Summary:
+        return summarize(database, self._study, self._circuits, self._limit)
+
+    @cached_property
+    def _summary(self) -> Summary:
+        return read(Store(self.store), self._summarize, self.run_id)
+
+    @cached_property
+    def _page(self) -> "Page":
+        from circuitkit.report.page import draw  # matplotlib is slow to import
+
+        named = bool(self._circuits)
+        return draw(read(Store(self.store), lambda db: detail(db, self._summarize(db), named), self.run_id))
+
+    def show(self) -> None:
+        """Print the report, in colour on a terminal."""
+        terminal.show(self._summary, terminal.console())
+
+    def markdown(self) -> str:
+        return tables.markdown(self._summary)
+
+    def latex(self) -> str:
+        return tables.latex(self._summary)
+
+    def save_html(self, path: str | PathLike[str]) -> None:
+        write_text(Path(path), self._page.html(whole=True))
+
+    def save_svg(self, folder: str | PathLike[str]) -> list[Path]:
+        """Write each of the page's plots as a file, and return their paths."""
+        files = {Path(folder, f"{panel.name}.svg"): panel.svg for panel in self._page.panels}
+        for path, svg in files.items():
+            write_text(path, svg)
+        return list(files)
+
+    def __repr__(self) -> str:
+        terminal.show(self._summary, terminal.console(text := io.StringIO()))
+        return text.getvalue()
+
+    def _repr_html_(self) -> str:
+        return self._page.html(whole=False)
