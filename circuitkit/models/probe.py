@@ -11,6 +11,7 @@ from circuitkit.errors import InputError
 from circuitkit.prompts.example import Example
 
 LENGTH = 24
+TOLERANCE = 1e-2
 
 
 def probe_tokens(vocab: int, context: int) -> tuple[int, ...]:
@@ -18,7 +19,7 @@ def probe_tokens(vocab: int, context: int) -> tuple[int, ...]:
     return tuple((257 + 37 * i * i) % min(vocab, 2000) for i in range(min(LENGTH, context)))
 
 
-def check(weights: Weights, tokens: tuple[int, ...], expected: Tensor, tolerance: float = 1e-2) -> None:
+def check(weights: Weights, tokens: tuple[int, ...], expected: Tensor, tolerance: float = TOLERANCE) -> None:
     """Compare the full circuit with `expected` [position, vocab], the model's own logits.
 
     The tolerance is relative to the logits' spread. Rounding in float32 reaches a tenth of it on Pythia.

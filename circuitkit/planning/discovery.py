@@ -76,11 +76,15 @@ def plan_discovery(
     )
 
 
-def held_out_rows(encoder: Encoder, n_found_on: int, n_wanted: int | None) -> list[int]:
-    """The next rows whose clean prompt discovery has not seen."""
+def unseen_rows(encoder: Encoder, n_found_on: int) -> list[int]:
+    """The rows whose clean prompt is not among the first `n_found_on`."""
     prompts = [row.cells.get(encoder.roles["clean"]) for row in encoder.table.rows]
     seen = set(prompts[:n_found_on])
-    rows = [number for number, prompt in enumerate(prompts) if prompt not in seen][:n_wanted]
+    return [number for number, prompt in enumerate(prompts) if prompt not in seen]
+
+
+def held_out_rows(encoder: Encoder, n_found_on: int, n_wanted: int | None) -> list[int]:
+    rows = unseen_rows(encoder, n_found_on)[:n_wanted]
     if not rows:
         raise InputError(
             f"{encoder.table.source}: discovery on {n_found_on} examples leaves none to evaluate on. Lower its "

@@ -92,14 +92,20 @@ def make_plan(request: Request, keep_going: bool = False) -> Plan:
     return plan
 
 
-def plan_search(request: Request, entry: CircuitEntry) -> Discovery:
-    """Discovery alone, on the study's model and task."""
+def plan_search(request: Request, entry: CircuitEntry, for_evaluation: bool = False) -> Discovery:
+    """Discovery alone, on the study's model and task. `for_evaluation` leaves examples to hold out."""
     plan, tasks, models = Plan(request), plan_tasks(request), plan_models(request)
     if len(tasks) * len(models) > 1:
         raise InputError("one file holds one graph, and this study is a grid. Name one model and one task.")
-    n = entry.n_examples or request.study.n_examples
-    encoder = tasks[0].encoder(models[0], n or DEFAULT_EXAMPLES, request.study.seed, plan.warn)
-    n = _how_many(plan, n, len(encoder.table.rows), encoder.table.source)
+    wanted = entry.n_examples or request.study.n_examples
+    encoder = tasks[0].encoder(models[0], wanted or DEFAULT_EXAMPLES, request.study.seed, plan.warn)
+    n = _how_many(plan, wanted, len(encoder.table.rows), encoder.table.source)
+    if for_evaluation:
+        n = n if wanted else discovery.rows_to_find_on(entry, n, n, plan.warn)
+        spare = isinstance(tasks[0].prompts, str) or discovery.unseen_rows(encoder, n)
+        if entry.held_out and not spare:
+            plan.warn("Discovery uses every example, so the circuit is evaluated on those it was found on.")
+        entry = entry.model_copy(update={"n_examples": n, "held_out": entry.held_out and bool(spare)})
     return discovery.plan_discovery(entry, models[0], tasks[0], encoder, n, plan.warn)
 
 

@@ -13,11 +13,15 @@ from circuitkit.study.schema import CircuitEntry
 
 
 def discover_alone(
-    request: Request, entry: CircuitEntry, device: str | None, quiet: bool = False
+    request: Request,
+    entry: CircuitEntry,
+    device: str | None,
+    quiet: bool = False,
+    for_evaluation: bool = False,
 ) -> tuple[Graph, Discovery]:
     """`entry` selects one circuit at most."""
     check_device(device)
-    found, folder = plan_search(request, entry), RepairingFolder(request.store)
+    found, folder = plan_search(request, entry, for_evaluation), RepairingFolder(request.store)
     folder.check_writable()
     context = make_context(folder, request.study, found.model, found.task, device)
     for job in missing.finding_jobs(context, found):

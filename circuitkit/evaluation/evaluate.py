@@ -1,0 +1,137 @@
+"""`evaluate_graph`: raw per-example values on a TransformerLens model that the caller holds."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.graph import Graph
+from circuitkit.engine import dense, ops
+from circuitkit.engine.layout import Layout
+from circuitkit.engine.means import compute_means
+from circuitkit.engine.replacement import Intervention
+from circuitkit.engine.scoring import circuit_logits
+from circuitkit.engine.weights import Weights
+from circuitkit.errors import InputError, at, choices, shown
+from circuitkit.metrics.custom import per_example
+from circuitkit.models.borrowed import borrow
+from circuitkit.prompts.example import Example
+from circuitkit.prompts.tokens import Tokens
+from circuitkit.stages.progress import progress_bar
+from circuitkit.study.schema import INTERVENTIONS
+
+MetricFunction = Callable[[Tensor, Tensor | None, Tensor, Any], Tensor]
+
+
+@torch.no_grad()
+def evaluate_graph(
+    model: Any,
+    graph: Graph,
+    dataloader: Iterable[Any],
+    metrics: MetricFunction | Sequence[MetricFunction],
+    intervention: str = "patching",
+    intervention_dataloader: Iterable[Any] | None = None,
+    quiet: bool = False,
+    skip_clean: bool = True,
+    prepend_bos: bool = True,
+) -> Tensor | list[Tensor]:
+    """Each metric's value on each example, in the dataloader's order: one tensor for one metric, else a list.
+
+    A dataloader yields (clean texts, corrupt texts, labels). A metric is called as
+    `metric(logits, clean_logits, input_lengths, labels)`, with right-padded [batch, position, vocab] logits.
+    The model's weights are taken as they are; neither it nor the graph is changed.
+    """
+    functions = [metrics] if callable(metrics) else list(metrics)
+    _check_arguments(intervention, intervention_dataloader, functions)
+    weights, tokens = borrow(model)
+    circuit = graph.fit(weights.shape, weights.d_model)
+    batches = _encoded(dataloader, "dataloader", tokens, prepend_bos, paired=intervention == "patching")
+    _check_positions(circuit, [example for examples, _ in batches for example in examples])
+    means = None
+    if intervention_dataloader is not None and intervention.startswith("mean"):
+        same = intervention_dataloader is dataloader  # a generator can be read only once
+        mean_set = (
+            batches
+            if same
+            else _encoded(intervention_dataloader, "intervention_dataloader", tokens, prepend_bos)
+        )
+        means = compute_means(weights, [example for examples, _ in mean_set for example in examples])
+    replaced = Intervention(intervention, means, process_weights=False)
+    values: list[list[Tensor]] = [[] for _ in functions]
+    with progress_bar(intervention, len(batches), quiet) as advance:
+        for examples, labels in batches:
+            logits = circuit_logits(weights, examples, circuit, replaced)
+            clean = None if skip_clean else _clean_logits(weights, examples)
+            lengths = torch.tensor([len(example.clean) for example in examples], device=weights.device)
+            for function, parts in zip(functions, values, strict=True):
+                result = function(logits, clean, lengths, labels)
+                name = getattr(function, "__name__", repr(function))
+                single = isinstance(result, Tensor) and result.ndim == 0 and len(examples) == 1  # squeezed
+                parts.append(per_example(result[None] if single else result, len(examples), name).cpu())
+            advance(1)
+    results = [torch.cat(parts) for parts in values]
+    return results[0] if len(results) == 1 else results
+
+
+def _check_arguments(intervention: str, mean_set: object, functions: list[MetricFunction]) -> None:
+    if intervention not in INTERVENTIONS:
+        raise InputError(
+            f"unknown intervention {shown(intervention)}. {choices(str(intervention), INTERVENTIONS)}"
+        )
+    if intervention.startswith("mean") and mean_set is None:
+        raise InputError(
+            f"`{intervention}` needs prompts to take means over. Pass `intervention_dataloader`."
+        )
+    if not functions:
+        raise InputError("`metrics` is empty. Pass a function, or a list of them.")
+
+
+def _encoded(
+    dataloader: Iterable[Any], name: str, tokens: Tokens, prepend_bos: bool, paired: bool = False
+) -> list[tuple[list[Example], Any]]:
+    """Every batch, checked before any is computed. Only patching reads the corrupt prompts."""
+
+    def example(row: int, clean: str, corrupt: str) -> Example:
+        ids, other = tokens.prompt(clean, prepend_bos), tokens.prompt(corrupt, prepend_bos)
+        if not 0 < len(ids) <= tokens.context:
+            raise InputError(f"the prompt has {len(ids):,} tokens. Use from 1 to {tokens.context:,}.")
+        if len(ids) != len(other):
+            raise InputError(
+                f"the clean prompt has {len(ids)} tokens and the corrupt one {len(other)}, and patching needs "
+                "equal lengths. Reword the pair, or leave it out."
+            )
+        return Example(ids, other, row=row, start=int(ids[0] == tokens.bos))
+
+    batches, row = [], 0
+    for batch in dataloader:
+        clean, corrupt, labels = (batch, batch, None) if isinstance(batch[0], str) else batch
+        examples = []
+        for pair in zip(clean, corrupt if paired else clean, strict=True):
+            with at(f"{name}, example {row}"):
+                examples.append(example(row, *pair))
+            row += 1
+        batches.append((examples, labels))
+    if not batches:
+        raise InputError(f"`{name}` yields nothing. Give it at least one batch.")
+    return batches
+
+
+def _check_positions(circuit: Circuit, examples: list[Example]) -> None:
+    for position in sorted(circuit.positions):
+        if position.name not in ("", "end"):
+            raise InputError(
+                f"the graph uses the position `{position.name}`, and a dataloader names none. Use `Pipeline` "
+                "with a task that has that position, or token indices."
+            )
+        for example in examples:
+            if not example.start <= example.index(position) < len(example.clean):
+                raise InputError(
+                    f"dataloader, example {example.row}: it has no position `{position}`. Use another."
+                )
+
+
+def _clean_logits(weights: Weights, examples: list[Example]) -> Tensor:
+    layout = Layout(examples, weights.device)
+    return ops.logits(weights, dense.final_stream(weights, layout))[layout.grid]
