@@ -1,0 +1,56 @@
+# Each target sets up what it needs, in .venv, at the versions of constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := -m pip install --quiet --disable-pip-version-check
+TORCH := $(shell grep '^torch==' constraints.txt)
+CPU_WHEELS := https://download.pytorch.org/whl/cpu
+
+.PHONY: demo test lint browser bench bench-peers
+
+demo: .venv/installed
+	$(BIN)/circuitkit run ioi
+	$(BIN)/circuitkit report --study ioi --html report.html > /dev/null
+
+test: lint browser
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy -p circuitkit -p benchmarks
+
+browser: .venv/installed-dev
+	@if command -v chromium || command -v chromium-browser || command -v google-chrome; then :; \
+	elif [ "$$(id -u)" = 0 ] && grep -qs '^ID=debian' /etc/os-release; then \
+		apt-get update -qq && apt-get install -y -qq chromium > /dev/null; \
+	else $(BIN)/playwright install chromium; fi
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks.speed
+
+bench-peers: .venv/installed .venv-peers/installed
+	$(BIN)/python -m benchmarks.speed --peer .venv-peers/bin/python
+
+# On Linux, torch's default build brings gigabytes of CUDA libraries. Without a GPU, take the CPU build:
+# from pip's own sources if they have it, else from PyTorch's.
+.PRECIOUS: %/torch
+%/torch:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11+: set PYTHON.")'
+	$(PYTHON) -m venv $*
+	@if [ "$$(uname)" = Linux ] && ! nvidia-smi > /dev/null 2>&1; then \
+		$*/bin/python $(INSTALL) --no-deps '$(TORCH)+cpu' 2> /dev/null \
+		|| $*/bin/python $(INSTALL) --no-deps '$(TORCH)+cpu' --index-url $(CPU_WHEELS) \
+		|| echo "No CPU build of torch is on offer, so the default one is installed."; fi
+	@touch $@
+
+.venv/installed: .venv/torch pyproject.toml constraints.txt
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable .
+	@touch $@
+
+.venv/installed-dev: .venv/torch pyproject.toml constraints.txt
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[dev]'
+	@touch $@ .venv/installed
+
+.venv-peers/installed: .venv-peers/torch
+	.venv-peers/bin/python $(INSTALL) '$(TORCH)' auto-circuit==1.0.1 'transformer_lens<3' 'transformers<5' 'pyarrow<21'
+	@touch $@

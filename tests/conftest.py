@@ -1,0 +1,38 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Before Prefect is imported: the tests touch none of the user's own state.
+_HOME = tempfile.TemporaryDirectory(prefix="circuitkit-tests-")
+os.environ |= {"PREFECT_HOME": f"{_HOME.name}/prefect", "CIRCUITKIT_CACHE": f"{_HOME.name}/cache"}
+os.environ.pop("PREFECT_API_URL", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.models import save_model
+
+    return save_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def prefect_url():
+    """One real server for all the runs that do not test how a server starts."""
+    from circuitkit.orchestration.server import prefect_server
+
+    with prefect_server() as server:
+        server.wait()
+        yield server.url
+
+
+@pytest.fixture
+def lab(tmp_path, tiny_model, capsys, monkeypatch, request):
+    from tests.support.lab import Lab
+
+    monkeypatch.chdir(tmp_path)
+    return Lab(tmp_path, tiny_model, capsys, request)

@@ -1,0 +1,56 @@
+"""Attribution scores against finite differences of the slow twin."""
+
+import random
+
+import pytest
+import torch
+
+from circuitkit.engine.attribution import edge_scores
+from circuitkit.metrics.functions import logit_diff, prob_diff
+from tests.support.circuits import all_edges
+from tests.support.models import CONFIGS, random_examples, tiny
+from tests.support.twin import Twin
+
+STEP = 4e-3  # large enough that Hugging Face's float32 norms do not drown the difference
+
+
+def slope(twin, example, edge, point, squash):
+    """Of the metric, as the edge's reader moves along (clean - corrupt output) of its source."""
+    source, reader = edge.split("->")
+    clean, corrupt = twin.run(example.clean)[1], twin.run(example.corrupt)[1]
+    embedded = torch.lerp(corrupt["input"], clean["input"], point)
+
+    def value(step):
+        shift = {reader: step * (clean[source] - corrupt[source])}
+        last = squash(twin.run(example.clean, embedded=embedded, shift=shift)[0][-1])
+        return last[example.correct[0]] - last[example.incorrect[0]]
+
+    return float(value(STEP) - value(-STEP)) / (2 * STEP)
+
+
+def compare(name, metric, squash, points, n_edges):
+    (model, weights), examples = tiny(name), random_examples(2)
+    scores, twin = edge_scores(weights, examples, metric, points), Twin(model)
+    ours = {edge: float(scores[weights.shape.edge(edge)]) for edge in all_edges(weights.shape)}
+    largest = sorted(ours, key=lambda edge: -abs(ours[edge]))
+    by_reader = [next(e for e in largest if e.endswith(end)) for end in ("<q>", "<k>", "<v>", "m1", "logits")]
+    for edge in by_reader + random.Random(name).sample(largest, n_edges):
+        slopes = [slope(twin, example, edge, point, squash) for example in examples for point in points]
+        expected = sum(slopes) / len(slopes)
+        assert ours[edge] == pytest.approx(expected, rel=2e-3, abs=1e-3 * abs(ours[largest[0]])), edge
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_eap(name):
+    compare(name, logit_diff, lambda logits: logits, [1.0], 6)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "pythia", "gemma3"])
+def test_integrated_gradients(name):
+    compare(name, prob_diff, lambda logits: logits.softmax(-1), [0.25, 0.75], 1)
+
+
+def test_batches_change_nothing():
+    weights, examples = tiny("qwen2")[1], random_examples(7)
+    whole, single = (edge_scores(weights, examples, logit_diff, [0.5, 1.0], budget) for budget in (None, 1))
+    torch.testing.assert_close(whole, single, atol=1e-10, rtol=0)

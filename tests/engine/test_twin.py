@@ -1,0 +1,65 @@
+"""The engine against its slow twin, on every family."""
+
+import random
+
+import pytest
+import torch
+
+from circuitkit.engine import ops
+from circuitkit.engine.means import compute_means
+from circuitkit.engine.replacement import Intervention
+from circuitkit.engine.scoring import circuit_logits, score_baselines, score_circuits
+from circuitkit.engine.weights import Linear
+from circuitkit.metrics.functions import logit_diff
+from circuitkit.study.schema import INTERVENTIONS
+from tests.support.circuits import random_graph
+from tests.support.models import CONFIGS, random_examples, tiny
+from tests.support.twin import Twin
+
+# Hugging Face takes RMS norms, rotary angles and some softmaxes in float32, even in a float64 model.
+CLOSE = {"atol": 5e-5, "rtol": 0}
+
+
+def difference(logits, example):
+    return logits[-1, example.correct[0]] - logits[-1, example.incorrect[0]]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_twin_and_baselines_are_the_model(name):
+    (model, weights), examples = tiny(name), random_examples()
+    own = [[model(torch.tensor([ids])).logits[0] for ids in (e.clean, e.corrupt)] for e in examples]
+    torch.testing.assert_close(Twin(model).run(examples[1].clean)[0], own[1][0], **CLOSE)
+    expected = torch.tensor([[difference(x, e) for x in pair] for pair, e in zip(own, examples, strict=True)])
+    torch.testing.assert_close(score_baselines(weights, examples, logit_diff), expected.T, **CLOSE)
+
+
+@pytest.mark.parametrize("kind", [*INTERVENTIONS, "zero, unprocessed"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_random_circuits(name, kind):
+    rng = random.Random(name + kind)
+    (model, weights), examples = tiny(name), random_examples(seed=rng.random())
+    kind, _, unprocessed = kind.partition(",")
+    graphs = [random_graph(weights.shape, x, rng) for x in ("nodes", "edges", "edges", "positions", "positions")]
+    circuits = [graph.fit(weights.shape, weights.d_model) for graph in graphs]
+    intervention = Intervention(kind, compute_means(weights, examples), not unprocessed)
+
+    twin = Twin(model)
+    replaced = twin.replacements(examples, kind, not unprocessed)
+    values = score_circuits(weights, examples, circuits, intervention, logit_diff)
+    for graph, circuit, ours in zip(graphs, circuits, values, strict=True):
+        everywhere = circuit_logits(weights, examples, circuit, intervention)
+        for number, example in enumerate(examples):
+            expected = twin.circuit_logits(graph, example, replaced[number])
+            torch.testing.assert_close(ours[number], difference(expected, example), **CLOSE)
+            torch.testing.assert_close(everywhere[number, : len(expected)], expected, **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("activation", ops.ACTIVATIONS)
+def test_fused_linear_is_the_plain_one(activation, dtype):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(37, 48), torch.randn(48, 80).to(dtype).T / 4, torch.randn(80)
+    tolerance = 1e-5 if dtype == torch.float32 else 5e-2
+    for layer in (Linear(weight, bias), Linear(weight.contiguous())):
+        fast, plain = ops.linear(x, layer, activation), ops.plain_linear(x, layer, activation)
+        torch.testing.assert_close(fast, plain, atol=tolerance, rtol=tolerance)

@@ -1,0 +1,45 @@
+"""Real models through `circuitkit run`, against values from a separate float64 implementation."""
+
+import pytest
+
+from tests.support.lab import REFERENCE, ROOT, read_csv
+from tests.support.models import GPT2
+
+MODELS = {
+    "gpt2": (GPT2, 2e-3),
+    "pythia": ("EleutherAI/pythia-70m", 5e-2),
+    "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", 2e-3),
+}
+
+
+@pytest.mark.parametrize("folder", MODELS)
+def test_every_reference_value(lab, folder):
+    (name, tolerance), source = MODELS[folder], REFERENCE / folder
+    common = {"model": name, "task": str(source / "prompts.csv"), "circuits": str(source / "circuits")}
+    cases = {
+        "": {},
+        "/corrupt/template": {
+            "interventions": "mean-positional",
+            "mean": {"over": "corrupt", "group_by": "template"},
+        },
+        "/unprocessed": {"interventions": "zero", "model": {"name": name, "process_weights": False}},
+    }
+    ours = {}
+    for suffix, keys in cases.items():
+        assert lab.cli("run", lab.study(**common | keys)).status == 0
+        for row in lab.sql("FROM examples"):
+            ours[row["circuit"], row["intervention"] + suffix, row["example"]] = row["y_circuit"]
+            ours |= {("", side, row["example"]): row[f"y_{side}"] for side in ("clean", "corrupt")}
+    rows = read_csv(source / "expected.csv")
+    expected = {(row["circuit"], row["case"], int(row["example"])): float(row["logit_diff"]) for row in rows}
+    assert len(expected) >= 160
+    assert {key: ours[key] for key in expected} == pytest.approx(expected, abs=tolerance)
+
+
+def test_the_benchmark_values_that_peers_give(lab):
+    workload = ROOT / "benchmarks/workload"
+    task, circuits = str(workload / "prompts.csv"), str(workload / "circuits/top-*.json")
+    lab.run(model=GPT2, task=task, circuits=circuits, interventions="patching")
+    expected = {64: -0.4036, 162: -0.3859, 324: 0.4956, 649: 1.9016, 1624: 2.7563, 3249: 3.2289}
+    ours = {int(row["circuit"][4:]): row["y_circuit"] for row in lab.sql("FROM scores")}
+    assert ours == pytest.approx(expected, abs=2e-4)

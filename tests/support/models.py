@@ -1,0 +1,87 @@
+"""Tiny random models of each family, with every norm, bias and rotary setting off its default."""
+
+import random
+from functools import cache
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from circuitkit.models.families import family
+from circuitkit.prompts.example import Example
+
+GPT2 = "openai-community/gpt2"
+VOCAB = 61
+
+_SIZES = {"num_hidden_layers": 3, "num_attention_heads": 4, "hidden_size": 24, "max_position_embeddings": 64}
+_LLAMA = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 40, "rms_norm_eps": 1e-3}
+_LAYERS = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_GEMMA = {**_LLAMA, **_LAYERS, "query_pre_attn_scalar": 5, "final_logit_softcapping": 4.0}
+
+
+def _rope(base, kind="default", **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": base, **settings}}
+
+
+_LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+_NEOX = {"intermediate_size": 40, **_rope(50.0, partial_rotary_factor=0.67)}
+_YARN = _rope(90.0, "yarn", factor=4.0, original_max_position_embeddings=16)
+_BY_LAYER = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 300.0, "factor": 2.0},
+}
+CONFIGS = {
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 1e-3}),
+    "pythia": ("gpt_neox", _NEOX),
+    "neox-serial": ("gpt_neox", {**_NEOX, "use_parallel_residual": False}),
+    "llama": ("llama", {**_LLAMA, "attention_bias": True, "mlp_bias": True, **_rope(70.0)}),
+    "llama3": ("llama", {**_LLAMA, **_rope(500.0, "llama3", factor=8.0, **_LLAMA3)}),
+    "mistral": ("mistral", {**_LLAMA, "sliding_window": 4, **_rope(30.0)}),
+    "qwen2": ("qwen2", {**_LLAMA, **_LAYERS, "use_sliding_window": True, **_rope(40.0)}),
+    "qwen3": ("qwen3", {**_LLAMA, "num_key_value_heads": 1, **_YARN}),
+    "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, **_rope(60.0)}),
+    "gemma3": ("gemma3_text", {**_GEMMA, "rope_parameters": _BY_LAYER}),
+}
+
+
+def random_model(name, vocab=VOCAB, seed=0, **changes):
+    kind, settings = CONFIGS[name]
+    tokens = {"vocab_size": vocab, "bos_token_id": vocab - 1, "eos_token_id": vocab - 1, "pad_token_id": None}
+    config = AutoConfig.for_model(kind, **_SIZES | tokens | settings | changes)
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter += 0.3 * torch.randn_like(parameter)
+        else:
+            parameter.normal_(std=0.25)
+    return model
+
+
+@cache
+def tiny(name):
+    """A float64 Hugging Face model, and the engine's weights for it."""
+    model = random_model(name).double()
+    return model, family(model.config).read(model).to(torch.device("cpu"), torch.float64)
+
+
+def save_model(folder, name="gpt2", seed=0, **changes):
+    """A model folder with GPT-2's tokenizer, which reads real prompts."""
+    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    random_model(name, len(tokenizer), seed, **changes).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def random_examples(n=5, seed=0):
+    """Pairs of mixed lengths, in two groups. Some share a prefix, and they first differ at any token."""
+    rng, examples = random.Random(seed), []
+    for row in range(n):
+        length = (6, 8, 6, 5)[row % 4]
+        clean = [VOCAB - 1, rng.randrange(2), *(rng.randrange(VOCAB - 1) for _ in range(length - 2))]
+        same = rng.randrange(1, length)
+        corrupt = clean[:same] + [(token + rng.randrange(2)) % (VOCAB - 1) for token in clean[same:]]
+        corrupt[same] = (clean[same] + 1) % (VOCAB - 1)
+        answers = [(token,) for token in rng.sample(range(VOCAB), 2)]
+        positions = {"s": rng.randrange(3)}
+        examples.append(Example(tuple(clean), tuple(corrupt), *answers, row, 1, positions, "ab"[row % 2]))
+    return examples
