@@ -113,12 +113,13 @@ def test_a_deleted_file_is_computed_again(lab):
 @pytest.mark.parametrize("size", [0, 200])
 def test_a_damaged_file_is_named_left_out_and_replaced(lab, kind, size):
     lab.run()
-    before, path = lab.sql("FROM examples JOIN prompts USING (example)"), min((lab.store / kind).iterdir())
+    rows = "FROM examples JOIN prompts USING (example) WHERE circuit <> 'more' ORDER BY ALL"
+    before, path = lab.sql(rows), min((lab.store / kind).iterdir())
     path.write_bytes(path.read_bytes()[:size])
     asked = lab.cli("sql", "SELECT count(*) FROM scores")
     assert asked.status == 0
     assert path.name in asked.err or kind in ("baselines", "cache/means")
     lab.write("circuits/more.txt", "m0")
     assert lab.run() == ((6, 6) if kind == "results" else (4, 8))
-    assert lab.sql("FROM examples JOIN prompts USING (example) WHERE circuit <> 'more'") == before
+    assert lab.sql(rows) == before
     assert [file.name.endswith(path.name) for file in (lab.store / "damaged").iterdir()] == [True]

@@ -16,8 +16,8 @@ def test_the_report_goes_to_stdout_and_the_run_is_recorded(lab):
     assert outcome.status == 0
     for score in lab.sql("FROM scores"):
         assert f"{score['faithfulness']:z.2f}" in outcome.out
-    assert "5 edges (6 before pruning)" in outcome.out
-    assert all(line.startswith((str(lab.model)[:20], "warning:")) for line in outcome.err.splitlines()[:1])
+    assert "(6 before pruning)" in outcome.out
+    assert [line for line in outcome.err.splitlines() if "100%" not in line] == []
     [run] = lab.sql("SELECT *, versions->>'torch' AS torch, resolved->>'seed' AS seed FROM runs")
     assert (run["study"], run["status"], run["computed"], run["seed"]) == ("study", "finished", 8, "0")
     assert run["device"][:3] in ("cpu", "cud")

@@ -1,0 +1,77 @@
+"""Each family through TransformerLens from a folder, and the models that must be refused."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from circuitkit import InputError
+from circuitkit.models.families import gpt2, supported
+from circuitkit.models.locate import locate
+from tests.support.models import CONFIGS, GPT2, save_model
+
+
+def test_every_family_has_a_tiny_model():
+    assert sorted({kind for kind, _ in CONFIGS.values()}) == supported()
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_full_circuit_is_the_saved_model(lab, name):
+    folder = save_model(lab.folder / "model", name)
+    lab.write("full.txt", " ".join(f"m{i} {i}.0 {i}.1 {i}.2 {i}.3" for i in range(3)))
+    lab.run(model="model", circuits="full.txt", interventions="zero")
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").requires_grad_(False)
+    examples = lab.plan().settings[0].examples
+    logits = [model(torch.tensor([example.clean])).logits[0, -1] for example in examples]
+    expected = [float(x[e.correct] - x[e.incorrect]) for x, e in zip(logits, examples, strict=True)]
+    assert lab.values() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_half_precision_checkpoint_runs_in_float32(lab):
+    model = AutoModelForCausalLM.from_pretrained(save_model(lab.folder / "half", "llama")).bfloat16()
+    model.save_pretrained(lab.folder / "half")
+    model.float().save_pretrained(save_model(lab.folder / "whole", "llama"))
+    lab.run(model=["half", "whole"], interventions="zero")
+    assert lab.values("model = 'half'") == lab.values("model = 'whole'")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 9.0}}, "'dynamic'"),
+        ("llama", {"hidden_act": "mish"}, "the activation 'mish'"),
+        ("gemma3", {"use_bidirectional_attention": True}, "bidirectional attention"),
+    ],
+)
+def test_a_feature_that_the_engine_lacks_is_refused_by_name(lab, name, changes, message):
+    save_model(lab.folder / "model", name, **changes)
+    with pytest.raises(InputError, match=f"does not handle.*{message}"):
+        lab.plan(model="model")
+
+
+def test_a_model_that_disagrees_on_the_probe_is_refused(lab, monkeypatch):
+    save_model(lab.folder / "model", seed=7)
+    read = gpt2.read
+    monkeypatch.setattr(gpt2, "read", lambda model: replace(read(model), embedding_scale=1.1))
+    outcome = lab.cli("run", lab.study(model="model"))
+    assert outcome.status == 2
+    assert "differ from the model's own" in outcome.err
+    assert not lab.store.exists()
+
+
+def test_a_checkpoint_that_is_incomplete_or_cut_short_is_refused(lab):
+    path = save_model(lab.folder / "model", seed=8) / "model.safetensors"
+    save_file({name: x for name, x in load_file(path).items() if "h.1.mlp.c_fc" not in name}, path)
+    with pytest.raises(InputError, match="lacks 2 tensors"):
+        lab.run(model="model")
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(InputError, match="weights cannot be read"):
+        lab.run()
+
+
+def test_aliases_and_revisions_name_the_same_weights(tmp_path):
+    model = locate(GPT2, None, tmp_path)
+    assert locate("gpt2", None, tmp_path) == locate("gpt2-small", model.commit, tmp_path) == model
+    assert locate("pythia-70m", "main", tmp_path).source == "EleutherAI/pythia-70m"

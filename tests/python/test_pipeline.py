@@ -1,0 +1,88 @@
+"""`Pipeline` and `evaluate_circuit`."""
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from circuitkit import Graph, InputError, Pipeline, evaluate_circuit
+from tests.support.lab import HEADS, PROMPTS, read_csv
+
+CIRCUIT = "circuits/heads.json"
+
+
+def test_a_pipeline_shares_the_store_with_a_study(lab):
+    lab.run()
+    [expected] = lab.sql("FROM pillars WHERE circuit = 'heads' AND intervention = 'mean'")
+    for task, circuit in [("prompts.csv", CIRCUIT), (read_csv(PROMPTS), Graph(**HEADS))]:
+        pipe = Pipeline(lab.model, task=task, circuit=circuit, output_dir="results", device="cpu")
+        assert pipe.evaluate() is pipe.report
+        for name in ("patching_score", "ablation_score", "verdict", "intervention"):
+            assert getattr(pipe.report, name) == expected[name]
+        assert lab.sql("FROM runs")[-1]["computed"] == 0
+
+
+def test_one_pillar_and_its_default_ablation(lab):
+    pipe = Pipeline(lab.model, task="ioi", circuit=CIRCUIT)
+    report = pipe.evaluate(pillars=["ablation"], n_examples=12)
+    assert (report.intervention, report.patching_score, report.verdict) == ("mean-positional", None, None)
+    assert report.scores["mean-positional"]["n_examples"] == 12
+    config = {"model": {"name": lab.model}, "task": "ioi", "circuit": CIRCUIT}
+    same = evaluate_circuit(config | {"eval": {"pillars": ["ablation"], "n_examples": 12}})
+    assert same.ablation_score == report.ablation_score
+    assert pipe.evaluate("ablation", 12, "zero").ablation_score != report.ablation_score
+    assert pipe.evaluate("patching", 12).ablation_score is None
+
+
+def test_precision(lab):
+    scores = [
+        Pipeline(lab.model, "prompts.csv", CIRCUIT, precision=precision).evaluate().scores["patching"]
+        for precision in ("float32", "bf16")
+    ]
+    assert 0 < abs(scores[0]["y_circuit"] - scores[1]["y_circuit"]) < 0.05
+
+
+def test_discover_then_evaluate(lab):
+    pipe = Pipeline(lab.model, task="ioi")
+    graph = pipe.discover(algorithm="eap-ig", level="edge", n_examples=16, edges=100)
+    score = pipe.evaluate(n_examples=10).scores["patching"]
+    assert (score["n_edges"], score["n_edges_listed"]) == (len(graph.edges), 100)
+    assert {row["example"] for row in lab.sql("FROM examples")} == set(range(16, 26))
+    assert len(list((lab.store / "graphs").iterdir())) == 1
+    assert len(pipe.discover("eap", "node", 16, sparsity=0.4).nodes) == 9
+
+
+def test_evaluate_circuit_discovers(lab):
+    discovery = {"algorithm": "eap", "task": "prompts.csv", "level": "node"}
+    score = evaluate_circuit({"model": lab.model, "discovery": discovery}).scores["patching"]
+    assert (score["n_nodes"], score["n_examples"]) == (11, 4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"eval": {"pillars": ["stability"]}}, "unknown pillar"),
+        ({"eval": {"intervention": "patching"}}, "not an ablation"),
+        ({"eval": {"pillars": "patching", "intervention": "zero"}}, "not asked for"),
+        ({"evaluate": {}}, "Did you mean 'eval'"),
+        ({"circuit": None}, "either `circuit` or `discovery`"),
+        ({"precision": "float16"}, "dtype"),
+        ({"task": [{"clean": "a"}]}, "no column `corrupt`"),
+    ],
+)
+def test_refusals(lab, keys, message):
+    with pytest.raises(InputError, match=message):
+        evaluate_circuit({"model": lab.model, "task": "ioi", "circuit": CIRCUIT} | keys)
+    assert not lab.store.exists()
+
+
+def test_in_a_notebook_with_no_server(lab):
+    cells = [
+        f"from circuitkit import Pipeline\nPipeline({str(lab.model)!r}, 'prompts.csv', {CIRCUIT!r}).evaluate()",
+        "import sys\n'prefect' in sys.modules",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    NotebookClient(notebook, timeout=300).execute()
+    report, imported = (cell.outputs[-1].data for cell in notebook.cells)
+    assert "<svg" in report["text/html"]
+    assert "patching" in report["text/plain"]
+    assert imported["text/plain"] == "False"

@@ -1,0 +1,86 @@
+"""Finding circuits, from the command line and inside a study."""
+
+import pytest
+
+from circuitkit import Graph
+from tests.support.lab import ROOT
+from tests.support.models import GPT2
+
+NODES = [f"a{layer}.h{head}" for layer in range(3) for head in range(4)] + ["m0", "m1", "m2"]
+
+
+def discover(lab, *options):
+    outcome = lab.cli("discover", "study.yaml", "--out", "found.json", *options)
+    assert outcome.status == 0, outcome.err
+    return Graph.from_json("found.json")
+
+
+def test_sizes_select_from_scores_that_are_computed_once(lab):
+    scored = discover(lab, "--method", "eap")
+    assert (len(scored.scores), scored.edges) == (262, None)
+    written = {path: path.stat().st_mtime_ns for path in (lab.store / "graphs").iterdir()}
+    assert discover(lab, "--method", "eap", "--edges", 40) == scored.top_n(40)
+    assert discover(lab, "--method", "eap", "--edges", 40, "--greedy") == scored.greedy(40)
+    assert {path: path.stat().st_mtime_ns for path in (lab.store / "graphs").iterdir()} == written
+    assert discover(lab, "--steps", 1).scores == pytest.approx(scored.scores)
+    assert discover(lab).scores != pytest.approx(scored.scores)
+
+
+def test_a_node_scores_the_sum_of_its_edges(lab):
+    edges, nodes = discover(lab).scores, discover(lab, "--level", "node").scores
+    sums = {node: sum(v for edge, v in edges.items() if edge.startswith(f"{node}->")) for node in NODES}
+    assert nodes == pytest.approx(sums)
+
+
+@pytest.mark.parametrize(("metric", "sign"), [("logit_diff", 1), ("kl", -1)])
+def test_exact_is_the_loss_from_patching_each_node(lab, metric, sign):
+    lab.write("full.json", {"nodes": NODES})
+    task = {"path": "prompts.csv", "metric": metric}
+    lab.run(task=task, circuits="full.json", interventions="patching", knockouts=True)
+    [whole], rows = lab.sql("FROM scores"), lab.sql("FROM variants WHERE variant <> 'complement'")
+    expected = {row["variant"]: sign * (whole["y_clean"] - row["y_circuit"]) for row in rows}
+    assert discover(lab, "--method", "exact").scores == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_target_is_reached(lab):
+    lab.study(task={"path": "prompts.csv", "metric": "kl"})
+    assert len(discover(lab, "--target", 0.9).edges) < 262
+    lab.run(task={"path": "prompts.csv", "metric": "kl"}, circuits="found.json", interventions="patching")
+    assert 0.9 <= lab.sql("FROM scores")[0]["faithfulness"] < 0.99
+
+
+def test_a_study_scores_what_it_finds_on_other_examples(lab):
+    outcome = lab.cli("run", lab.study(circuits=[{"discover": "eap-ig", "edges": [60, 120]}]))
+    assert "on examples 0 to 3 (4 pairs), scored on other examples" in outcome.out
+    assert {row["example"] for row in lab.sql("FROM examples")} == {4, 5, 6, 7}
+    assert [row["circuit"] for row in lab.sql("FROM circuits")] == ["eap-ig-60", "eap-ig-120"]
+    assert lab.run(circuits=[{"discover": "eap-ig", "edges": [60, 120, 200]}]) == (4, 8)
+    assert len(list((lab.store / "graphs").iterdir())) == 1
+    lab.run(circuits=[{"discover": "eap-ig", "edges": 60, "held_out": False}])
+    assert lab.sql("FROM scores")[0]["n_examples"] == 8
+
+
+@pytest.mark.parametrize(
+    ("metric", "options", "message"),
+    [
+        ("accuracy", (), "no gradient"),
+        ("kl", ("--method", "eap"), "gradient of 0"),
+        ("logit_diff", ("--edges", 999), "has 262 edges"),
+        ("logit_diff", ("--method", "exact", "--edges", 9), "scores nodes"),
+        ("logit_diff", ("--method", "eap", "--steps", 3), "only eap-ig"),
+        ("logit_diff", ("--greedy",), "`greedy` grows"),
+    ],
+)
+def test_refusals(lab, metric, options, message):
+    study = lab.study(task={"path": "prompts.csv", "metric": metric})
+    outcome = lab.cli("discover", study, "--out", "found.json", *options)
+    assert outcome.status == 2
+    assert message in outcome.err
+    assert not lab.store.exists()
+
+
+def test_eap_ig_finds_the_benchmark_circuit(lab):
+    workload = ROOT / "benchmarks/workload"
+    lab.study(model=GPT2, task=str(workload / "prompts.csv"), n_examples=32)
+    theirs = Graph.from_json(workload / "circuits/top-324.json").edges
+    assert len(theirs & set(discover(lab).ranked()[:324])) >= 0.9 * len(theirs)
