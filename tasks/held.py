@@ -10,3 +10,10 @@ class Held(Generic[T]):
 
     def __init__(self, value: T) -> None:
         self.value = value
+
+
+class HeldHere(Held[T]):
+    """For a flow's argument, which Prefect would send to the workers with every task. They get None."""
+
+    def __reduce__(self) -> tuple[type[Held[None]], tuple[None]]:
+        return Held, (None,)

@@ -10,7 +10,7 @@ from circuitkit.circuits.shape import Shape
 from circuitkit.errors import InputError
 from circuitkit.memo import remembered
 from circuitkit.models.families import check_type, family
-from circuitkit.models.locate import Located
+from circuitkit.models.locate import Located, files_of
 from circuitkit.models.quiet import quiet_libraries
 from circuitkit.prompts.tokens import Tokens
 
@@ -48,10 +48,11 @@ def _read(model: Located) -> dict[str, Any]:
         from transformers import AutoConfig, AutoTokenizer
 
         with quiet_libraries():
-            options = {"revision": model.commit, "trust_remote_code": False}
-            config = AutoConfig.from_pretrained(model.source, **options)
+            source, commit = files_of(model, with_weights=False)
+            options = {"revision": commit, "trust_remote_code": False}
+            config = AutoConfig.from_pretrained(source, **options)
             family(config)
-            tokenizer = AutoTokenizer.from_pretrained(model.source, **options)
+            tokenizer = AutoTokenizer.from_pretrained(source, **options)
     except InputError:
         raise
     except (OSError, ValueError) as error:

@@ -9,7 +9,7 @@ from circuitkit.engine.weights import Weights
 from circuitkit.errors import InputError, at
 from circuitkit.models import probe
 from circuitkit.models.families import family
-from circuitkit.models.locate import Located
+from circuitkit.models.locate import Located, files_of
 from circuitkit.models.quiet import quiet_libraries
 
 
@@ -46,14 +46,14 @@ def resolve_device(name: str | None) -> torch.device:
 def load(model: Located, dtype: str, device: torch.device) -> Weights:
     from safetensors import SafetensorError
 
-    loader = _Loader()
+    loader, (source, commit) = _Loader(), files_of(model, with_weights=True)
     with at(f"model {model.source}"):
         try:
             with quiet_libraries():
                 from transformer_lens.model_bridge import TransformerBridge
 
                 wrapped = TransformerBridge.boot_transformers(
-                    model.source, revision=model.commit, device="cpu", dtype=torch.float32, model_class=loader
+                    source, revision=commit, device="cpu", dtype=torch.float32, model_class=loader
                 ).original_model
         except (OSError, SafetensorError) as error:
             cause = str(error).strip().splitlines()[0]

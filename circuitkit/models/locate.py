@@ -32,8 +32,25 @@ def locate(name: str, revision: str | None, folder: Path) -> Located:
     if name.startswith((".", "/", "~")):
         raise InputError(f"there is no model in {path}: it has no config.json. Check the path.")
     repository = _repository(name)
-    commit = _commit(repository, revision)
+    commit = _config_file(repository, revision).parent.name
     return Located(repository, commit, commit)
+
+
+def files_of(model: Located, with_weights: bool) -> tuple[str, str | None]:
+    """What to give transformers: a folder if the files are here, else the repository and its commit.
+
+    Given a repository, it asks the hub even about a downloaded model, and offline it retries for minutes.
+    """
+    if model.commit is None:
+        return model.source, None
+    folder = _config_file(model.source, model.commit).parent
+    groups = [["tokenizer.json", "tokenizer_config.json"]]
+    if with_weights:
+        groups = [["model.safetensors"], ["pytorch_model.bin"]]
+        groups += [[*json.loads(i.read_bytes())["weight_map"].values()] for i in folder.glob("*.index.json")]
+    if (folder / "tokenizer.json").is_file() and any(all((folder / n).is_file() for n in g) for g in groups):
+        return str(folder), None
+    return model.source, model.commit
 
 
 def _folder_identity(folder: Path) -> str:
@@ -64,13 +81,13 @@ def _repository(name: str) -> str:
     return "distilbert/distilgpt2" if official == "distilgpt2" else str(official)
 
 
-def _commit(repository: str, revision: str | None) -> str:
-    """Ask the hub where a revision points. Offline, the downloaded copy answers."""
+def _config_file(repository: str, revision: str | None) -> Path:
+    """In a folder named after the commit that the revision points to. Offline, the downloaded copy answers."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 
     try:
-        return Path(hf_hub_download(repository, "config.json", revision=revision, etag_timeout=3)).parent.name
+        return Path(hf_hub_download(repository, "config.json", revision=revision, etag_timeout=3))
     except (OSError, EntryNotFoundError, HFValidationError) as error:
         wanted = shown(repository) + (f" at revision {shown(revision)}" if revision else "")
         raise InputError(

@@ -32,7 +32,7 @@ def _run_flow(run: Run, report: Report, n_workers: int | None, cluster: str | No
     from circuitkit.flows.study import evaluate_study
     from circuitkit.orchestration.cluster import existing_workers, local_workers
     from circuitkit.orchestration.server import prefect_server
-    from circuitkit.tasks.held import Held
+    from circuitkit.tasks.held import HeldHere
 
     with ExitStack() as stack:
         server = stack.enter_context(prefect_server())  # it starts while the model loads
@@ -47,7 +47,7 @@ def _run_flow(run: Run, report: Report, n_workers: int | None, cluster: str | No
         if workers:
             flow = flow.with_options(task_runner=workers.task_runner())
         server.wait()
-        state = flow(run.plan.request.name, Held((run, workers, report)), return_state=True)
+        state = flow(run.plan.request.name, HeldHere((run, workers, report)), return_state=True)
         server.drain(state.state_details.flow_run_id)
         if not (state.is_completed() or run.finished):
             state.result()  # raises what stopped the flow

@@ -7,7 +7,7 @@ from rich import progress
 from rich.console import Console
 
 Advance = Callable[[int], None]
-stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=False)
 
 
 def no_progress(amount: int) -> None:

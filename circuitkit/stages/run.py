@@ -144,6 +144,8 @@ class Run:
                 )
 
     def _finish(self) -> None:
+        for path in [*self.folder.files("prompts"), *self.folder.files("manifests")]:
+            self.folder.open(path)  # an earlier run's damaged file would otherwise warn in every query
         wanted = [result for part in self.parts for result in part.wanted]
         for setting in {result.candidate.setting for result in wanted}:
             self._write("prompts", setting.texts_key, setting.texts, schemas.PROMPTS)

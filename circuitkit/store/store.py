@@ -30,8 +30,13 @@ class Store:
 
     def sql(self, query: str, parameters: Parameters = None) -> duckdb.DuckDBPyRelation:
         """Run a query. The result prints as a table, and has `fetchall()`, `df()` and `to_arrow_table()`."""
-        table = read(self, lambda database: database.execute(query, parameters).to_arrow_table())
-        return duckdb.from_arrow(table)
+
+        def fetch(database: duckdb.DuckDBPyConnection) -> Any:
+            if (result := database.sql(query, params=parameters)) is None:
+                raise InputError("the query gives no table, and nothing outlives it. End it with a SELECT.")
+            return result.to_arrow_table()
+
+        return duckdb.from_arrow(read(self, fetch))
 
     def compact(self) -> tuple[int, int]:
         """Merge small result files. Returns how many there were, and are."""

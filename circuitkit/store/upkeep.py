@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow
-from pyarrow import compute, parquet
+from pyarrow import parquet
 
 from circuitkit.errors import InputError
 from circuitkit.files import MB
@@ -41,6 +41,8 @@ def _neighbours(paths: list[Path]) -> Iterator[list[Path]]:
 
 
 def _merge(folder: Folder, paths: list[Path]) -> None:
+    from pyarrow import compute  # slow to import
+
     blocks: dict[str, set[int]] = {}
     tables = []
     for path in paths:

@@ -1,6 +1,7 @@
 """Connecting DuckDB to a store's files. The views themselves are in `sql/`, and load in name order."""
 
 import glob
+import re
 from pathlib import Path
 
 import duckdb
@@ -21,7 +22,10 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
 def connect(folder: Folder) -> duckdb.DuckDBPyConnection:
     """An in-memory database, which takes no lock, over the files that are whole at this moment."""
     connection = duckdb.connect(config=_SETTINGS)
-    connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+    # In a notebook with no widgets the bar is off already, and setting it is an error.
+    if connection.execute("SELECT current_setting('enable_progress_bar')").fetchone() == (True,):
+        connection.execute("SET enable_progress_bar = false")
+    connection.execute("SET TimeZone = 'UTC'")
     records = read_records(folder)  # first, because a record is written after the files that it names
     sources = {"runs": _runs([folder.path("runs", name) for name in records])}
     for kind, schema in _TABLES.items():
@@ -32,7 +36,8 @@ def connect(folder: Folder) -> duckdb.DuckDBPyConnection:
             connection.register(f"no_{kind}", schema.empty_table())
             sources[kind] = f"SELECT *, 0 AS file FROM no_{kind}"
     connection.execute("SET VARIABLE died = $1::VARCHAR[]", [[n for n, r in records.items() if has_died(r)]])
-    connection.execute(_script(sources))
+    # Binding every view would read every file's footer many times, for views that the query never uses.
+    connection.execute(re.sub(r"(?m)^(CREATE VIEW \w+)", r"\1 WITH (defer_binding)", _script(sources)))
     return connection
 
 
