@@ -1,0 +1,34 @@
+"""A store of made-up values, for measuring and testing the views with no model."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy
+import pyarrow
+
+from circuitkit.planning.setting import BLOCK
+from circuitkit.store import schemas
+from circuitkit.store.folder import Folder
+from circuitkit.store.records import Record
+from circuitkit.store.results import write_results
+
+ROWS_PER_FILE = 64_000  # what a run's largest task writes for one block
+
+
+def write_store(root: Path, results: list[dict[str, Any]], clean: Any, corrupt: Any, circuit: Any) -> None:
+    """`results` are rows of a manifest, with defaults for the rest. Each array is [result, example]."""
+    folder, n = Folder(root), circuit.shape[1]
+    folder.create()
+    keys, step = [f"{number:032x}" for number in range(len(results))], max(1, ROWS_PER_FILE // n)
+    for start in range(0, len(keys), step):
+        some = keys[start : start + step]
+        example = numpy.tile(numpy.arange(n, dtype="int32"), len(some))
+        values = (numpy.broadcast_to(y, circuit.shape)[start : start + step] for y in (clean, corrupt, circuit))
+        columns = [numpy.repeat(some, n), example // BLOCK, example, *(y.ravel() for y in values)]
+        blocks = dict.fromkeys(some, set(range(-(-n // BLOCK))))
+        write_results(folder, pyarrow.table(columns, schema=schemas.RESULTS), blocks)
+    usual: dict[str, object] = {"manifest": "m", "model": "none", "task": "none", "intervention": "patching"}
+    usual |= {"role": "circuit", "lower_is_better": False, "degenerate_below": 1e-6, "n_examples": n}
+    rows = [{**usual, "position": i, "key": keys[i], "circuit": f"c{i}", **row} for i, row in enumerate(results)]
+    schemas.write_table(folder.path("manifests", "m"), pyarrow.Table.from_pylist(rows, schemas.MANIFESTS))
+    Record(folder, study="synthetic", manifest="m").end("finished")

@@ -1,0 +1,57 @@
+"""The names that programs may rely on, and the layering."""
+
+import inspect
+import subprocess
+import sys
+
+import circuitkit
+from tests.support.lab import ROOT
+
+RELEASED = {
+    "Pipeline": "model task circuit output_dir device precision metric columns name seed quiet",
+    "Pipeline.discover": "self algorithm level n_examples edges nodes sparsity threshold target greedy steps held_out",
+    "Pipeline.evaluate": "self pillars n_examples intervention mean controls knockouts curves",
+    "evaluate_circuit": "config",
+    "evaluate_graph": "model graph dataloader metrics intervention intervention_dataloader quiet skip_clean prepend_bos",
+    "Graph": "nodes edges scores removed",
+    "Graph.from_json": "path",
+    "Graph.from_file": "path",
+    "Graph.to_json": "self path format model",
+    "Graph.ranked": "self absolute",
+    "Graph.top_n": "self n absolute",
+    "Graph.greedy": "self n absolute",
+    "Graph.threshold": "self value absolute",
+    "Graph.sparsify": "self sparsity absolute",
+    "Store": "path",
+    "Store.sql": "self query parameters",
+    "Store.compact": "self",
+    "Store.clean": "self",
+    "Report": "store study run_id circuits limit",
+    "Report.show": "self",
+    "Report.markdown": "self",
+    "Report.latex": "self",
+    "Report.save_html": "self path",
+    "Report.save_svg": "self folder",
+}
+
+
+def test_released_arguments_keep_their_names_and_places():
+    assert set(circuitkit.__all__) == {name.partition(".")[0] for name in RELEASED} | {"InputError"}
+    for name, arguments in RELEASED.items():
+        owner, _, method = name.partition(".")
+        function = getattr(getattr(circuitkit, owner), method) if method else getattr(circuitkit, owner)
+        assert " ".join(inspect.signature(function).parameters).startswith(arguments), name
+
+
+def test_the_engine_imports_only_torch():
+    code = "import sys, circuitkit.engine.attribution, circuitkit.metrics.functions; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "torch" in loaded
+    assert not set(loaded) & {"duckdb", "prefect", "pyarrow", "pydantic", "transformer_lens", "transformers"}
+
+
+def test_the_core_imports_no_orchestration():
+    for path in (ROOT / "circuitkit").rglob("*.py"):
+        if path.parent.name not in ("cli", "orchestration"):
+            for name in ("prefect", "circuitkit.flows", "circuitkit.tasks", "circuitkit.orchestration"):
+                assert f"from {name}" not in path.read_text(), path

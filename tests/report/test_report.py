@@ -1,0 +1,92 @@
+"""The page in a real browser, and the tables."""
+
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+from playwright.sync_api import sync_playwright
+
+from tests.support.lab import HEADS, PROMPTS, read_csv
+
+NAME = "<img src=x onerror=alert(1)> $a_b^{ 50% | *x* \\"
+PROMPT = "<script>alert(1)</script> & $x^{"
+
+
+@pytest.fixture
+def visit():
+    """Gives the page's text and plots, having checked it at a desktop's and a phone's width."""
+
+    def visit(path):
+        installed = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=installed, args=["--disable-background-networking"])
+            page, events = browser.new_page(), []
+            for event in ("console", "pageerror", "dialog", "request"):
+                page.on(event, lambda what: events.append(getattr(what, "url", what)))
+            page.goto(path.as_uri())
+            for width in (1200, 380):
+                page.set_viewport_size({"width": width, "height": 800})
+                assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert events == [path.as_uri()]
+            assert page.locator("script, img").count() == 0
+            drawn = [figure for figure in page.locator("figure").all() if figure.locator("svg path").count() > 3]
+            return page.inner_text("article"), " ".join(figure.get_attribute("data-plot") for figure in drawn)
+
+    return visit
+
+
+def test_the_built_in_study_and_its_page(lab, visit):
+    assert lab.cli("run", "ioi").status == 0
+    scores = {(row["circuit"], row["intervention"]): row for row in lab.sql("FROM scores")}
+    assert len(scores) == 8
+    paper = scores["ioi", "mean-positional"]
+    assert paper["n_examples"] == 256
+    assert paper["y_clean"] == pytest.approx(3.56, abs=0.3)  # Wang et al. 2022, on their own templates
+    assert paper["recovered"] == pytest.approx(0.87, abs=0.1)
+    assert lab.cli("report", "--html", "report.html").status == 0
+    text, _ = visit(lab.folder / "report.html")
+    assert "ioi is faithful under mean-positional only." in text[:200]
+    assert all(f"{row['faithfulness']:z.2f} [{row['ci_low']:z.2f}" in text for row in scores.values())
+    assert all(words in text for words in ("256 prompt pairs", "revision 607a30d783df", "within each `group`"))
+
+
+def test_every_section_with_names_and_prompts_as_text(lab, visit):
+    lab.write("prompts.csv", [row | {s: PROMPT + row[s] for s in ("clean", "corrupt")} for row in read_csv(PROMPTS)])
+    lab.write(f"odd/{NAME}.json", HEADS)
+    keys = {"circuits": ["odd", {"discover": "eap", "edges": 90}], "interventions": ["patching", "zero"]}
+    lab.run(**keys, n_examples=6)
+    lab.run(**keys, controls={"random": 3}, knockouts=True, curves=True)
+    assert lab.cli("report", "--html", "report.html", "--svg", "plots").status == 0
+    text, plots = visit(lab.folder / "report.html")
+    assert NAME in text
+    assert PROMPT in text
+    files = sorted((lab.folder / "plots").iterdir())
+    assert sorted(plots.split()) == [path.stem for path in files]
+    for kind in ("faithfulness", "verdict", "examples", "map", "knockouts", "controls", "curve", "history"):
+        assert kind in plots
+    assert any(NAME[:15] in "".join(ElementTree.parse(path).getroot().itertext()) for path in files)
+
+
+def test_tables_keep_names_as_text(lab):
+    lab.write(f"odd/{NAME}.json", HEADS)
+    lab.run(circuits="odd", interventions="zero")
+    [score] = lab.sql("FROM scores")
+    tokens = MarkdownIt().enable("table").parse(lab.cli("report", "--format", "markdown").out)
+    cells = ["".join(part.content for part in token.children) for token in tokens if token.type == "inline"]
+    assert (cells[8], cells[12]) == (NAME, f"{score['faithfulness']:z.2f}")
+    latex = lab.cli("report", "--format", "latex").out
+    assert r"\$a\_b\textasciicircum{}\{ 50\% \textbar{} {*}x{*} \textbackslash{} & " in latex
+
+
+def test_many_circuits_show_the_best_and_say_so(lab, visit):
+    for number in range(60):
+        lab.write(f"many/{number}.json", {"nodes": [f"{bit % 3}.{bit // 3}" for bit in range(6) if number >> bit & 1]})
+    lab.run(circuits="many", interventions="patching")
+    ranked = [row["circuit"] for row in lab.sql("FROM scores ORDER BY faithfulness DESC")]
+    assert lab.cli("report", "--html", "report.html", "--limit", 10).status == 0
+    text, _ = visit(lab.folder / "report.html")
+    assert "10 of 60 circuits are shown" in text
+    assert f"The highest score: {ranked[0]}," in text
+    assert "1 of 60" in lab.cli("report", "--circuit", ranked[-1]).out
+    assert lab.cli("report", "--circuit", "none").status == 2

@@ -1,0 +1,95 @@
+"""The store's format, its upkeep, and the ways to read it."""
+
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import duckdb
+import pandas
+import pytest
+
+from circuitkit import InputError, Report, Store
+from tests.support.lab import PROMPTS, contents, query, read_csv
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
+def test_every_released_format_opens_whole(tmp_path, fixture):
+    """`expected.json` has the rows and columns that the release gave for each view. Never regenerate it."""
+    store = shutil.copytree(fixture / "store", tmp_path / "store")
+    for view, expected in json.loads((fixture / "expected.json").read_text()).items():
+        columns = ", ".join(expected[0])
+        found = query(store, f"SELECT to_json(t) AS row FROM (SELECT {columns} FROM {view} ORDER BY ALL) t")
+        assert len(found) == len(expected)
+        for row, old in zip(found, expected, strict=True):
+            for name, value in json.loads(row["row"]).items():
+                assert value == (pytest.approx(old[name]) if isinstance(value, float) else old[name]), (view, name)
+    Report(store).save_html(tmp_path / "report.html")
+
+
+def test_a_newer_format_is_refused_and_left_alone(lab):
+    lab.run()
+    lab.write("results/store.json", {"format": 2})
+    before = contents(lab.store)
+    for command in (("run", "study.yaml"), ("sql", "FROM scores"), ("report",), ("compact",), ("clean",)):
+        outcome = lab.cli(*command)
+        assert outcome.status == 2
+        assert "has store format 2" in outcome.err
+    assert contents(lab.store) == before
+
+
+def test_plain_duckdb_and_pandas_read_it(lab, monkeypatch):
+    lab.run()
+    monkeypatch.chdir(lab.store)
+    with duckdb.connect() as database:
+        database.execute(Path("views.sql").read_text())
+        assert database.sql("FROM scores").to_arrow_table().to_pylist() == lab.sql("FROM scores")
+    frame = pandas.read_parquet("manifests").merge(pandas.read_parquet("results"), on="key")
+    assert sorted(frame["y_circuit"]) == sorted(lab.values())
+
+
+def test_compaction_and_cleaning_keep_every_result(lab):
+    lab.run()
+    before, store = lab.sql("FROM examples"), Store(lab.store)
+    assert store.compact() == (4, 1)
+    assert store.clean() > 0
+    assert list((lab.store / "cache/means").iterdir()) == []
+    assert lab.run() == (0, 8)
+    assert lab.sql("FROM examples") == before
+    lab.write("circuits/new.txt", "m1")
+    assert lab.run() == (4, 8)
+
+
+def test_a_path_stays_text(lab):
+    lab.store = lab.folder / "it's [a] study=1 *"
+    assert lab.run(store=lab.store.name) == (8, 0)
+    assert len(lab.sql("FROM scores")) == 8
+
+
+def test_sql_formats(lab):
+    rows = read_csv(PROMPTS)
+    rows[0] |= {"clean": '=HYPERLINK("a")', "corrupt": '=HYPERLINK("b")'}
+    lab.write("prompts.csv", rows)
+    lab.run(interventions="zero")
+    text = "SELECT clean, -1.5::DOUBLE AS x, 'inf'::DOUBLE AS y FROM prompts LIMIT 1"
+    assert json.loads(lab.cli("sql", text, "--format", "json").out) == lab.sql(text)
+    cells = list(csv.reader(io.StringIO(lab.cli("sql", text, "--format", "csv").out)))
+    assert cells == [["clean", "x", "y"], ['\'=HYPERLINK("a")', "-1.5", "inf"]]
+    assert rows[0]["clean"] in lab.cli("sql", text).out
+    assert lab.cli("sql", "FROM scores LIMIT 0", "--format", "json").out == "[]\n"
+    for (view,) in Store(lab.store).sql("SHOW TABLES").fetchall():
+        assert isinstance(json.loads(lab.cli("sql", f"FROM {view}", "--format", "json").out), list)
+
+
+@pytest.mark.parametrize("text", ["SELEC 1", "SELECT colour FROM scores", "FROM nowhere", "", "FROM 'no.csv'"])
+def test_a_bad_query_is_bad_input(lab, text):
+    lab.run(interventions="zero")
+    assert lab.cli("sql", text)[:2] == (2, "")
+
+
+def test_no_store(tmp_path):
+    with pytest.raises(InputError, match="no store in"):
+        Store(tmp_path)
