@@ -23,12 +23,16 @@ def write_store(root: Path, results: list[dict[str, Any]], clean: Any, corrupt: 
     for start in range(0, len(keys), step):
         some = keys[start : start + step]
         example = numpy.tile(numpy.arange(n, dtype="int32"), len(some))
-        values = (numpy.broadcast_to(y, circuit.shape)[start : start + step] for y in (clean, corrupt, circuit))
+        values = (
+            numpy.broadcast_to(y, circuit.shape)[start : start + step] for y in (clean, corrupt, circuit)
+        )
         columns = [numpy.repeat(some, n), example // BLOCK, example, *(y.ravel() for y in values)]
-        blocks = dict.fromkeys(some, set(range(-(-n // BLOCK))))
+        blocks = {key: set(range(-(-n // BLOCK))) for key in some}
         write_results(folder, pyarrow.table(columns, schema=schemas.RESULTS), blocks)
     usual: dict[str, object] = {"manifest": "m", "model": "none", "task": "none", "intervention": "patching"}
     usual |= {"role": "circuit", "lower_is_better": False, "degenerate_below": 1e-6, "n_examples": n}
-    rows = [{**usual, "position": i, "key": keys[i], "circuit": f"c{i}", **row} for i, row in enumerate(results)]
+    rows = [
+        {**usual, "position": i, "key": keys[i], "circuit": f"c{i}", **row} for i, row in enumerate(results)
+    ]
     schemas.write_table(folder.path("manifests", "m"), pyarrow.Table.from_pylist(rows, schemas.MANIFESTS))
     Record(folder, study="synthetic", manifest="m").end("finished")

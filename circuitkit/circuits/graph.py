@@ -167,8 +167,8 @@ class Graph:
             return of_nodes(shape, dict.fromkeys(kept, EVERYWHERE))
         if self.nodes is None:
             raise InputError(
-                "this graph has scores but marks no circuit. Select one: `{path: FILE, edges: 200}` (or `nodes`) in a "
-                "study, or `graph.top_n(200)` in Python."
+                "this graph has scores but marks no circuit. Select one: `{path: FILE, edges: 200}` (or "
+                "`nodes`) in a study, or `graph.top_n(200)` in Python."
             )
         places: dict[int, Where] = {}
         for entry in self.nodes:

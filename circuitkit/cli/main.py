@@ -24,8 +24,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="circuitkit",
         description="Measure how faithfully a circuit carries a language model's behaviour.",
-        epilog="Start with `circuitkit run ioi`, or `circuitkit init my-study`. The exit status is 0 on success, "
-        "2 for bad input, and 1 otherwise.",
+        epilog="Start with `circuitkit run ioi`, or `circuitkit init my-study`. The exit status is 0 on "
+        "success, 2 for bad input, and 1 otherwise.",
     )
     parser.add_argument("--version", action="version", version=f"circuitkit {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)

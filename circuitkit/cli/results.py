@@ -27,7 +27,10 @@ def sql(arguments: Namespace) -> None:
                 f"{error}\n`SHOW TABLES` lists the views, and `DESCRIBE scores` the columns."
             ) from None
 
-    read(Store(arguments.store), run)
+    try:
+        read(Store(arguments.store), run)
+    except duckdb.IOException as error:
+        raise InputError(f"{error}\nCheck the files that the query names.") from None
 
 
 def report(arguments: Namespace) -> None:

@@ -39,7 +39,8 @@ class Layout:
         self.examples, self.device = examples, device
         width = max(len(example.clean) for example in examples)
         known: dict[Hashable, int] = {}
-        grid, owners, live = [], [], []
+        owners: list[tuple[int, int, int, int]] = []
+        grid, live = [], []
         for number, example in enumerate(examples):
             # Sharing a row needs all that decides its value, including where `node@position` falls.
             row: Hashable = (len(example.clean), example.start, example.group, *example.positions.items())

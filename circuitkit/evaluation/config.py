@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from circuitkit.errors import InputError
 from circuitkit.study.schema import Count, Many, MeanSet, Section, Text
@@ -25,7 +25,7 @@ class Discover(Section):
 
 
 class Evaluate(Section):
-    pillars: Many[Text] = ["patching", "ablation"]
+    pillars: Many[Text] = Field(default=["patching", "ablation"])
     n_examples: Count | None = None
     intervention: Text | None = None
     mean: MeanSet | None = None

@@ -99,8 +99,8 @@ def _encoded(
             raise InputError(f"the prompt has {len(ids):,} tokens. Use from 1 to {tokens.context:,}.")
         if len(ids) != len(other):
             raise InputError(
-                f"the clean prompt has {len(ids)} tokens and the corrupt one {len(other)}, and patching needs "
-                "equal lengths. Reword the pair, or leave it out."
+                f"the clean prompt has {len(ids)} tokens and the corrupt one {len(other)}, and patching "
+                "needs equal lengths. Reword the pair, or leave it out."
             )
         return Example(ids, other, row=row, start=int(ids[0] == tokens.bos))
 

@@ -82,7 +82,7 @@ def _repository(name: str) -> str:
 
 
 def _config_file(repository: str, revision: str | None) -> Path:
-    """In a folder named after the commit that the revision points to. Offline, the downloaded copy answers."""
+    """In a folder named after the commit that the revision names. Offline, the downloaded copy answers."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 

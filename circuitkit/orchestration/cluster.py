@@ -26,7 +26,7 @@ class Workers:
     on_gpus: bool
 
     def task_runner(self) -> Any:
-        from prefect_dask import DaskTaskRunner
+        from prefect_dask.task_runners import DaskTaskRunner
 
         return DaskTaskRunner(address=self.address)
 
@@ -116,7 +116,7 @@ def existing_workers(address: str, store: Path, api_url: str) -> Iterator[Worker
 
 
 def _check(client: Any, workers: list[str], store: Path, api_url: str) -> None:
-    """Through a marker file, since a folder of the same name on another disk would pass a test of the path."""
+    """Through a marker file, since a folder of the same name may be on another disk."""
 
     def problem(marker: str, ours: tuple[object, ...]) -> str | None:  # sent by value: ours may be missing
         try:
@@ -127,7 +127,8 @@ def _check(client: Any, workers: list[str], store: Path, api_url: str) -> None:
         except ImportError as error:
             return f"cannot import circuitkit ({error}). Install it there."
         if (__version__, ENGINE_VERSION, sys.version_info[:2]) != ours:
-            return f"runs circuitkit {__version__} on Python {sys.version.split()[0]}. Install the same versions."
+            python = sys.version.split()[0]
+            return f"runs circuitkit {__version__} on Python {python}. Install the same versions."
         if not (Path(marker).exists() and os.access(Path(marker).parent, os.W_OK)):
             return f"cannot write to the store {store}. Put it on a disk that all share, at the same path."
         try:

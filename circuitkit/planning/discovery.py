@@ -46,7 +46,8 @@ class Discovery:
         steps = f" with {self.steps} steps" if self.steps else ""
         rows = f"examples {self.examples[0].row} to {self.examples[-1].row}"
         scored = "other examples" if self.entry.held_out else "examples that include those"
-        return f"found by {self.entry.discover}{steps} on {rows} ({len(self.examples)} pairs), scored on {scored}"
+        source = f"{rows} ({len(self.examples)} pairs)"
+        return f"found by {self.entry.discover}{steps} on {source}, scored on {scored}"
 
 
 def rows_to_find_on(entry: CircuitEntry, available: int, evaluated: int, warn: Warn) -> int:
@@ -87,7 +88,7 @@ def held_out_rows(encoder: Encoder, n_found_on: int, n_wanted: int | None) -> li
     rows = unseen_rows(encoder, n_found_on)[:n_wanted]
     if not rows:
         raise InputError(
-            f"{encoder.table.source}: discovery on {n_found_on} examples leaves none to evaluate on. Lower its "
-            "`n_examples`, or set `held_out: false`."
+            f"{encoder.table.source}: discovery on {n_found_on} examples leaves none to evaluate on. Lower "
+            "its `n_examples`, or set `held_out: false`."
         )
     return rows

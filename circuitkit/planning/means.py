@@ -67,9 +67,10 @@ def plan_means(
             )
         if "mean-positional" in request.study.interventions and len(example.clean) > reaches[example.group]:
             raise InputError(
-                f"{place}: mean-positional needs a mean at position {reaches[example.group] - example.start}, "
-                f"which no prompt of the mean set{' in its group' * bool(mean.group_by)} reaches. Add a "
-                "prompt as long as this one, or use `mean`."
+                f"{place}: mean-positional needs a mean at position "
+                f"{reaches[example.group] - example.start}, which no prompt of the mean "
+                f"set{' in its group' * bool(mean.group_by)} reaches. Add a prompt as long as this one, or "
+                "use `mean`."
             )
     return MeanPrompts(prompts, description + (f", within each `{mean.group_by}`" if mean.group_by else ""))
 
@@ -82,7 +83,9 @@ def _from_file(request: Request, path: str, task: Task, encoder: Encoder, warn: 
     )
     if not table.rows:
         raise InputError(f"{table.source}: there are no prompts to take means over. Add some.")
-    own = {over: mapping[over]} if over in mapping and column_name(mapping[over]) in table.columns else {}
+    own: dict[str, str] = {}
+    if over in mapping and column_name(mapping[over]) in table.columns:
+        own[over] = mapping[over]
     roles = {"clean": find_columns(table, [over], own, warn)[over]}
     prompts = Encoder(table, roles, encoder.tokens, encoder.prepend_bos).examples(
         range(len(table.rows)), warn

@@ -25,7 +25,7 @@ class Model:
 
 
 def plan_models(request: Request) -> list[Model]:
-    pinned = [(entry, revision) for entry in request.study.model for revision in entry.revision or [None]]
+    pinned = [(entry, pin or None) for entry in request.study.model for pin in entry.revision or [""]]
     names = [f"{entry.name}@{revision}" if revision else entry.name for entry, revision in pinned]
     counts = Counter(names)
     models: dict[str, Model] = {}

@@ -74,7 +74,7 @@ def make_plan(request: Request, keep_going: bool = False) -> Plan:
     for model in plan.models:
         for task in tasks:
             _add_settings(plan, model, task)
-    for found, setting in plan.discoveries[: len(plan.discoveries) // len(plan.settings)]:
+    for found, _ in plan.discoveries[: len(plan.discoveries) // len(plan.settings)]:
         if not (found.entry.picks or study.curves):
             raise InputError(
                 f"`discover: {found.entry.discover}` needs a size: `edges`, `nodes` or `target`."

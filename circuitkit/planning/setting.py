@@ -84,8 +84,8 @@ class Setting:
             if (column := self.encoder.roles.get(f"pos_{name}")) is None:
                 known = [role[4:] for role in self.encoder.roles if role.startswith("pos_")]
                 raise InputError(
-                    f"the position `{name}` is unknown: {table.source} has no column `pos_{name}`. Add it, or "
-                    f"use a token index or one of: {', '.join(['end', *known])}."
+                    f"the position `{name}` is unknown: {table.source} has no column `pos_{name}`. Add it, "
+                    f"or use a token index or one of: {', '.join(['end', *known])}."
                 )
             cell = table.rows[example.row].cells.get(column, "")
             raise InputError(f"{place}: `{column}` is {shown(cell)}. Give a token index, counting from 0.")
@@ -96,15 +96,15 @@ class Setting:
             )
         if not example.start <= (index := example.index(position)) < len(example.clean):
             raise InputError(
-                f"{place}: the position `{position}` is token {index - example.start}, and the prompt has tokens "
-                f"0 to {length - 1}. Correct the position; indices leave BOS out."
+                f"{place}: the position `{position}` is token {index - example.start}, and the prompt has "
+                f"tokens 0 to {length - 1}. Correct the position; indices leave BOS out."
             )
         return index
 
     @cached_property
     def texts(self) -> list[dict[str, object]]:
         """The rows of the `prompts` view."""
-        texts = []
+        texts: list[dict[str, object]] = []
         for example in self.examples:
             cells = {name: as_text(cell) for name, cell in self.encoder.table.rows[example.row].cells.items()}
             roles = ("clean", "corrupt", "correct", "incorrect")
@@ -140,11 +140,11 @@ def aligned(examples: Sequence[Example], encoder: Encoder, user: str, warn: Warn
         case = f"{place} has {len(first.clean)} and {len(first.corrupt)} tokens"
         if not equal:
             raise InputError(
-                f"{source}: no pair has a clean and a corrupt prompt of equal token length ({case}), and {user} "
-                "needs that. Reword the pairs, or ask only for ablations."
+                f"{source}: no pair has a clean and a corrupt prompt of equal token length ({case}), and "
+                f"{user} needs that. Reword the pairs, or ask only for ablations."
             )
         warn(
-            f"{source}: {len(examples) - len(equal)} of {len(examples)} pairs differ in token length ({case}), "
-            f"so {user} uses the other {len(equal)}."
+            f"{source}: {len(examples) - len(equal)} of {len(examples)} pairs differ in token length "
+            f"({case}), so {user} uses the other {len(equal)}."
         )
     return equal

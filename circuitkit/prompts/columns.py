@@ -39,8 +39,9 @@ def find_columns(
                 role == "correct" and "label" in table.columns
             )
             raise InputError(
-                f"{table.source}: there is no column `{names[0]}`; the columns are {', '.join(table.columns)}. "
-                f"Add it, or map yours with `task.columns: {{{role}: NAME}}`.{hint}"
+                f"{table.source}: there is no column `{names[0]}`; the columns are "
+                f"{', '.join(table.columns)}. Add it, or map yours with `task.columns: "
+                f"{{{role}: NAME}}`.{hint}"
             )
         if len(present) > 1:
             warn(
@@ -84,8 +85,8 @@ def token_ids(cell: Cell, column: str, vocab: int) -> tuple[int, ...]:
             )
         if token >= vocab:
             raise InputError(
-                f"`{column}` has the token id {token}, outside this model's vocabulary of {vocab:,}. The file "
-                "was probably made for another model: use that model, or give the answers as text."
+                f"`{column}` has the token id {token}, outside this model's vocabulary of {vocab:,}. The "
+                "file was probably made for another model: use that model, or give the answers as text."
             )
         ids.append(token)
     return tuple(ids)

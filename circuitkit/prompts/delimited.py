@@ -68,8 +68,8 @@ def _find_header(source: str, lines: io.StringIO, wanted: Collection[str]) -> tu
     if not first:
         raise InputError(f"{source}: the file is empty. Add a header and a row for each prompt pair.")
     raise InputError(
-        f"{source}: no line is a header with a column `{next(iter(wanted))}`; the first is {shown(first)}. Name "
-        "the columns clean, corrupt, correct and incorrect, or map yours in `task.columns`."
+        f"{source}: no line is a header with a column `{next(iter(wanted))}`; the first is {shown(first)}. "
+        "Name the columns clean, corrupt, correct and incorrect, or map yours in `task.columns`."
     )
 
 
@@ -79,6 +79,7 @@ def _check_padding(source: str, header: dict[str, str], rows: list[Row]) -> None
         padded = [name for name, text in header.items() if text[edge].isspace()]
         if padded and rows and all(str(rows[0].cells[name])[edge].isspace() for name in padded):
             raise InputError(
-                f"{source}, {rows[0].place}: the header and this row have spaces beside their separators, and "
-                "a space in a prompt or an answer changes its tokens. Remove the spaces that are not data."
+                f"{source}, {rows[0].place}: the header and this row have spaces beside their separators, "
+                "and a space in a prompt or an answer changes its tokens. Remove the spaces that are not "
+                "data."
             )

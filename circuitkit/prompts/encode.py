@@ -58,8 +58,9 @@ class Encoder:
             correct, incorrect = self._answers(row, "correct"), self._answers(row, "incorrect")
             for token in set(correct) & set(incorrect):
                 raise InputError(
-                    f"a correct and an incorrect answer begin with the same token, {self.tokens.text(token)!r}, "
-                    "and only the first token is scored. Use answers that begin differently."
+                    "a correct and an incorrect answer begin with the same token, "
+                    f"{self.tokens.text(token)!r}, and only the first token is scored. Use answers that "
+                    "begin differently."
                 )
         positions = {
             role.removeprefix("pos_"): index
@@ -127,8 +128,9 @@ class Encoder:
         above, others = set(firsts[year % 100 + 1 :]), set(firsts[: year % 100 + 1])
         if above & others:
             raise InputError(
-                f"this tokenizer splits two-digit years, so one token cannot tell the years above {year % 100} "
-                "from the others. Use start years that end in 9, or the built-in task `greater-than`."
+                "this tokenizer splits two-digit years, so one token cannot tell the years above "
+                f"{year % 100} from the others. Use start years that end in 9, or the built-in task "
+                "`greater-than`."
             )
         return tuple(sorted(above)), tuple(sorted(others))
 

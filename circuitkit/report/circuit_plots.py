@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
@@ -54,10 +55,10 @@ def _map(nodes: list[str], knockouts: list[Row], model: Row, axes: Axes) -> None
     scale = ScalarMappable(CenteredNorm(0, max(map(abs, changes.values()), default=0) or 1), "RdBu")
     mlp = n_heads + 0.5
 
-    def cells(places: list[tuple[float, int]], **style: object) -> None:
+    def cells(places: list[tuple[float, int]], **style: Any) -> None:
         axes.add_collection(
             PatchCollection([Rectangle((x - 0.43, y - 0.43), 0.86, 0.86) for x, y in places], **style)
-        )  # type: ignore[arg-type]
+        )
 
     def place(name: str) -> tuple[float, int]:
         layer, *head = map(int, re.findall("[0-9]+", name.partition("@")[0]))
@@ -69,7 +70,8 @@ def _map(nodes: list[str], knockouts: list[Row], model: Row, axes: Axes) -> None
     colours = [scale.cmap(scale.norm(changes[name])) if name in changes else "#7fb2d6" for name in kept]
     cells(list(map(place, kept)), facecolor=colours, edgecolor=INK, linewidth=0.6)
     if placed := [place(name) for name in nodes if "@" in name]:
-        axes.scatter(*zip(*placed, strict=True), s=7, c=INK, edgecolors="white", linewidths=0.4)
+        xs, ys = zip(*placed, strict=True)
+        axes.scatter(xs, ys, s=7, c=INK, edgecolors="white", linewidths=0.4)
     heads = range(0, n_heads - n_heads // 12, math.ceil(n_heads / 12))
     axes.set_xticks([*heads, mlp], [*map(str, heads), "MLP"], size=8)
     axes.set_yticks(range(0, n_layers, math.ceil(n_layers / 16)))

@@ -30,12 +30,14 @@ _QUERIES = {
     "history": f"""
         FROM history SEMI JOIN featured USING ({KEY})
         WHERE started_at <= (SELECT max(started_at) FROM _latest)
-        QUALIFY dense_rank() OVER (PARTITION BY {KEY} ORDER BY started_at DESC) <= {N_RUNS} ORDER BY started_at""",
+        QUALIFY dense_rank() OVER (PARTITION BY {KEY} ORDER BY started_at DESC) <= {N_RUNS}
+        ORDER BY started_at""",
     "knockouts": f"FROM knockouts SEMI JOIN featured USING ({KEY}) ORDER BY abs(change) DESC",
     "curves": f"FROM curves SEMI JOIN featured USING ({KEY}) ORDER BY share",
 }
 _POINTS = """
-SELECT intervention, list(patching_score) AS patching, list(ablation_score) AS ablation, histogram(verdict) AS counts
+SELECT intervention, list(patching_score) AS patching, list(ablation_score) AS ablation,
+    histogram(verdict) AS counts
 FROM verdicts WHERE verdict IS NOT NULL GROUP BY ALL
 """
 _BINS = f"""

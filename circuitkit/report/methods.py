@@ -31,17 +31,18 @@ def paragraph(run: Row, choices: Row) -> str:
         f"{'; or by '.join(f'{_REPLACEMENTS[name]} ({name})' for name in used)}.",
         *(f"The mean set is {mean_set}." for mean_set in choices["mean_sets"] or ()),
         *(f"A discovered circuit was {found}." for found in choices["found"] or ()),
-        "Faithfulness is F = (y_circuit - y_corrupt) / (y_clean - y_corrupt), a ratio of means over examples, "
-        "not clamped. Intervals are Fieller's, at 95%, for paired examples.",
+        "Faithfulness is F = (y_circuit - y_corrupt) / (y_clean - y_corrupt), a ratio of means over "
+        "examples, not clamped. Intervals are Fieller's, at 95%, for paired examples.",
     ]
     if study["controls"] and study["controls"]["random"]:
         sentences.append(
-            f"Each circuit is compared with {words.counted(study['controls']['random'], 'random circuit')} of "
-            "its kind and size; p is (1 + those at least as faithful) / (1 + their number)."
+            f"Each circuit is compared with {words.counted(study['controls']['random'], 'random circuit')} "
+            "of its kind and size; p is (1 + those at least as faithful) / (1 + their number)."
         )
     versions = run["versions"]
     sentences.append(
-        f"Results are from circuitkit {versions['circuitkit']} with torch {versions['torch']} (run {run['run_id']})."
+        f"Results are from circuitkit {versions['circuitkit']} with torch {versions['torch']} (run "
+        f"{run['run_id']})."
     )
     return " ".join(sentences)
 
@@ -49,4 +50,5 @@ def paragraph(run: Row, choices: Row) -> str:
 def _model(model: Row) -> str:
     constant = "counted as output bias" if model["process_weights"] else "ablated with them"
     bos = "a BOS token first if it has one" if model["prepend_bos"] else "no BOS token added"
-    return f"{model['model']} (revision {model['revision'][:12]}, {model['dtype']}, {bos}, heads' constant parts {constant})"
+    weights = f"revision {model['revision'][:12]}, {model['dtype']}"
+    return f"{model['model']} ({weights}, {bos}, heads' constant parts {constant})"

@@ -74,10 +74,16 @@ def _histogram(bins: list[Row], intervention: str, axes: Axes) -> None:
 
 def _verdicts(points: Row, named: list[Entry], axes: Axes) -> None:
     intervention, many = points["intervention"], len(points["patching"]) > 300
-    style = {"s": 5, "alpha": 0.35} if many else {"s": 28}
+    size, alpha = (5, 0.35) if many else (28, 1)
     axes.scatter(
-        points["patching"], points["ablation"], c=COLOURS[intervention], lw=0, rasterized=many, **style
-    )  # type: ignore[arg-type]
+        points["patching"],
+        points["ablation"],
+        size,
+        COLOURS[intervention],
+        alpha=alpha,
+        lw=0,
+        rasterized=many,
+    )
     limits = []
     for values in (points["patching"], points["ablation"]):
         low, high = min(0, *values), max(1, *values)
@@ -105,7 +111,7 @@ def _verdicts(points: Row, named: list[Entry], axes: Axes) -> None:
     for number, entry in enumerate(ordered):
         x, y = (entry.verdicts[intervention][name] for name in ("patching_score", "ablation_score"))
         side = -1 if x > sum(limits[0]) / 2 else 1
-        place = {"ha": "right" if side < 0 else "left", "va": "top" if number % 2 else "bottom"}
+        ha, va = "right" if side < 0 else "left", "top" if number % 2 else "bottom"
         axes.annotate(
-            label(entry.label, 26), (x, y), (4 * side, 0), textcoords="offset points", size=8, **place
+            label(entry.label, 26), (x, y), (4 * side, 0), textcoords="offset points", size=8, ha=ha, va=va
         )

@@ -33,7 +33,7 @@ def cells(summary: Summary) -> list[tuple[str, ...]]:
 
 def _notes(summary: Summary) -> list[str]:
     failed = f"{words.counted(len(summary.failures), 'failure')}: see the view `failures`."
-    return list(filter(None, [words.UNCERTAIN, words.shortened(summary), summary.failures and failed]))
+    return list(filter(None, [words.UNCERTAIN, words.shortened(summary), failed if summary.failures else ""]))
 
 
 def markdown(summary: Summary) -> str:

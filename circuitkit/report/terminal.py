@@ -57,7 +57,8 @@ def show(summary: Summary, screen: Console) -> None:
         screen.print()
     if summary.entries:
         screen.print(
-            f"F with its 95% interval, its band, and the verdict of patching with that ablation.\n{words.UNCERTAIN}",
+            "F with its 95% interval, its band, and the verdict of patching with that "
+            f"ablation.\n{words.UNCERTAIN}",
             style="dim",
         )
     if note := words.shortened(summary):

@@ -61,7 +61,8 @@ def shortened(summary: Summary) -> str:
     """Says so if the table leaves circuits out."""
     if len(summary.entries) == summary.n_circuits:
         return ""
-    return f"{len(summary.entries):,} of {summary.n_circuits:,} circuits are shown; the view `scores` has them all."
+    shown = len(summary.entries)
+    return f"{shown:,} of {summary.n_circuits:,} circuits are shown; the view `scores` has them all."
 
 
 def finding(summary: Summary) -> list[str]:

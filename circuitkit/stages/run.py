@@ -80,7 +80,7 @@ class Run:
         return progress_bar(wave.title, sum(job.size for job in wave.jobs), self.quiet or not wave.jobs)
 
     def collect(self, job: Job, outcome: Callable[[], str]) -> None:
-        """Wait for a job, which names its device. With `keep_going`, only the system's faults stop the run."""
+        """Wait for a job, which names its device. With `keep_going`, only an OSError stops the run."""
         try:
             self._devices.add(outcome())
         except Exception as error:

@@ -72,8 +72,8 @@ def find_size(weights: Weights, job: Target, advance: Advance) -> None:
     clean, corrupt = baselines.double().mean(1).tolist()
     if not abs(clean - corrupt) >= 1e-6:
         raise InputError(
-            f"{context.task}: the clean and corrupt prompts score {clean:.4g} and {corrupt:.4g}, so no circuit "
-            "has a faithfulness to aim at. Use prompts that differ in the behaviour."
+            f"{context.task}: the clean and corrupt prompts score {clean:.4g} and {corrupt:.4g}, so no "
+            "circuit has a faithfulness to aim at. Use prompts that differ in the behaviour."
         )
 
     @cache

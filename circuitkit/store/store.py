@@ -43,7 +43,7 @@ class Store:
         return upkeep.compact(self._folder)
 
     def clean(self) -> int:
-        """Delete cached activations and abandoned temporary files, never a result. Returns the bytes freed."""
+        """Delete cached activations and abandoned temporary files, never a result. Returns bytes freed."""
         return upkeep.clean(self._folder)
 
 

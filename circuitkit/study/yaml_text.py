@@ -33,7 +33,7 @@ def parse_yaml(text: str) -> Any:
             raise InputError(f"the study has over {MAX_VALUES:,} values or {MAX_DEPTH} levels. Use globs.")
         if isinstance(node, yaml.SequenceNode):
             return [value(item, depth + 1) for item in node.value]
-        if not isinstance(node, yaml.MappingNode):
+        if isinstance(node, yaml.ScalarNode):
             return None if not node.style and node.value in ("", "~", "null") else node.value
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}

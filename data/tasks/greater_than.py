@@ -10,10 +10,10 @@ from circuitkit.prompts.tokens import Tokens
 METRIC = "greater_than"
 
 TEMPLATE = "The {event} lasted from the year {start} to the year {century}"
-EVENTS = """alliance campaign conflict construction crisis decline dispute dynasty empire epidemic exile expansion
-expedition experiment famine friendship journey marriage mission movement occupation partnership peace
-project rebellion reform reign relationship revolution rivalry rule search siege struggle treaty trial voyage
-war"""
+EVENTS = """alliance campaign conflict construction crisis decline dispute dynasty empire epidemic exile
+expansion expedition experiment famine friendship journey marriage mission movement occupation partnership
+peace project rebellion reform reign relationship revolution rivalry rule search siege struggle treaty trial
+voyage war"""
 
 
 def rows(tokens: Tokens, rng: random.Random) -> Iterator[dict[str, object]]:

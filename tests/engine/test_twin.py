@@ -39,7 +39,9 @@ def test_random_circuits(name, kind):
     rng = random.Random(name + kind)
     (model, weights), examples = tiny(name), random_examples(seed=rng.random())
     kind, _, unprocessed = kind.partition(",")
-    graphs = [random_graph(weights.shape, x, rng) for x in ("nodes", "edges", "edges", "positions", "positions")]
+    graphs = [
+        random_graph(weights.shape, x, rng) for x in ("nodes", "edges", "edges", "positions", "positions")
+    ]
     circuits = [graph.fit(weights.shape, weights.d_model) for graph in graphs]
     intervention = Intervention(kind, compute_means(weights, examples), not unprocessed)
 

@@ -2,11 +2,10 @@
 
 import pytest
 
+from circuitkit import Graph, data
 from tests.study.test_reference import MODELS
 from tests.support.lab import REFERENCE
 from tests.support.models import GPT2
-
-from circuitkit import Graph, data
 
 
 @pytest.mark.parametrize("model", [name for name, _ in MODELS.values()])

@@ -116,7 +116,9 @@ def test_refusals(tmp_path, name, content, message):
         read(tmp_path, name, content)
 
 
-@pytest.mark.parametrize(("shape", "width"), [(Shape(3, 11), WIDTH), (SHAPE, 32), (Shape(2, 11, True), WIDTH)])
+@pytest.mark.parametrize(
+    ("shape", "width"), [(Shape(3, 11), WIDTH), (SHAPE, 32), (Shape(2, 11, True), WIDTH)]
+)
 def test_a_graph_for_another_model_is_refused(tmp_path, shape, width):
     with pytest.raises(InputError, match="made for another model"):
         read(tmp_path, "x.json", eap_ig_json()).fit(shape, width)

@@ -24,18 +24,24 @@ texts = st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=25).map
 names = st.lists(st.sampled_from(PIECES), min_size=1, max_size=3).map("".join)
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | names,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS.split()), inner, max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS.split()), inner, max_size=4)
+    ),
     max_leaves=12,
 )
 
 
 def changed(base):
     """A valid document with one of its keys replaced."""
-    return st.builds(lambda key, value: json.dumps(base | {key: value}), st.sampled_from(sorted(base)), values)
+    return st.builds(
+        lambda key, value: json.dumps(base | {key: value}), st.sampled_from(sorted(base)), values
+    )
 
 
 def files(*documents):
-    written = st.one_of(texts, values.map(json.dumps), *documents).map(lambda text: text.encode(errors="replace"))
+    written = st.one_of(texts, values.map(json.dumps), *documents).map(
+        lambda text: text.encode(errors="replace")
+    )
     return written | st.binary(max_size=40)
 
 
@@ -71,7 +77,15 @@ def test_circuit_files(folder, name, content):
         assert Graph.from_file(folder / name).fit(Shape(2, 11), 16).n_nodes <= 24
 
 
-STUDY = {"model": "gpt2", "task": "ioi", "circuits": [], "mean": {}, "seed": 1, "store": "x", "controls": None}
+STUDY = {
+    "model": "gpt2",
+    "task": "ioi",
+    "circuits": [],
+    "mean": {},
+    "seed": 1,
+    "store": "x",
+    "controls": None,
+}
 
 
 @given(files(changed(STUDY)))
@@ -84,14 +98,19 @@ def test_study_files(folder, content):
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(10))
 
 
-@pytest.mark.parametrize("text", ["[" * 100_000, LAUGHS, "a: &a [*a]", "a: &a x\nb: [" + "*a, " * 101 + "]"], ids=len)
+@pytest.mark.parametrize(
+    "text", ["[" * 100_000, LAUGHS, "a: &a [*a]", "a: &a x\nb: [" + "*a, " * 101 + "]"], ids=len
+)
 def test_yaml_past_the_limits(text):
     with pytest.raises(InputError, match=r"nesting|over 200,000"):
         parse_yaml(text)
 
 
 def test_a_study_as_an_editor_saves_it(folder):
-    (folder / "a.yaml").write_text("model: {name: m, revision: 1e5}\ntask: é.csv\ninterventions: mean-positional")
-    text = "\ufeff---\r\nModel:\r\n  Name: m\r\n  revision: '1e5'\r\n\r\nTASK: é.csv\r\ninterventions: [Mean_Positional]"
+    (folder / "a.yaml").write_text(
+        "model: {name: m, revision: 1e5}\ntask: é.csv\ninterventions: mean-positional"
+    )
+    text = "\ufeff---\r\nModel:\r\n  Name: m\r\n  revision: '1e5'\r\n\r\n"
+    text += "TASK: é.csv\r\ninterventions: [Mean_Positional]"
     (folder / "b.yaml").write_bytes(text.encode())
     assert open_study(folder / "a.yaml").study == open_study(folder / "b.yaml").study

@@ -8,7 +8,12 @@ from tokenizers import Tokenizer, processors
 from tests.support.lab import PROMPTS, read_csv
 
 BOS, MARY, BARE_MARY = 50256, 5335, 24119
-ROW = {"clean": "John gave a drink to", "corrupt": "Tom gave a drink to", "correct": " Mary", "incorrect": " John"}
+ROW = {
+    "clean": "John gave a drink to",
+    "corrupt": "Tom gave a drink to",
+    "correct": " Mary",
+    "incorrect": " John",
+}
 
 
 def planned(lab, *rows, **keys):
@@ -24,12 +29,16 @@ def test_a_missing_space_is_added_and_said_once(lab):
 
 
 def test_literal_answers_stay_as_typed(lab):
-    example, warnings = planned(lab, {"correct": "Mary"}, task={"path": "prompts.csv", "literal_answers": True})
+    example, warnings = planned(
+        lab, {"correct": "Mary"}, task={"path": "prompts.csv", "literal_answers": True}
+    )
     assert (example.correct, warnings) == ((BARE_MARY,), [])
 
 
 def test_digits_continue_digits(lab):
-    example, warnings = planned(lab, {"clean": "In 17", "corrupt": "In 18", "correct": "05", "incorrect": "50"})
+    example, warnings = planned(
+        lab, {"clean": "In 17", "corrupt": "In 18", "correct": "05", "incorrect": "50"}
+    )
     assert (example.correct, warnings) == ((2713,), [])
     assert planned(lab, {"correct": "05"})[0].correct == (8870,)
 

@@ -30,7 +30,9 @@ def renamed(*names):
 
 
 def with_ids(*names):
-    return renamed("clean", "corrupted", *names).assign(**dict(zip(names, zip(*IDS, strict=True), strict=True)))
+    return renamed("clean", "corrupted", *names).assign(
+        **dict(zip(names, zip(*IDS, strict=True), strict=True))
+    )
 
 
 def as_parquet():
@@ -41,7 +43,12 @@ def as_parquet():
 
 FEATURE_CIRCUITS = renamed("clean_prefix", "patch_prefix", "clean_answer", "patch_answer")
 AUTO_CIRCUIT = [
-    {"clean": r["clean"], "corrupt": r["corrupt"], "answers": [r["correct"]], "wrong_answers": [r["incorrect"]]}
+    {
+        "clean": r["clean"],
+        "corrupt": r["corrupt"],
+        "answers": [r["correct"]],
+        "wrong_answers": [r["incorrect"]],
+    }
     for r in ROWS
 ]
 SAME = {
@@ -72,7 +79,9 @@ def test_the_same_examples(lab, name):
     assert examples(lab, name, SAME[name]) == expected
 
 
-@pytest.mark.parametrize("data", [ROWS, FRAME, FRAME.to_dict("list"), pyarrow.Table.from_pylist(ROWS)], ids=type)
+@pytest.mark.parametrize(
+    "data", [ROWS, FRAME, FRAME.to_dict("list"), pyarrow.Table.from_pylist(ROWS)], ids=type
+)
 def test_tables_from_python(data):
     assert [row.cells for row in table.from_python(data).rows] == ROWS
 

@@ -40,7 +40,11 @@ def test_a_half_precision_checkpoint_runs_in_float32(lab):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 9.0}}, "'dynamic'"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 9.0}},
+            "'dynamic'",
+        ),
         ("llama", {"hidden_act": "mish"}, "the activation 'mish'"),
         ("gemma3", {"use_bidirectional_attention": True}, "bidirectional attention"),
     ],

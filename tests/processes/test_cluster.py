@@ -40,7 +40,9 @@ def test_model_work_goes_to_the_worker_with_a_gpu_resource(lab, start, gated, pr
 def test_a_schedule_computes_what_is_new_and_survives_a_broken_file(lab, start):
     lab.run(interventions="zero")
     every_few_seconds = ("--cron", "* * * * * */5")
-    served = start("schedule", "study.yaml", *every_few_seconds, server=False, PREFECT_RUNNER_POLL_FREQUENCY="2")
+    served = start(
+        "schedule", "study.yaml", *every_few_seconds, server=False, PREFECT_RUNNER_POLL_FREQUENCY="2"
+    )
     api = served.until(lambda: re.search(r"PREFECT_API_URL=(\S+)\)", served.out))[1]
     lab.write("circuits/broken.json", "{")
     lab.write("circuits/new.txt", "m0 m1")
@@ -54,7 +56,10 @@ def test_a_schedule_computes_what_is_new_and_survives_a_broken_file(lab, start):
         return {flow["state_name"] for flow in flows if flow["deployment_id"]}
 
     served.until(lambda: "Failed" in states())
-    assert lab.sql("FROM runs a, runs b WHERE a.started_at < b.started_at AND b.started_at < a.finished_at") == []
+    assert (
+        lab.sql("FROM runs a, runs b WHERE a.started_at < b.started_at AND b.started_at < a.finished_at")
+        == []
+    )
     served.interrupt()
     served.wait()
     assert "Traceback" not in served.err

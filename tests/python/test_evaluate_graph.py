@@ -19,9 +19,14 @@ def difference(logits, clean_logits, lengths, labels):
 
 def loader(model, size=3):
     rows = read_csv(PROMPTS)
-    ids = [[model.tokenizer(r[k], add_special_tokens=False).input_ids[0] for k in ("correct", "incorrect")] for r in rows]
+    ids = [
+        [model.tokenizer(r[k], add_special_tokens=False).input_ids[0] for k in ("correct", "incorrect")]
+        for r in rows
+    ]
     texts = [[row[side] for row in rows] for side in ("clean", "corrupt")]
-    return [(*(side[i : i + size] for side in texts), torch.tensor(ids[i : i + size])) for i in range(0, 8, size)]
+    return [
+        (*(side[i : i + size] for side in texts), torch.tensor(ids[i : i + size])) for i in range(0, 8, size)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +43,9 @@ def test_values_are_a_studys_and_the_model_is_unchanged(lab, name, processed):
     before = {key: value.clone() for key, value in model.state_dict().items()}
     lab.run(model={"name": "model", "process_weights": processed}, circuits="circuits/heads.json")
     for intervention in INTERVENTIONS:
-        values = evaluate_graph(model, GRAPH, loader(model), [difference], intervention, loader(model, 5), True)
+        values = evaluate_graph(
+            model, GRAPH, loader(model), [difference], intervention, loader(model, 5), True
+        )
         assert values.tolist() == pytest.approx(lab.values(f"intervention = '{intervention}'"), abs=2e-4)
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
 
@@ -52,7 +59,9 @@ def test_what_a_metric_is_given(model):
 
     batches = loader(model, 8)
     values, lengths = evaluate_graph(model, GRAPH, batches, [difference, note], quiet=True)
-    assert torch.equal(values, evaluate_graph(model, GRAPH, iter(batches), difference, "patching", quiet=True))
+    assert torch.equal(
+        values, evaluate_graph(model, GRAPH, iter(batches), difference, "patching", quiet=True)
+    )
     assert lengths.tolist() == [model.to_tokens(text, prepend_bos=True).shape[1] for text in batches[0][0]]
     assert (seen[0][0].shape, seen[0][1]) == ((8, max(lengths), 50257), None)
     evaluate_graph(model, GRAPH, batches, note, skip_clean=False, quiet=True)
@@ -64,7 +73,10 @@ def test_what_a_metric_is_given(model):
     [
         ({"intervention": "resample"}, "unknown intervention"),
         ({"intervention": "mean"}, "intervention_dataloader"),
-        ({"intervention": "mean-positional", "intervention_dataloader": [["Hi"]]}, "no prompt of the mean set"),
+        (
+            {"intervention": "mean-positional", "intervention_dataloader": [["Hi"]]},
+            "no prompt of the mean set",
+        ),
         ({"dataloader": [(["a b"], ["a"], None)]}, "example 0.*equal lengths"),
         ({"graph": Graph(nodes=["m0@S1"])}, "position `s1`"),
         ({"model": "gpt2"}, "not a TransformerLens model"),
@@ -72,4 +84,6 @@ def test_what_a_metric_is_given(model):
 )
 def test_refusals_are_value_errors(model, options, message):
     with pytest.raises(ValueError, match=message):
-        evaluate_graph(**{"model": model, "graph": GRAPH, "dataloader": loader(model), "metrics": difference} | options)
+        evaluate_graph(
+            **{"model": model, "graph": GRAPH, "dataloader": loader(model), "metrics": difference} | options
+        )

@@ -77,7 +77,8 @@ def test_refusals(lab, keys, message):
 
 def test_in_a_notebook_with_no_server(lab):
     cells = [
-        f"from circuitkit import Pipeline\nPipeline({str(lab.model)!r}, 'prompts.csv', {CIRCUIT!r}).evaluate()",
+        "from circuitkit import Pipeline\n"
+        f"Pipeline({str(lab.model)!r}, 'prompts.csv', {CIRCUIT!r}).evaluate()",
         "import sys\n'prefect' in sys.modules",
     ]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))

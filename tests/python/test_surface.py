@@ -9,10 +9,12 @@ from tests.support.lab import ROOT
 
 RELEASED = {
     "Pipeline": "model task circuit output_dir device precision metric columns name seed quiet",
-    "Pipeline.discover": "self algorithm level n_examples edges nodes sparsity threshold target greedy steps held_out",
+    "Pipeline.discover": "self algorithm level n_examples edges nodes sparsity threshold "
+    "target greedy steps held_out",
     "Pipeline.evaluate": "self pillars n_examples intervention mean controls knockouts curves",
     "evaluate_circuit": "config",
-    "evaluate_graph": "model graph dataloader metrics intervention intervention_dataloader quiet skip_clean prepend_bos",
+    "evaluate_graph": "model graph dataloader metrics intervention intervention_dataloader "
+    "quiet skip_clean prepend_bos",
     "Graph": "nodes edges scores removed",
     "Graph.from_json": "path",
     "Graph.from_file": "path",
@@ -45,7 +47,9 @@ def test_released_arguments_keep_their_names_and_places():
 
 def test_the_engine_imports_only_torch():
     code = "import sys, circuitkit.engine.attribution, circuitkit.metrics.functions; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
     assert "torch" in loaded
     assert not set(loaded) & {"duckdb", "prefect", "pyarrow", "pydantic", "transformer_lens", "transformers"}
 

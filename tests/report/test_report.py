@@ -18,9 +18,13 @@ def visit():
     """Gives the page's text and plots, having checked it at a desktop's and a phone's width."""
 
     def visit(path):
-        installed = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+        installed = next(
+            filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+        )
         with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=installed, args=["--disable-background-networking"])
+            browser = playwright.chromium.launch(
+                executable_path=installed, args=["--disable-background-networking"]
+            )
             page, events = browser.new_page(), []
             for event in ("console", "pageerror", "dialog", "request"):
                 page.on(event, lambda what: events.append(getattr(what, "url", what)))
@@ -30,7 +34,9 @@ def visit():
                 assert page.evaluate("document.documentElement.scrollWidth") <= width
             assert events == [path.as_uri()]
             assert page.locator("script, img").count() == 0
-            drawn = [figure for figure in page.locator("figure").all() if figure.locator("svg path").count() > 3]
+            drawn = [
+                figure for figure in page.locator("figure").all() if figure.locator("svg path").count() > 3
+            ]
             return page.inner_text("article"), " ".join(figure.get_attribute("data-plot") for figure in drawn)
 
     return visit
@@ -48,11 +54,15 @@ def test_the_built_in_study_and_its_page(lab, visit):
     text, _ = visit(lab.folder / "report.html")
     assert "ioi is faithful under mean-positional only." in text[:200]
     assert all(f"{row['faithfulness']:z.2f} [{row['ci_low']:z.2f}" in text for row in scores.values())
-    assert all(words in text for words in ("256 prompt pairs", "revision 607a30d783df", "within each `group`"))
+    assert all(
+        words in text for words in ("256 prompt pairs", "revision 607a30d783df", "within each `group`")
+    )
 
 
 def test_every_section_with_names_and_prompts_as_text(lab, visit):
-    lab.write("prompts.csv", [row | {s: PROMPT + row[s] for s in ("clean", "corrupt")} for row in read_csv(PROMPTS)])
+    lab.write(
+        "prompts.csv", [row | {s: PROMPT + row[s] for s in ("clean", "corrupt")} for row in read_csv(PROMPTS)]
+    )
     lab.write(f"odd/{NAME}.json", HEADS)
     keys = {"circuits": ["odd", {"discover": "eap", "edges": 90}], "interventions": ["patching", "zero"]}
     lab.run(**keys, n_examples=6)
@@ -63,7 +73,7 @@ def test_every_section_with_names_and_prompts_as_text(lab, visit):
     assert PROMPT in text
     files = sorted((lab.folder / "plots").iterdir())
     assert sorted(plots.split()) == [path.stem for path in files]
-    for kind in ("faithfulness", "verdict", "examples", "map", "knockouts", "controls", "curve", "history"):
+    for kind in ("scores", "verdicts", "spread", "map", "knockouts", "controls", "curve", "history"):
         assert kind in plots
     assert any(NAME[:15] in "".join(ElementTree.parse(path).getroot().itertext()) for path in files)
 
@@ -81,7 +91,10 @@ def test_tables_keep_names_as_text(lab):
 
 def test_many_circuits_show_the_best_and_say_so(lab, visit):
     for number in range(60):
-        lab.write(f"many/{number}.json", {"nodes": [f"{bit % 3}.{bit // 3}" for bit in range(6) if number >> bit & 1]})
+        lab.write(
+            f"many/{number}.json",
+            {"nodes": [f"{bit % 3}.{bit // 3}" for bit in range(6) if number >> bit & 1]},
+        )
     lab.run(circuits="many", interventions="patching")
     ranked = [row["circuit"] for row in lab.sql("FROM scores ORDER BY faithfulness DESC")]
     assert lab.cli("report", "--html", "report.html", "--limit", 10).status == 0

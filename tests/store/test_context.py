@@ -51,7 +51,9 @@ def test_knockouts_and_comparisons(lab):
     lab.write("circuits/rest.json", {"nodes": inner[9:]})
     lab.write("circuits/others.json", {"edges": sorted(set(all_edges(SHAPE)) - set(EDGES["edges"][:-1]))})
     lab.run(task=KL, knockouts=True, interventions="mean")
-    rows = {picked(row, "circuit", "node"): picked(row, "change", *INTERVAL) for row in lab.sql("FROM knockouts")}
+    rows = {
+        picked(row, "circuit", "node"): picked(row, "change", *INTERVAL) for row in lab.sql("FROM knockouts")
+    }
     for node in (name.partition("@")[0] for name in nodes):
         assert rows["heads", node] == paired(lab, node, "heads")
     assert rows["plain", "complement"] == paired(lab, "rest", "plain")
@@ -85,10 +87,13 @@ def test_curves_and_areas(lab):
     areas = lab.sql("FROM areas")
     assert len(areas) == 2
     for area in areas:
-        found = {row["circuit"]: row for row in lab.sql("FROM scores WHERE intervention = ?", area["intervention"])}
+        found = {
+            row["circuit"]: row for row in lab.sql("FROM scores WHERE intervention = ?", area["intervention"])
+        }
         empty, clean = picked(found["scored"], "y_circuit", "y_clean")
         signed, absolute = (
-            (numpy.array([found[f"{ranking}-{share}"]["y_circuit"] for share in shares]) - empty) / (clean - empty)
+            (numpy.array([found[f"{ranking}-{share}"]["y_circuit"] for share in shares]) - empty)
+            / (clean - empty)
             for ranking in ("signed", "absolute")
         )
         points = lab.sql("FROM curves WHERE intervention = ?", area["intervention"])

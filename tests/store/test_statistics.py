@@ -33,16 +33,27 @@ def test_intervals_cover_93_to_97_percent(tmp_path):
     clean, corrupt, first = draw(rng, (trials, 256))
     second = first - 0.1 * (clean - corrupt) + rng.normal(size=first.shape)
     results = [{"task": str(trial), "circuit": name} for name in "ab" for trial in range(trials)]
-    write_store(tmp_path, results, numpy.tile(clean, (2, 1)), numpy.tile(corrupt, (2, 1)), numpy.vstack([first, second]))
+    write_store(
+        tmp_path,
+        results,
+        numpy.tile(clean, (2, 1)),
+        numpy.tile(corrupt, (2, 1)),
+        numpy.vstack([first, second]),
+    )
     for source, truth in [("scores WHERE circuit = 'a'", 0.7), ("compare('a', 'b')", 0.1)]:
-        [row] = query(tmp_path, f"SELECT count(*) AS n, avg(({truth} BETWEEN ci_low AND ci_high)::INT) AS p FROM {source}")
+        [row] = query(
+            tmp_path,
+            f"SELECT count(*) AS n, avg(({truth} BETWEEN ci_low AND ci_high)::INT) AS p FROM {source}",
+        )
         assert row["n"] == trials
         assert 0.93 <= row["p"] <= 0.97
 
 
 def test_a_gap_that_cannot_be_told_from_zero_gives_no_finite_interval(tmp_path):
     write_store(tmp_path, [{}] * 400, *draw(numpy.random.default_rng(1), (400, 256), gap=0))
-    [row] = query(tmp_path, "SELECT avg((isinf(ci_low) AND isinf(ci_high) AND uncertain)::INT) AS p FROM scores")
+    [row] = query(
+        tmp_path, "SELECT avg((isinf(ci_low) AND isinf(ci_high) AND uncertain)::INT) AS p FROM scores"
+    )
     assert row["p"] > 0.92
 
 
@@ -54,11 +65,15 @@ def test_bands_and_verdicts_at_their_edges(tmp_path):
         (0.5, -2.0): ("moderate", "poor"),
         (0.4999, 0.0): ("low", "poor"),
     }
-    results = [{"circuit": str(case), "intervention": name} for case in cases for name in ("patching", "zero")]
+    results = [
+        {"circuit": str(case), "intervention": name} for case in cases for name in ("patching", "zero")
+    ]
     write_store(tmp_path, results, 1.0, 0.0, numpy.array(list(cases)).reshape(-1, 1).repeat(2, axis=1))
     bands, pillars = query(tmp_path, "FROM scores")[::2], query(tmp_path, "FROM pillars")
     pairs = zip(bands, pillars, strict=True)
-    assert {picked(p, "patching_score", "ablation_score"): (s["band"], p["verdict"]) for s, p in pairs} == cases
+    assert {
+        picked(p, "patching_score", "ablation_score"): (s["band"], p["verdict"]) for s, p in pairs
+    } == cases
 
 
 @pytest.mark.parametrize("value", [numpy.nan, numpy.inf, -numpy.inf])

@@ -26,7 +26,10 @@ def test_every_released_format_opens_whole(tmp_path, fixture):
         assert len(found) == len(expected)
         for row, old in zip(found, expected, strict=True):
             for name, value in json.loads(row["row"]).items():
-                assert value == (pytest.approx(old[name]) if isinstance(value, float) else old[name]), (view, name)
+                assert value == (pytest.approx(old[name]) if isinstance(value, float) else old[name]), (
+                    view,
+                    name,
+                )
     Report(store).save_html(tmp_path / "report.html")
 
 
@@ -84,7 +87,9 @@ def test_sql_formats(lab):
         assert isinstance(json.loads(lab.cli("sql", f"FROM {view}", "--format", "json").out), list)
 
 
-@pytest.mark.parametrize("text", ["SELEC 1", "SELECT colour FROM scores", "FROM nowhere", "", "FROM 'no.csv'"])
+@pytest.mark.parametrize(
+    "text", ["SELEC 1", "SELECT colour FROM scores", "FROM nowhere", "", "FROM 'no.csv'"]
+)
 def test_a_bad_query_is_bad_input(lab, text):
     lab.run(interventions="zero")
     assert lab.cli("sql", text)[:2] == (2, "")

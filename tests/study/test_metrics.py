@@ -18,7 +18,9 @@ def margin(logits, clean_logits, lengths, labels):
 
 def test_built_in_metrics(lab):
     lists = {"correct": '[" Mark", " it", " the"]', "incorrect": '[" Sarah", " a"]'}
-    rows = [row | {"year": 1703 + 11 * n} | (lists if n % 2 else {}) for n, row in enumerate(read_csv(PROMPTS))]
+    rows = [
+        row | {"year": 1703 + 11 * n} | (lists if n % 2 else {}) for n, row in enumerate(read_csv(PROMPTS))
+    ]
     lab.write("prompts.csv", rows)
     names = ("logit_diff", "prob_diff", "accuracy", "kl", "greater_than")
     tasks = [{"path": "prompts.csv", "metric": name, "name": name} for name in names]
@@ -41,7 +43,9 @@ def test_built_in_metrics(lab):
                 (reference * (reference / p).log()).sum(),
                 p[years[split:]].sum() - p[years[:split]].sum(),
             ]
-            assert [r[column] for r in stored] == pytest.approx(list(map(float, expected)), rel=2e-3, abs=1e-8)
+            assert [r[column] for r in stored] == pytest.approx(
+                list(map(float, expected)), rel=2e-3, abs=1e-8
+            )
     [kl] = lab.sql("FROM scores WHERE task = 'kl'")
     assert kl["y_clean"] < kl["y_corrupt"]
     assert (kl["status"], kl["recovered"]) == ("ok", None)

@@ -16,7 +16,9 @@ class Twin:
         self.layers = self.body.h if self.kind == "gpt2" else self.body.layers
         self.gemma = self.kind.startswith("gemma")
 
-    def run(self, tokens, output=lambda name, live: live, kept=None, replaced=None, embedded=None, shift=None):
+    def run(
+        self, tokens, output=lambda name, live: live, kept=None, replaced=None, embedded=None, shift=None
+    ):
         """The logits [position, vocab], and every source's output.
 
         `output` may change what a source gives. A reader takes that through the edges for which `kept` is
