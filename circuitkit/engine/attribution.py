@@ -80,7 +80,7 @@ def _changes(weights: Weights, layout: Layout, clean_layers: list[dense.Layer] |
     runs = (clean_layers or dense.forward(weights, clean, layout), dense.forward(weights, corrupt, layout))
     for number, (block, ours, theirs) in enumerate(zip(weights.blocks, *runs, strict=True)):
         w_out, mlp = block.attention.w_out, shape.mlp(number)
-        heads = torch.bmm((ours.z - theirs.z)[:, live].to(w_out.dtype), w_out)
+        heads = ops.batched((ours.z - theirs.z)[:, live], w_out)
         changes[shape.head(number, 0) : mlp] = ops.with_gain(block.attention, heads)
         changes[mlp] = (ours.mlp_out - theirs.mlp_out)[live]
     return changes.flatten(1)
@@ -93,9 +93,7 @@ def _to_inputs(attention: Attention, stream: Tensor, gradients: Tensor) -> Tenso
     """
     which = [attention.projection(kind, head) for kind in range(3) for head in range(len(attention.w_out))]
     matrices = attention.w_qkv[indices(which, stream.device)]
-    return _through_norm(
-        attention.norm, stream, torch.bmm(gradients.to(matrices.dtype), matrices).to(stream.dtype)
-    )
+    return _through_norm(attention.norm, stream, ops.batched(gradients, matrices).to(stream.dtype))
 
 
 def _through_norm(norm: Norm, stream: Tensor, gradients: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """The arithmetic of a transformer, shared by the dense and the sparse forward pass."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +20,8 @@ ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
     "relu": (functional.relu, "relu", ""),
     "silu": (functional.silu, "swish", ""),
 }
+USUAL_ROWS = 256
+MAX_PACKED_BYTES = 1 << 30
 
 
 def plain_linear(x: Tensor, layer: Linear, activation: str = "none") -> Tensor:
@@ -27,13 +31,47 @@ def plain_linear(x: Tensor, layer: Linear, activation: str = "none") -> Tensor:
 
 def linear(x: Tensor, layer: Linear, activation: str = "none") -> Tensor:
     """[row, in] -> [row, out], in the weight's dtype. On a CPU, oneDNN does it in one faster pass."""
-    if x.requires_grad or not len(x) or not _onednn(layer.weight):
+    if not len(x) or not _onednn(layer.weight):
         return plain_linear(x, layer, activation)
-    _, name, algorithm = ACTIVATIONS[activation]
+    function, name, algorithm = ACTIVATIONS[activation]
+    if x.requires_grad:
+        return function(_Differentiable.apply(x.to(layer.weight.dtype), layer))
+    weight = layer.weight if layer.packed is None else layer.packed
     out: Tensor = torch.ops.mkldnn._linear_pointwise(
-        x.to(layer.weight.dtype), layer.weight, layer.bias, name, [], algorithm
+        x.to(weight.dtype), weight, layer.bias, name, [], algorithm
     )
     return out
+
+
+class _Differentiable(torch.autograd.Function):
+    """oneDNN's call has no gradient of its own."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: Linear) -> Tensor:
+        context.backwards = Linear(layer.weight.T)
+        return linear(x.detach(), layer)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return linear(gradient, context.backwards), None
+
+
+def pack(layer: Linear) -> Linear:
+    """Spare `linear` from reordering the weight at every call, at the price of a second copy."""
+    if not _onednn(layer.weight):
+        return layer
+    return replace(layer, packed=torch.ops.mkldnn._reorder_linear_weight(layer.weight, USUAL_ROWS))
+
+
+def with_packed_mlps(weights: Weights) -> Weights:
+    """A large model is left as it is: its memory is worth more than the tenth of the time that this saves."""
+
+    def packed(mlp: Mlp) -> Mlp:
+        return replace(mlp, up=pack(mlp.up), down=pack(mlp.down), gate=mlp.gate and pack(mlp.gate))
+
+    if sum(block.mlp.up.weight.nbytes for block in weights.blocks) > MAX_PACKED_BYTES / 3:
+        return weights
+    return replace(weights, blocks=tuple(replace(block, mlp=packed(block.mlp)) for block in weights.blocks))
 
 
 def _onednn(weight: Tensor) -> bool:
@@ -136,6 +174,14 @@ def logits(weights: Weights, stream: Tensor) -> Tensor:
     return soft_cap(linear(normalize(stream, weights.final_norm), weights.unembedding), weights.soft_cap)
 
 
-def batched(x: Tensor, matrices: Tensor) -> Tensor:
-    """[n, row, in] @ [n, in, out]"""
-    return linear(x[0], Linear(matrices[0].T))[None] if len(x) == 1 else torch.bmm(x, matrices)
+def batched(x: Tensor, matrices: Tensor, out: Tensor | None = None) -> Tensor:
+    """[n, row, in] @ [n, in, out]. `out` may have more precision than the matrices."""
+    if _onednn(matrices) and (len(x) == 1 or x.shape[1] >= USUAL_ROWS // 2):  # enough work for a call each
+        out = x.new_empty(*x.shape[:2], matrices.shape[2]) if out is None else out
+        for part, rows, matrix in zip(out, x, matrices, strict=True):
+            part.copy_(linear(rows, Linear(matrix.T)))
+        return out
+    x = x.to(matrices.dtype)
+    if out is None or out.dtype == x.dtype:
+        return torch.bmm(x, matrices, out=out)
+    return out.copy_(torch.bmm(x, matrices))

@@ -86,7 +86,7 @@ class Batch:
         for sums, projections in step.reads:
             rows = self.layout.rows(sums.where)
             normed = ops.normalize(self._add_up(sums, replaced.attention_in), attention.norm)
-            inputs = normed.to(attention.w_qkv.dtype).transpose(0, 1)  # [sum, selected, d_model]
+            inputs = normed.transpose(0, 1)  # [sum, selected, d_model]
             for projection in projections:
                 which = projection.weights
                 matrices = attention.w_qkv.index_select(0, which.flatten()).view(
@@ -117,11 +117,11 @@ class Batch:
         if scale is not None:
             z *= scale[rows.at]
         z -= self.replaced[layer].z[:, rows.at].index_select(0, index)
-        change = z.unflatten(0, (len(slots), -1)).transpose(1, 2).flatten(2).to(attention.w_out.dtype)
+        change = z.unflatten(0, (len(slots), -1)).transpose(1, 2).flatten(2)
         matrices = attention.w_out.index_select(0, index).view(len(slots), -1, slots.shape[2])
         if write.placed:
             slots.zero_()
-        if isinstance(rows.at, slice) and scale is None and change.dtype == slots.dtype:
-            torch.bmm(change, matrices, out=slots)
+        if isinstance(rows.at, slice) and scale is None:
+            ops.batched(change, matrices, out=slots)
         else:
             slots[:, rows.at] = ops.with_gain(attention, ops.batched(change, matrices).to(slots.dtype))

@@ -21,6 +21,7 @@ class Norm:
 class Linear:
     weight: Tensor  # [out, in]
     bias: Tensor | None = None  # [out]
+    packed: Tensor | None = None  # the weight again, in the order that oneDNN reads it
 
 
 @dataclass(frozen=True)

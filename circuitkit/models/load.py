@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from circuitkit.engine.ops import with_packed_mlps
 from circuitkit.engine.weights import Weights
 from circuitkit.errors import InputError, at
 from circuitkit.models import probe
@@ -62,4 +63,4 @@ def load(model: Located, dtype: str, device: torch.device) -> Weights:
         del wrapped
         gc.collect()  # the wrapper's cycles hold copies of the attention weights
         probe.check(weights, loader.tokens, loader.logits)
-    return weights.to(device, getattr(torch, dtype))
+    return with_packed_mlps(weights.to(device, getattr(torch, dtype)))

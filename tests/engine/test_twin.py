@@ -62,6 +62,23 @@ def test_fused_linear_is_the_plain_one(activation, dtype):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(37, 48), torch.randn(48, 80).to(dtype).T / 4, torch.randn(80)
     tolerance = 1e-5 if dtype == torch.float32 else 5e-2
-    for layer in (Linear(weight, bias), Linear(weight.contiguous())):
+    for layer in (Linear(weight, bias), Linear(weight.contiguous()), ops.pack(Linear(weight, bias))):
         fast, plain = ops.linear(x, layer, activation), ops.plain_linear(x, layer, activation)
         torch.testing.assert_close(fast, plain, atol=tolerance, rtol=tolerance)
+        leaf, direction = x.clone().requires_grad_(), torch.randn_like(plain)
+        fast, plain = (
+            torch.autograd.grad(linear(leaf, layer, activation), leaf, direction)
+            for linear in (ops.linear, ops.plain_linear)
+        )
+        torch.testing.assert_close(fast, plain, atol=4 * tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("n", "rows"), [(1, 5), (3, 5), (3, 200), (1, 0)])
+def test_batched_is_a_plain_matmul(n, rows, dtype):
+    torch.manual_seed(0)
+    x, matrices = torch.randn(rows, n, 48).transpose(0, 1), torch.randn(n, 20, 48).to(dtype).mT / 4
+    tolerance, out = 1e-5 if dtype == torch.float32 else 5e-2, torch.empty(n, rows, 20)
+    ops.batched(x, matrices, out)
+    for fast in (out, ops.batched(x, matrices).float()):
+        torch.testing.assert_close(fast, x @ matrices.float(), atol=tolerance, rtol=tolerance)
