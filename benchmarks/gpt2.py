@@ -1,14 +1,18 @@
 """The workload: GPT-2 small, 64 IOI pairs of 15 tokens, six edge circuits and a node circuit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmarks.measure import Work, plain_forward
+from benchmarks.measure import Work, other_process, plain_forward
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.graph import Graph
+from circuitkit.engine.attribution import edge_scores
 from circuitkit.engine.weights import Weights
+from circuitkit.metrics.functions import logit_diff
 from circuitkit.models.quiet import quiet_libraries
 from circuitkit.models.resident import resident
 from circuitkit.planning.plan import Plan, make_plan
@@ -37,15 +41,50 @@ def load(dtype: str = "float32", **keys: Any) -> tuple[Weights, list[Example], d
     return weights, planned.settings[0].examples, {one.name: one.circuit for one in planned.candidates}
 
 
-def unit(examples: Sequence[Example]) -> Work:
+@contextmanager
+def unit(examples: Sequence[Example]) -> Iterator[Work]:
+    """One plain forward. Its model lives in another process, which keeps it out of this one's memory."""
+    prompts = tuple(example.clean for example in examples)
+    with other_process() as process:
+        process.submit(_forward, prompts).result()
+        yield lambda: process.submit(_forward, prompts).result()
+
+
+def _forward(prompts: tuple[tuple[int, ...], ...]) -> None:
+    plain_forward(_hugging_face_model(), prompts)()
+
+
+@cache
+def _hugging_face_model() -> Any:
     from transformers import AutoModelForCausalLM
 
     with quiet_libraries():
-        model = AutoModelForCausalLM.from_pretrained(MODEL).eval()
-    return plain_forward(model, [example.clean for example in examples])
+        return AutoModelForCausalLM.from_pretrained(MODEL).eval()
 
 
-def write_circuits(folder: Path, circuits: Sequence[Circuit]) -> None:
+def scored_graph(weights: Weights, examples: Sequence[Example]) -> Graph:
+    """By EAP-IG with 5 steps, as the workload's circuits were found."""
+    shape = weights.shape
+    table = edge_scores(weights, examples, logit_diff, [0.2, 0.4, 0.6, 0.8, 1.0]).tolist()
+    return Graph(
+        scores={
+            shape.edge_name(source, reader): table[source][reader] for source, reader in shape.all_edges()
+        }
+    )
+
+
+def write_circuits(folder: Path, circuits: Sequence[Circuit]) -> str:
     for number, circuit in enumerate(circuits):
-        graph = Graph(nodes=circuit.placed_names) if circuit.edges is None else Graph(edges=circuit.edge_names())
-        graph.to_json(folder / f"{number}.json")
+        graph = (
+            Graph(nodes=circuit.placed_names) if circuit.edges is None else Graph(edges=circuit.edge_names())
+        )
+        graph.to_json(folder / f"{number:05}.json")
+    return str(folder)
+
+
+def write_prompts(path: Path, times: int) -> str:
+    """The workload's pairs, `times` over, each time with another first word so that none repeats."""
+    words = ("When", "After", "While", "Once", "As", "Because", "Since", "Before", "Although", "If")
+    header, _, rows = (FOLDER / "prompts.csv").read_text().partition("\n")
+    path.write_text("".join([f"{header}\n", *(rows.replace("When", words[i]) for i in range(times))]))
+    return str(path)

@@ -1,10 +1,14 @@
 """What one more circuit costs the engine, once the replacements for its examples are in hand."""
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from benchmarks.measure import Work, best_of
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.engine.batches import map_batches
 from circuitkit.engine.means import compute_means
@@ -19,26 +23,29 @@ def intervention(weights: Weights, examples: Sequence[Example], name: str) -> In
     return Intervention(name, compute_means(weights, examples) if name.startswith("mean") else None)
 
 
-class Prepared:
-    """The batches that `score_circuits` would make for these circuits, kept so as to time each alone."""
+@torch.inference_mode()
+def costs(
+    weights: Weights,
+    examples: Sequence[Example],
+    how: Intervention,
+    circuits: Mapping[str, Circuit],
+    unit: Work,
+) -> dict[str, float]:
+    """In units, on the batches that `score_circuits` makes. No circuit reuses another's work."""
+    compiling = {name: partial(compile_all, weights, [circuit]) for name, circuit in circuits.items()}
+    programs = {name: compile_one()[0] for name, compile_one in compiling.items()}
 
-    @torch.inference_mode()
-    def __init__(
-        self, weights: Weights, examples: Sequence[Example], how: Intervention, circuits: Sequence[Circuit]
-    ) -> None:
-        programs = [compile_all(weights, [circuit])[0] for circuit in circuits]
-        batches = map_batches(
-            weights,
-            examples,
-            lambda some: (prepare(weights, some, how, programs), logit_diff(weights, some)),
-            held_floats(weights, programs),
-        )
-        numbers, self._batches = zip(*batches, strict=True)
-        self._weights, self._order = weights, torch.tensor([n for some in numbers for n in some]).argsort()
+    def time_batch(some: list[Example]) -> dict[str, float]:
+        batch, read = prepare(weights, some, how, list(programs.values())), logit_diff(weights, some)
 
-    @torch.inference_mode()
-    def score(self, circuit: Circuit) -> Tensor:
-        """Compile and run it from nothing: no other circuit's work is reused."""
-        [program] = compile_all(self._weights, [circuit])
-        values = [read(batch.run(program)[batch.layout.last]) for batch, read in self._batches]
-        return torch.cat(values).cpu()[self._order]
+        def score(name: str) -> Tensor:
+            return read(batch.run(programs[name])[batch.layout.last])
+
+        return best_of({"": unit} | {name: partial(score, name) for name in programs})
+
+    total, one = defaultdict(float, best_of(compiling)), math.inf
+    for _, times in map_batches(weights, examples, time_batch, held_floats(weights, list(programs.values()))):
+        one = min(one, times.pop(""))
+        for name, time in times.items():
+            total[name] += time
+    return {name: time / one for name, time in total.items()}

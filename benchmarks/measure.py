@@ -39,22 +39,35 @@ def plain_forward(model: Any, prompts: Sequence[Sequence[int]]) -> Work:
     return torch.inference_mode()(lambda: model(tokens, logits_to_keep=1, use_cache=False))
 
 
+def in_mb(max_rss: int) -> float:
+    return max_rss / 1e6 * (1 if sys.platform == "darwin" else 1024)
+
+
 def peak_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return in_mb(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def other_process() -> ProcessPoolExecutor:
+    """A fork server's children do not inherit this one's peak memory."""
+    return ProcessPoolExecutor(1, get_context("forkserver"))
 
 
 def alone(function: Callable[..., T], *arguments: object) -> T:
-    """Call it in a new process. A fork server's children do not inherit this one's peak memory."""
-    with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
-        return pool.submit(function, *arguments).result()
+    with other_process() as process:
+        return process.submit(function, *arguments).result()
 
 
 def print_table(title: str, header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
     """In Markdown, ready for the docs."""
     print(f"\n{title}\n")
     for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row), "|")
-    sys.stdout.flush()
+        print("|", " | ".join(map(_cell, row)), "|", flush=True)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def print_machine() -> None:

@@ -1,0 +1,38 @@
+"""Timing the real command, in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, NamedTuple
+
+from benchmarks.measure import alone, in_mb
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_mb: float  # of the largest process
+
+
+def circuitkit(*arguments: object) -> Cost:
+    return alone(_timed, [str(Path(sys.executable).with_name("circuitkit")), *map(str, arguments)])
+
+
+def run_study(folder: Path, name: str, study: dict[str, Any], *flags: object) -> Cost:
+    """Into the store `folder/name`, so only a repeated name finds anything cached."""
+    (path := folder / f"{name}.yaml").write_text(json.dumps(study))
+    return circuitkit("run", path, "--store", folder / name, *flags)
+
+
+def _timed(command: list[str]) -> Cost:
+    with TemporaryFile("w+") as errors:
+        began = time.perf_counter()
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        if process.returncode:
+            errors.seek(0)
+            raise RuntimeError(f"{' '.join(command)} failed:\n{errors.read()}")
+    return Cost(time.perf_counter() - began, in_mb(usage.ru_maxrss))

@@ -1,0 +1,39 @@
+"""How the command's time and peak memory grow at ten times the examples, and ten times the circuits."""
+
+import random
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks import gpt2
+from benchmarks.command import run_study
+from benchmarks.measure import print_machine, print_table
+from circuitkit.circuits.derived import random_edges
+from circuitkit.circuits.shape import Shape
+
+
+def main() -> None:
+    print_machine()
+    rng = random.Random(0)
+    circuits = [random_edges(Shape(12, 12), size, rng) for _ in range(10) for size in gpt2.SIZES]
+    with TemporaryDirectory() as name:
+        folder, costs = Path(name), {}
+        for times, count in ((1, 6), (10, 6), (1, 60)):
+            study = gpt2.study(
+                task=gpt2.write_prompts(folder / f"{times}.csv", times),
+                circuits=gpt2.write_circuits(folder / f"circuits-{count}", circuits[:count]),
+                interventions=["patching", "mean-positional"],
+            )
+            costs[64 * times, count] = run_study(folder, f"{times}-{count}", study)
+    first = costs[64, 6]
+    print_table(
+        "circuitkit run, on random circuits of the six sizes",
+        ["examples", "circuits", "seconds", "peak MB", "time ratio", "memory ratio"],
+        (
+            [*size, *cost, cost.seconds / first.seconds, cost.peak_mb / first.peak_mb]
+            for size, cost in costs.items()
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main()
