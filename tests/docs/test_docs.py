@@ -1,0 +1,82 @@
+"""The examples in the README and the docs run as written."""
+
+import re
+
+import pytest
+from markdown_it import MarkdownIt
+
+from circuitkit import Store
+from circuitkit.study import schema
+from circuitkit.study.yaml_text import parse_yaml
+from tests.support.lab import EDGES, HEADS, ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    tokens = MarkdownIt().parse((ROOT / page).read_text())
+    found = [token.content for token in tokens if token.type == "fence" and token.info == language]
+    assert found
+    return found
+
+
+def run_python(page):
+    names = {}
+    for code in blocks(page, "python"):
+        exec(code, names)
+    return names
+
+
+def test_the_readme_walk_through(lab):
+    assert "circuitkit init my-study" in (ROOT / "README.md").read_text()
+    assert lab.cli("init", "my-study").status == 0
+    report = run_python("README.md")["report"]
+    assert report.patching_score > 0.5
+    assert "scored on other examples" in (lab.folder / "report.html").read_text()
+
+
+def test_the_python_page(lab):
+    names = run_python("docs/python.md")
+    assert names["report"].ablation_score == names["pipe"].report.ablation_score
+    assert names["values"].shape == (1,)
+
+
+def test_the_sql_recipes_and_views(lab, monkeypatch):
+    lab.write("named/ioi.json", HEADS)
+    lab.write("named/ioi-all-positions.json", EDGES)
+    study = {"circuits": ["named", {"discover": "eap", "edges": 20}], "interventions": ["patching", "zero"]}
+    lab.run(**study)
+    lab.run(**study, controls={"random": 3}, knockouts=True, curves=True)
+    for recipe in blocks("docs/sql.md", "sql"):
+        assert lab.sql(recipe), recipe
+
+    rows = re.findall(r"^\| `(\w+)` \|.*\| (.*) \|$", (ROOT / "docs/sql.md").read_text(), re.MULTILINE)
+    store = Store(lab.store)
+    assert dict(rows).keys() == {name for (name,) in store.sql("SHOW TABLES").fetchall() if name[0] != "_"}
+    for view, text in rows:
+        assert set(re.findall(r"`(\w+)`", text)) - {"scores"} <= set(store.sql(f"FROM {view}").columns)
+
+    monkeypatch.chdir(lab.store)
+    assert run_python("docs/store.md")["duckdb"].sql("FROM scores").shape[0] == 6
+
+
+@pytest.mark.parametrize("page", ["studies", "circuits", "discovery"])
+def test_study_examples_are_valid(page):
+    for text in blocks(f"docs/{page}.md", "yaml"):
+        assert schema.validate(schema.Study, {"model": "gpt2", "task": "ioi"} | parse_yaml(text)).circuits
+
+
+def test_every_study_key_is_documented():
+    code = " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in PAGES)))
+    for section in (schema.Study, schema.ModelEntry, schema.TaskEntry, schema.CircuitEntry, schema.MeanSet):
+        assert section.model_fields.keys() <= set(re.findall(r"\w+", code))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
