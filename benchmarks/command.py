@@ -17,20 +17,28 @@ class Cost(NamedTuple):
     peak_mb: float  # of the largest process
 
 
-def circuitkit(*arguments: object) -> Cost:
-    return alone(_timed, [str(Path(sys.executable).with_name("circuitkit")), *map(str, arguments)])
+def circuitkit(*arguments: object, **environment: str) -> Cost:
+    return alone(
+        _timed, [str(Path(sys.executable).with_name("circuitkit")), *map(str, arguments)], environment
+    )
 
 
-def run_study(folder: Path, name: str, study: dict[str, Any], *flags: object) -> Cost:
-    """Into the store `folder/name`, so only a repeated name finds anything cached."""
-    (path := folder / f"{name}.yaml").write_text(json.dumps(study))
-    return circuitkit("run", path, "--store", folder / name, *flags)
+def write_study(folder: Path, name: str, study: dict[str, Any]) -> Path:
+    """Its store is `folder/name`, so only a repeated name finds anything cached."""
+    (path := folder / f"{name}.yaml").write_text(json.dumps(study | {"store": name}))
+    return path
 
 
-def _timed(command: list[str]) -> Cost:
+def run_study(folder: Path, name: str, study: dict[str, Any], *flags: object, **environment: str) -> Cost:
+    return circuitkit("run", write_study(folder, name, study), *flags, **environment)
+
+
+def _timed(command: list[str], environment: dict[str, str]) -> Cost:
     with TemporaryFile("w+") as errors:
         began = time.perf_counter()
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
+        process = subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=errors, env=os.environ | environment
+        )
         _, process.returncode, usage = os.wait4(process.pid, 0)
         if process.returncode:
             errors.seek(0)

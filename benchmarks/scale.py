@@ -1,22 +1,28 @@
 """A study of 10,000 circuits, a store of 10 million rows, and two workers against one process."""
 
+import io
 import random
+import time
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+from unittest import mock
 
 import numpy
 
 from benchmarks import gpt2
-from benchmarks.command import circuitkit, run_study
-from benchmarks.measure import alone, best_of, print_machine, print_table, seconds
+from benchmarks.command import Cost, circuitkit, run_study, write_study
+from benchmarks.measure import alone, best_of, peak_mb, print_machine, print_table, seconds
 from benchmarks.synthetic import write_store
 from circuitkit import Store
 from circuitkit.circuits.circuit import Circuit, of_nodes
 from circuitkit.circuits.positions import EVERYWHERE
 from circuitkit.circuits.shape import Shape
+from circuitkit.cli import main as cli
 from circuitkit.stages import compute
-from circuitkit.stages.run import Run
 
 COUNT, HEADS = 10_000, 6
 
@@ -27,34 +33,49 @@ def small_circuits(count: int) -> list[Circuit]:
     return [of_nodes(shape, dict.fromkeys(rng.sample(heads, HEADS), EVERYWHERE)) for _ in range(count)]
 
 
-def work_alone(store: Path, keys: dict[str, str]) -> float:
-    """Seconds to load the model and do the study's jobs, with no planning, Prefect, record or report."""
-    run = Run(gpt2.plan(store, **keys), quiet=True)
-    return sum(seconds(partial(compute.compute, job)) for wave in run.waves() for job in wave.jobs)
+def first_run(study: Path) -> tuple[Cost, float]:
+    """The command's cost, and its seconds in loading the model and in jobs, which leaves orchestration."""
+    spent = []
+
+    def timed(function: Callable[..., object], *arguments: object) -> object:
+        began = time.perf_counter()
+        result = function(*arguments)
+        spent.append(time.perf_counter() - began)
+        return result
+
+    def command() -> None:
+        if status := cli.main(["run", str(study)]):
+            raise SystemExit(status)
+
+    wrapped: dict[str, Any] = {n: partial(timed, getattr(compute, n)) for n in ("compute", "load_model")}
+    with (
+        mock.patch.multiple(compute, **wrapped),
+        redirect_stdout(io.StringIO()),
+        redirect_stderr(io.StringIO()),
+    ):
+        return Cost(seconds(command), peak_mb()), sum(spent)
 
 
 def many_circuits(folder: Path) -> None:
-    keys = {
-        "circuits": gpt2.write_circuits(folder / "circuits", small_circuits(COUNT)),
-        "interventions": "patching",
-    }
-    study = gpt2.study(**keys)
+    files = gpt2.write_circuits(folder / "circuits", small_circuits(COUNT))
+    study = gpt2.study(circuits=files, interventions="patching")
+    whole, work = alone(first_run, write_study(folder, "one", study))
     costs = {
-        "run": run_study(folder, "one", study),
+        "run": whole,
         "run again": run_study(folder, "one", study),
         "report --html": circuitkit("report", "--store", folder / "one", "--html", folder / "report.html"),
-        "run --workers 2": run_study(folder, "two", study, "--workers", 2),
+        "run, on one thread": (single := run_study(folder, "single", study, OMP_NUM_THREADS="1")),
+        "run --workers 2": (double := run_study(folder, "two", study, "--workers", 2)),
     }
     title = f"{COUNT:,} circuits of {HEADS} heads"
     print_table(title, ["command", "seconds", "peak MB"], ([name, *cost] for name, cost in costs.items()))
-    whole, work = costs["run"].seconds, alone(work_alone, folder / "bare", keys)
-    print(f"\nThe jobs alone take {work:.0f} s, so all else is {1 - work / whole:.1%} of the run.")
+    print(f"\nOrchestration, all but loading and jobs, is {1 - work / whole.seconds:.1%} of the run.")
     one, two = (
         Store(folder / name).sql("SELECT y_circuit FROM examples").fetchnumpy()["y_circuit"]
         for name in ("one", "two")
     )
     gap = abs(one - two).max()
-    print(f"Two workers are {whole / costs['run --workers 2'].seconds:.2f} times as fast.")
+    print(f"Two workers are {single.seconds / double.seconds:.2f} times as fast as one thread.")
     print(f"The largest difference in their {len(one):,} values is {gap:.1e}.")
     if not gap <= 1e-4:
         raise SystemExit("The workers disagree with the single process.")
@@ -69,9 +90,9 @@ def many_rows(store: Path) -> None:
         rng.normal(0, 1, shape[1]),
         rng.normal(2, 1, shape),
     )
-    [time] = best_of({"scores": lambda: Store(store).sql("FROM scores").fetchall()}).values()
+    [best] = best_of({"scores": lambda: Store(store).sql("FROM scores").fetchall()}).values()
     [(rows,)] = Store(store).sql("SELECT sum(n_examples) FROM scores").fetchall()
-    print(f"\n`scores` over {rows:,} rows of made-up values takes {time:.2f} s.")
+    print(f"\n`scores` over {rows:,} rows of made-up values takes {best:.2f} s.")
 
 
 def main() -> None:
