@@ -72,6 +72,8 @@ def measure(name: str, options: argparse.Namespace) -> None:
         ["intervention", *circuits],
         ([how, *cost.values()] for how, cost in table.items()),
     )
+    if (device.type, dtype) == ("cpu", torch.float32):
+        return  # the reference itself
     on_cpu = weights.to(torch.device("cpu"), torch.float32)
     ours, expected = (values(w, examples[:CHECKED], list(circuits.values())) for w in (weights, on_cpu))
     error = float((ours - expected).abs().max() / expected.square().mean().sqrt())
