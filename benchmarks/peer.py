@@ -1,5 +1,6 @@
-"""auto-circuit on the workload, run by the Python of its own venv. JSON in on stdin, and out on stdout.
+"""auto-circuit on the workload, run by the Python of its own venv.
 
+It answers each line of JSON with one: first the tokens and answers, then any number of circuits.
 Only its forward passes are timed: the corrupt activations and the edge masks are prepared beforehand.
 All 64 pairs go in one batch, which is its fastest.
 """
@@ -8,13 +9,12 @@ import json
 import re
 import sys
 import time
+from contextlib import redirect_stdout
 
 import torch
 from auto_circuit.experiment_utils import load_tl_model
 from auto_circuit.utils.ablation_activations import src_ablations
 from auto_circuit.utils.graph_utils import patch_mode, patchable_model
-
-ROUNDS = 2
 
 
 def their_name(edge: str) -> str:
@@ -25,21 +25,20 @@ def their_name(edge: str) -> str:
 
 @torch.inference_mode()
 def main() -> None:
-    request = json.load(sys.stdin)
-    clean, corrupt, answers = (torch.tensor(request[key]) for key in ("clean", "corrupt", "answers"))
-    model = patchable_model(load_tl_model("gpt2", torch.device("cpu")), True, "last_seq", separate_qkv=True)
-    replaced, results = src_ablations(model, corrupt), []
-    for edges in request["circuits"]:
-        patched = {edge.name for edge in model.edges} - set(map(their_name, edges))
-        times = []
+    clean, corrupt, answers = map(torch.tensor, json.loads(input()))
+    with redirect_stdout(sys.stderr):
+        loaded = load_tl_model("gpt2", torch.device("cpu"))
+    model = patchable_model(loaded, True, "last_seq", separate_qkv=True)
+    replaced = src_ablations(model, corrupt)
+    print("null", flush=True)
+    for line in sys.stdin:
+        patched = {edge.name for edge in model.edges} - set(map(their_name, json.loads(line)))
         with patch_mode(model, replaced, patched):
-            for _ in range(ROUNDS):
-                began = time.perf_counter()
-                logits = model(clean)[:, -1]
-                times.append(time.perf_counter() - began)
+            began = time.perf_counter()
+            logits = model(clean)[:, -1]
+            seconds = time.perf_counter() - began
         correct, incorrect = logits.gather(1, answers).T
-        results.append([min(times), (correct - incorrect).tolist()])
-    print(json.dumps(results))
+        print(json.dumps([seconds, (correct - incorrect).tolist()]), flush=True)
 
 
 if __name__ == "__main__":

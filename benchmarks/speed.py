@@ -3,16 +3,17 @@
 import argparse
 import json
 import os
-import subprocess
 from functools import partial
 from pathlib import Path
 from statistics import mean
+from subprocess import PIPE, Popen
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from benchmarks import gpt2
 from benchmarks.command import run_study
 from benchmarks.marginal import costs, intervention
-from benchmarks.measure import Work, best_of, print_machine, print_table
+from benchmarks.measure import Work, best_of, print_machine, print_table, seconds
 from circuitkit.circuits.circuit import Circuit, empty, full
 from circuitkit.engine.means import compute_means
 from circuitkit.engine.replacement import Intervention
@@ -27,7 +28,7 @@ EXPECTED = (-0.4036, -0.3859, 0.4956, 1.9016, 2.7563, 3.2289)
 TOLERANCE = 1e-3
 # Without these, page faults double the peer's time.
 PEER_TUNING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
-RANKINGS = 10
+PEER_ROUNDS, RANKINGS = 3, 10
 
 
 def marginal(
@@ -95,31 +96,32 @@ def through_the_command(weights: Weights, examples: list[Example], unit_seconds:
     print(f"\nOne more circuit adds {each / unit_seconds:.3g} plain forwards to the command.")
 
 
-def against_peer(
-    python: str,
-    examples: list[Example],
-    top: list[Circuit],
-    ours: list[float],
-    values: list[list[float]],
-    unit_seconds: float,
-) -> None:
-    request = {
-        "clean": [example.clean for example in examples],
-        "corrupt": [example.corrupt for example in examples],
-        "answers": [[*example.correct, *example.incorrect] for example in examples],
-        "circuits": [circuit.edge_names() for circuit in top],
-    }
+def run_peer(
+    python: str, examples: list[Example], top: list[Circuit], unit: Work
+) -> tuple[list[float], list[list[float]]]:
+    """Each circuit's cost and values. The peer takes turns with the unit, as our engine does."""
     command = [python, str(Path(__file__).with_name("peer.py"))]
-    reply = subprocess.run(
-        command,
-        input=json.dumps(request),
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-        env=os.environ | PEER_TUNING,
-    )
-    times, theirs = zip(*json.loads(reply.stdout.splitlines()[-1]), strict=True)
-    peer = [time / unit_seconds for time in times]
+    with Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=os.environ | PEER_TUNING) as process:
+
+        def ask(message: object) -> Any:
+            assert process.stdout
+            print(json.dumps(message), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        tokens = ((one.clean, one.corrupt, one.correct + one.incorrect) for one in examples)
+        ask(list(zip(*tokens, strict=True)))
+        cost, values = [], []
+        for circuit in top:
+            turns = [(seconds(unit), *ask(circuit.edge_names())) for _ in range(PEER_ROUNDS)]
+            units, times, found = zip(*turns, strict=True)
+            cost.append(min(times) / min(units))
+            values.append(found[0])
+    return cost, values
+
+
+def compare(
+    ours: list[float], values: list[list[float]], peer: list[float], theirs: list[list[float]]
+) -> None:
     rows = {"auto-circuit": [*peer, mean(peer)], "circuitkit": [*ours, mean(ours)]}
     rows["ratio"] = [a / b for a, b in zip(*rows.values(), strict=True)]
     print_table(
@@ -148,9 +150,9 @@ def main() -> None:
         raise SystemExit(f"They should be {EXPECTED}.")
     with gpt2.unit(examples) as unit:
         ours, unit_seconds = marginal(weights, examples, circuits, unit), fixed(weights, examples, unit)
-    if peer:
-        against_peer(peer, examples, top, ours, values, unit_seconds)
-    else:
+        if peer:
+            compare(ours, values, *run_peer(peer, examples, top, unit))
+    if not peer:
         through_the_command(weights, examples, unit_seconds)
 
 
