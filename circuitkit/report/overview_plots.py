@@ -23,15 +23,22 @@ _CORNERS = {
 def score_panels(details: Details) -> Iterator[Panel]:
     summary = details.summary
     leading = sorted(entry.rank for entry in summary.entries)[:MAX_ROWS]
+    shown = [entry for entry in summary.entries if entry.rank in leading]
+    reach = [
+        score[end]
+        for entry in shown
+        for score in entry.scores.values()
+        for end in ("ci_low", "faithfulness", "ci_high")
+        if score["band"] and math.isfinite(score[end])
+    ]
     for name in summary.interventions:
-        entries = [entry for entry in summary.entries if entry.rank in leading and name in entry.scores]
+        entries = [entry for entry in shown if name in entry.scores]
         if entries:
             title = name + (
                 f": {len(entries)} of {summary.n_circuits:,}" if len(leading) < summary.n_circuits else ""
             )
-            yield panel(
-                f"scores-{name}", title, 0.9 + 0.36 * len(entries), partial(_intervals, entries, name)
-            )
+            draw = partial(_intervals, entries, name, reach)
+            yield panel(f"scores-{name}", title, 0.9 + 0.36 * len(entries), draw)
     for name in summary.interventions if summary.n_circuits > MAX_ROWS else ():
         bins = [row for row in details.bins if row["intervention"] == name]
         yield panel(f"distribution-{name}", f"{name}: all circuits", 2, partial(_histogram, bins, name))
@@ -47,7 +54,9 @@ def verdict_panels(details: Details) -> Iterator[Panel]:
             )
 
 
-def _intervals(entries: list[Entry], intervention: str, axes: Axes) -> None:
+def _intervals(entries: list[Entry], intervention: str, reach: list[float], axes: Axes) -> None:
+    """The axis spans `reach`, so that all interventions are on one scale."""
+    axes.set_xlim(min([0, *reach]) - 0.05, max([1, *reach]) + 0.05)
     for y, entry in enumerate(entries):
         score = entry.scores[intervention]
         note = f"  {words.faithfulness(score)}" if score["band"] else f"  ({score['status']})"

@@ -70,8 +70,14 @@ def finding(summary: Summary) -> list[str]:
     if not summary.entries:
         return ["No circuit has a score."]
     if summary.n_circuits <= 3:
-        entries = summary.entries
-        return [" ".join(map(_headline, entries)), *map(_account, entries)]
+        alike: dict[str, list[str]] = {}
+        for entry in summary.entries:
+            alike.setdefault(_judgement(entry), []).append(entry.label)
+        headline = (
+            f"{listed(labels)} {'are' if labels[1:] else 'is'} {judgement}."
+            for judgement, labels in alike.items()
+        )
+        return [" ".join(headline), *map(_account, summary.entries)]
     best = min(summary.entries, key=lambda entry: entry.rank)
     counts = listed(f"{summary.strong[name][0]:,} under {name}" for name in summary.interventions)
     return [
@@ -82,10 +88,10 @@ def finding(summary: Summary) -> list[str]:
     ]
 
 
-def _headline(entry: Entry) -> str:
+def _judgement(entry: Entry) -> str:
     judged = {name: score for name, score in entry.scores.items() if score["band"]}
     if not judged:
-        return f"{entry.label} cannot be judged: its status is {entry.main['status']}."
+        return f"not judged: the status is {entry.main['status']}"
     strong = [name for name, score in judged.items() if score["band"] == "strong"]
     if len(strong) in (0, len(judged)):
         scope = (
@@ -93,8 +99,8 @@ def _headline(entry: Entry) -> str:
             if len(entry.scores) == len(judged) > 1
             else listed(judged)
         )
-        return f"{entry.label} is {'' if strong else 'not '}faithful under {scope}."
-    return f"{entry.label} is faithful under {listed(strong)} only."
+        return f"{'' if strong else 'not '}faithful under {scope}"
+    return f"faithful under {listed(strong)} only"
 
 
 def _account(entry: Entry) -> str:

@@ -52,7 +52,7 @@ def test_the_built_in_study_and_its_page(lab, visit):
     assert paper["recovered"] == pytest.approx(0.87, abs=0.1)
     assert lab.cli("report", "--html", "report.html").status == 0
     text, _ = visit(lab.folder / "report.html")
-    assert "ioi is faithful under mean-positional only." in text[:200]
+    assert "ioi and ioi-all-positions are faithful under mean-positional only." in text[:200]
     assert all(f"{row['faithfulness']:z.2f} [{row['ci_low']:z.2f}" in text for row in scores.values())
     assert all(
         words in text for words in ("256 prompt pairs", "revision 607a30d783df", "within each `group`")
