@@ -74,6 +74,6 @@ WITH sums AS (
 )
 SELECT study, model, task, circuit, intervention,
     if(count(value) OVER () = 0, error('no task has a column ' || column_name), value) AS value,
-    n_examples, y_clean, y_corrupt, y_circuit, faithfulness, ci_low, ci_high, status, band
+    n_examples, y_clean, y_corrupt, y_circuit, faithfulness, ci_low, ci_high, status, band, recovered
 FROM _scored('sums')
 ORDER BY study, position, try_cast(value AS DOUBLE), value;
