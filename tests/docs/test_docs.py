@@ -60,7 +60,7 @@ def test_the_sql_recipes_and_views(lab, monkeypatch):
     assert run_python("docs/store.md")["duckdb"].sql("FROM scores").shape[0] == 6
 
 
-@pytest.mark.parametrize("page", ["studies", "circuits", "discovery"])
+@pytest.mark.parametrize("page", ["studies", "circuits", "discovery", "published"])
 def test_study_examples_are_valid(page):
     for text in blocks(f"docs/{page}.md", "yaml"):
         assert schema.validate(schema.Study, {"model": "gpt2", "task": "ioi"} | parse_yaml(text)).circuits
