@@ -22,6 +22,10 @@ ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
 }
 USUAL_ROWS = 256
 MAX_PACKED_BYTES = 1 << 30
+# For many small matmuls, MKL is twice as fast as oneDNN on Intel's processors, and slower on AMD's.
+MKL_IS_FAST = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get(
+    "cpu_name", ""
+)
 
 
 def plain_linear(x: Tensor, layer: Linear, activation: str = "none") -> Tensor:
@@ -176,7 +180,8 @@ def logits(weights: Weights, stream: Tensor) -> Tensor:
 
 def batched(x: Tensor, matrices: Tensor, out: Tensor | None = None) -> Tensor:
     """[n, row, in] @ [n, in, out]. `out` may have more precision than the matrices."""
-    if _onednn(matrices) and (len(x) == 1 or x.shape[1] >= USUAL_ROWS // 2):  # enough work for a call each
+    large = len(x) == 1 or x.shape[1] >= USUAL_ROWS // 2  # enough work for a call each
+    if large and _onednn(matrices) and not (MKL_IS_FAST and matrices.dtype == torch.float32):
         out = x.new_empty(*x.shape[:2], matrices.shape[2]) if out is None else out
         for part, rows, matrix in zip(out, x, matrices, strict=True):
             part.copy_(linear(rows, Linear(matrix.T)))

@@ -75,7 +75,9 @@ def test_fused_linear_is_the_plain_one(activation, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("n", "rows"), [(1, 5), (3, 5), (3, 200), (1, 0)])
-def test_batched_is_a_plain_matmul(n, rows, dtype):
+@pytest.mark.parametrize("mkl", [False, True])
+def test_batched_is_a_plain_matmul(n, rows, dtype, mkl, monkeypatch):
+    monkeypatch.setattr(ops, "MKL_IS_FAST", mkl)
     torch.manual_seed(0)
     x, matrices = torch.randn(rows, n, 48).transpose(0, 1), torch.randn(n, 20, 48).to(dtype).mT / 4
     tolerance, out = 1e-5 if dtype == torch.float32 else 5e-2, torch.empty(n, rows, 20)
