@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/circuitkit report --study ioi --html report.html > /dev/null
 
 test: lint browser
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

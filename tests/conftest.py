@@ -8,6 +8,8 @@ from hypothesis import settings
 _HOME = tempfile.TemporaryDirectory(prefix="circuitkit-tests-")
 os.environ |= {"PREFECT_HOME": f"{_HOME.name}/prefect", "CIRCUITKIT_CACHE": f"{_HOME.name}/cache"}
 os.environ.pop("PREFECT_API_URL", None)
+if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads spin when processes compete for the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -15,9 +17,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from tests.support.models import save_model
+    from tests.support.models import gpt2_tokenizer, save_model
 
-    return save_model(tmp_path_factory.mktemp("models") / "tiny")
+    return save_model(tmp_path_factory.mktemp("models") / "tiny", tokenizer=gpt2_tokenizer())
 
 
 @pytest.fixture(scope="session")

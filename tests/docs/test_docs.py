@@ -9,6 +9,7 @@ from circuitkit import Store
 from circuitkit.study import schema
 from circuitkit.study.yaml_text import parse_yaml
 from tests.support.lab import EDGES, HEADS, ROOT
+from tests.support.models import pretrained
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -27,6 +28,7 @@ def run_python(page):
     return names
 
 
+@pretrained
 def test_the_readme_walk_through(lab):
     assert "circuitkit init my-study" in (ROOT / "README.md").read_text()
     assert lab.cli("init", "my-study").status == 0
@@ -35,6 +37,7 @@ def test_the_readme_walk_through(lab):
     assert "scored on other examples" in (lab.folder / "report.html").read_text()
 
 
+@pretrained
 def test_the_python_page(lab):
     names = run_python("docs/python.md")
     assert names["report"].ablation_score == names["pipe"].report.ablation_score

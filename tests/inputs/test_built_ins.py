@@ -5,7 +5,7 @@ import pytest
 from circuitkit import Graph, data
 from tests.study.test_reference import MODELS
 from tests.support.lab import REFERENCE
-from tests.support.models import GPT2
+from tests.support.models import GPT2, pretrained
 
 
 @pytest.mark.parametrize("model", [name for name, _ in MODELS.values()])
@@ -34,6 +34,7 @@ def test_the_ioi_circuit_is_the_papers():
     assert circuits["ioi-all-positions"].nodes == {name.partition("@")[0] for name in circuits["ioi"].nodes}
 
 
+@pretrained
 def test_gpt2_does_the_tasks(lab):
     tasks = ["ioi", "greater-than", "subject-verb"]
     lab.run(model=GPT2, task=tasks, circuits="greater-than", interventions="patching", n_examples=16)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.models import GPT2
+from tests.support.models import GPT2, pretrained
 
 
 def test_a_killed_run_leaves_no_orphan_and_is_resumed(lab, start, gated):
@@ -74,6 +74,7 @@ def test_a_disk_with_no_room_loses_nothing(lab, start, gated):
     assert lab.sql("FROM examples") == gated
 
 
+@pretrained
 def test_offline_and_then_cached_with_no_torch_or_server(lab, start):
     lab.run(model=GPT2, interventions="zero", n_examples=2)  # downloads it
     lab.study(model="gpt2", interventions=["zero", "patching"], n_examples=2)

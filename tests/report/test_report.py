@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
 from tests.support.lab import HEADS, PROMPTS, read_csv
+from tests.support.models import pretrained
 
 NAME = "<img src=x onerror=alert(1)> $a_b^{ 50% | *x* \\"
 PROMPT = "<script>alert(1)</script> & $x^{"
@@ -42,6 +43,7 @@ def visit():
     return visit
 
 
+@pretrained
 def test_the_built_in_study_and_its_page(lab, visit):
     assert lab.cli("run", "ioi").status == 0
     scores = {(row["circuit"], row["intervention"]): row for row in lab.sql("FROM scores")}

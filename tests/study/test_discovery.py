@@ -4,7 +4,7 @@ import pytest
 
 from circuitkit import Graph
 from tests.support.lab import ROOT
-from tests.support.models import GPT2
+from tests.support.models import GPT2, pretrained
 
 NODES = [f"a{layer}.h{head}" for layer in range(3) for head in range(4)] + ["m0", "m1", "m2"]
 
@@ -79,6 +79,7 @@ def test_refusals(lab, metric, options, message):
     assert not lab.store.exists()
 
 
+@pretrained
 def test_eap_ig_finds_the_benchmark_circuit(lab):
     workload = ROOT / "benchmarks/workload"
     lab.study(model=GPT2, task=str(workload / "prompts.csv"), n_examples=32)

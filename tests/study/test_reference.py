@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.lab import REFERENCE, ROOT, read_csv
-from tests.support.models import GPT2
+from tests.support.models import GPT2, pretrained
 
 MODELS = {
     "gpt2": (GPT2, 2e-3),
@@ -13,6 +13,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("folder", MODELS)
+@pretrained
 def test_every_reference_value(lab, folder):
     (name, tolerance), source = MODELS[folder], REFERENCE / folder
     common = {"model": name, "task": str(source / "prompts.csv"), "circuits": str(source / "circuits")}
@@ -36,6 +37,7 @@ def test_every_reference_value(lab, folder):
     assert {key: ours[key] for key in expected} == pytest.approx(expected, abs=tolerance)
 
 
+@pretrained
 def test_the_benchmark_values_that_peers_give(lab):
     workload = ROOT / "benchmarks/workload"
     task, circuits = str(workload / "prompts.csv"), str(workload / "circuits/top-*.json")

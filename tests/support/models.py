@@ -3,13 +3,17 @@
 import random
 from functools import cache
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from circuitkit.models.families import family
 from circuitkit.prompts.example import Example
+from tests.support.lab import PROMPTS, read_csv
 
 GPT2 = "openai-community/gpt2"
+# Tests that load pretrained weights go to one process, so that only one such model is in memory.
+pretrained = pytest.mark.xdist_group("pretrained")
 VOCAB = 61
 
 _SIZES = {"num_hidden_layers": 3, "num_attention_heads": 4, "hidden_size": 24, "max_position_embeddings": 64}
@@ -64,9 +68,20 @@ def tiny(name):
     return model, family(model.config).read(model).to(torch.device("cpu"), torch.float64)
 
 
-def save_model(folder, name="gpt2", seed=0, **changes):
-    """A model folder with GPT-2's tokenizer, which reads real prompts."""
-    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+@cache
+def gpt2_tokenizer():
+    return AutoTokenizer.from_pretrained(GPT2)
+
+
+@cache
+def small_tokenizer():
+    """It has a token for each word of the lab's prompts, and loads in a moment."""
+    texts = [text for row in read_csv(PROMPTS) for text in row.values()]
+    return gpt2_tokenizer().train_new_from_iterator(texts, 1000, show_progress=False)
+
+
+def save_model(folder, name="gpt2", seed=0, tokenizer=None, **changes):
+    tokenizer = tokenizer or small_tokenizer()
     random_model(name, len(tokenizer), seed, **changes).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
