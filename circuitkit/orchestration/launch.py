@@ -4,12 +4,14 @@ import os
 from contextlib import ExitStack
 
 from circuitkit.devices import check_device
+from circuitkit.interrupts import interruptible
 from circuitkit.planning.plan import make_plan
 from circuitkit.report.report import Report
 from circuitkit.stages.run import Run
 from circuitkit.study.request import open_study
 
 
+@interruptible()
 def launch(
     study: str,
     store: str | None = None,

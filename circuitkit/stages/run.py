@@ -13,6 +13,7 @@ import pyarrow
 from circuitkit import __version__
 from circuitkit.errors import InputError
 from circuitkit.files import digest
+from circuitkit.interrupts import interruptible
 from circuitkit.planning.plan import Plan
 from circuitkit.planning.results import manifest_rows
 from circuitkit.planning.setting import ENGINE_VERSION
@@ -82,7 +83,8 @@ class Run:
     def collect(self, job: Job, outcome: Callable[[], str]) -> None:
         """Wait for a job, which names its device. With `keep_going`, only an OSError stops the run."""
         try:
-            self._devices.add(outcome())
+            with interruptible():
+                self._devices.add(outcome())
         except Exception as error:
             if not self.plan.keep_going or isinstance(error, OSError):
                 raise
@@ -94,8 +96,9 @@ class Run:
         self.folder.create()
         with self.record.beating():
             try:
-                yield
-                self._finish()
+                with interruptible():
+                    yield
+                    self._finish()
             except BaseException as error:
                 with suppress(OSError):  # the disk may be full; the run then shows as killed
                     status = "failed" if isinstance(error, Exception) else "interrupted"

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import duckdb
 
 from circuitkit.errors import InputError
+from circuitkit.interrupts import interruptible
 from circuitkit.store import upkeep
 from circuitkit.store.folder import Folder
 from circuitkit.store.views import connect
@@ -53,7 +54,7 @@ def read(store: Store, queries: Callable[[duckdb.DuckDBPyConnection], T], run_id
     while True:
         listed = set(folder.files("results"))
         try:
-            with connect(folder) as database:
+            with interruptible(), connect(folder) as database:
                 database.execute("SET VARIABLE run_id = $1::VARCHAR", [run_id])
                 return queries(database)
         except duckdb.IOException:

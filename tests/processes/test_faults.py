@@ -1,11 +1,22 @@
 """Real processes that are killed, interrupted, doubled or out of room."""
 
+import signal
 import socket
 from pathlib import Path
 
 import psutil
 
 from tests.support.models import GPT2, pretrained
+
+DISGUISE = """
+import signal
+
+def m(logits, clean, lengths, labels):
+    try:
+        signal.raise_signal(signal.SIGINT)
+    except KeyboardInterrupt:
+        raise RuntimeError("Query interrupted") from None
+"""
 
 
 def test_a_killed_run_leaves_no_orphan_and_is_resumed(lab, start, gated):
@@ -32,6 +43,16 @@ def test_ctrl_c_stops_workers_and_server_with_no_traceback(lab, start, gated):
     assert run.wait() == 1
     assert "Traceback" not in run.err
     assert run.err.endswith("Interrupted. What was finished is stored.\n")
+    assert lab.sql("SELECT status FROM runs") == [{"status": "interrupted"}]
+
+
+def test_ctrl_c_that_a_library_turns_into_an_error_still_interrupts(lab, request):
+    lab.write("disguise.py", DISGUISE)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    outcome = lab.cli("run", lab.study(task={"path": "prompts.csv", "metric": "disguise:m"}), "--keep-going")
+    assert outcome.status == 1
+    assert outcome.err.endswith("Interrupted. What was finished is stored.\n")
     assert lab.sql("SELECT status FROM runs") == [{"status": "interrupted"}]
 
 
