@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.support.lab import PROMPTS, contents, read_csv
-from tests.support.models import save_model
+from tests.support.models import gpt2_tokenizer, save_model
 
 NAN = "def nan(logits, clean, lengths, labels):\n    return (logits - clean)[:, -1, 0].mul(1e6).exp()\n"
 
@@ -109,7 +109,7 @@ def test_keep_going_scores_the_others(lab):
 
 
 def test_a_grid_names_each_model_and_task(lab):
-    save_model(lab.folder / "neox", "pythia")
+    save_model(lab.folder / "neox", "pythia", tokenizer=gpt2_tokenizer())
     models = [str(lab.model), "neox", {"name": "neox", "prepend_bos": False}]
     tasks = ["prompts.csv", {"path": "prompts.csv", "metric": "kl"}, "subject-verb"]
     assert lab.run(model=models, task=tasks, interventions="patching", n_examples=8) == (18, 0)

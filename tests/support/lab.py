@@ -12,6 +12,7 @@ from circuitkit import Store
 from circuitkit.cli.main import main
 from circuitkit.planning.plan import make_plan
 from circuitkit.stages.run import Run
+from circuitkit.store.records import read_records
 from circuitkit.study.request import open_study
 
 ROOT = Path(__file__).parents[2]
@@ -72,9 +73,10 @@ class Lab:
 
     def run(self, **keys):
         """Run the study's stages with no server. Returns (computed, cached)."""
-        Run(self.plan(**keys), quiet=True).run_here()
-        last = self.sql("FROM runs")[-1]
-        return last["computed"], last["cached"]
+        run = Run(self.plan(**keys), quiet=True)
+        run.run_here()
+        record = read_records(run.folder)[run.record.run_id]
+        return record["computed"], record["cached"]
 
     def cli(self, *arguments):
         if arguments[0] == "run":
