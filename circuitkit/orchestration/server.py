@@ -95,9 +95,11 @@ def prefect_server(lasting: bool = False) -> Iterator[Server]:
         listener.close()
         try:
             with _pointing_at(url):
-                yield Server(url, process, output)
-                EventsWorker.drain_all(timeout=DRAIN_SECONDS)
-                APILogWorker.drain_all(timeout=DRAIN_SECONDS)
+                try:
+                    yield Server(url, process, output)
+                finally:  # what is left unsent would be retried at exit, for over a minute
+                    EventsWorker.drain_all(timeout=DRAIN_SECONDS)
+                    APILogWorker.drain_all(timeout=DRAIN_SECONDS)
         finally:
             try:
                 process.communicate(timeout=DRAIN_SECONDS)  # closing its input tells it to stop

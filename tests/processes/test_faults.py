@@ -1,6 +1,5 @@
 """Real processes that are killed, interrupted, doubled or out of room."""
 
-import signal
 import socket
 from pathlib import Path
 
@@ -46,13 +45,12 @@ def test_ctrl_c_stops_workers_and_server_with_no_traceback(lab, start, gated):
     assert lab.sql("SELECT status FROM runs") == [{"status": "interrupted"}]
 
 
-def test_ctrl_c_that_a_library_turns_into_an_error_still_interrupts(lab, request):
+def test_ctrl_c_that_a_library_turns_into_an_error_still_interrupts(lab, start):
     lab.write("disguise.py", DISGUISE)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
-    outcome = lab.cli("run", lab.study(task={"path": "prompts.csv", "metric": "disguise:m"}), "--keep-going")
-    assert outcome.status == 1
-    assert outcome.err.endswith("Interrupted. What was finished is stored.\n")
+    lab.study(task={"path": "prompts.csv", "metric": "disguise:m"})
+    run = start("run", "study.yaml", "--keep-going", server=False)
+    assert run.wait() == 1
+    assert run.err.endswith("Interrupted. What was finished is stored.\n")
     assert lab.sql("SELECT status FROM runs") == [{"status": "interrupted"}]
 
 
