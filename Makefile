@@ -17,6 +17,7 @@ test: lint browser
 lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p circuitkit -p benchmarks
 
 browser: .venv/installed-dev

@@ -6,7 +6,8 @@ from tempfile import TemporaryDirectory
 
 from benchmarks import gpt2
 from benchmarks.measure import alone, best_of, peak_mb, print_machine, print_table
-from circuitkit.circuits.graph import Graph
+from circuitkit.api.graph import Graph
+from circuitkit.discovery.methods.eap import EAP
 from circuitkit.engine.attribution import edge_scores
 from circuitkit.metrics.functions import logit_diff
 
@@ -14,7 +15,8 @@ from circuitkit.metrics.functions import logit_diff
 def peak_of_a_step(times: int) -> tuple[int, float]:
     with TemporaryDirectory() as folder:
         weights, examples, _ = gpt2.load(task=gpt2.write_prompts(Path(folder, "prompts.csv"), times))
-    edge_scores(weights, examples, logit_diff)
+    for start in range(0, len(examples), EAP.examples_a_part):
+        edge_scores(weights, examples[start : start + EAP.examples_a_part], logit_diff)
     return len(examples), peak_mb()
 
 

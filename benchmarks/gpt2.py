@@ -8,17 +8,18 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.measure import Work, other_process, plain_forward
+from circuitkit.api.graph import Graph
 from circuitkit.circuits.circuit import Circuit
-from circuitkit.circuits.graph import Graph
 from circuitkit.engine.attribution import edge_scores
 from circuitkit.engine.weights import Weights
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.models.quiet import quiet_libraries
 from circuitkit.models.resident import resident
-from circuitkit.planning.plan import Plan, make_plan
 from circuitkit.prompts.example import Example
+from circuitkit.sections import validate
+from circuitkit.study.plan import Plan, make_plan
 from circuitkit.study.request import Request
-from circuitkit.study.schema import Study, validate
+from circuitkit.study.schema import Study
 
 MODEL = "openai-community/gpt2"
 FOLDER = Path(__file__).parent / "workload"
@@ -31,7 +32,7 @@ def study(**keys: Any) -> dict[str, Any]:
 
 
 def plan(store: Path, **keys: Any) -> Plan:
-    return make_plan(Request("benchmark", validate(Study, study(**keys)), FOLDER, store))
+    return make_plan(Request("benchmark", validate(Study, study(**keys)), FOLDER, str(store)))
 
 
 def load(dtype: str = "float32", **keys: Any) -> tuple[Weights, list[Example], dict[str, Circuit]]:
@@ -65,7 +66,7 @@ def _hugging_face_model() -> Any:
 def scored_graph(weights: Weights, examples: Sequence[Example]) -> Graph:
     """By EAP-IG with 5 steps, as the workload's circuits were found."""
     shape = weights.shape
-    table = edge_scores(weights, examples, logit_diff, [0.2, 0.4, 0.6, 0.8, 1.0]).tolist()
+    table = edge_scores(weights, examples, logit_diff, [0.2, 0.4, 0.6, 0.8, 1.0]).mean(0).tolist()
     return Graph(
         scores={
             shape.edge_name(source, reader): table[source][reader] for source, reader in shape.all_edges()

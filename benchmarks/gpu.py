@@ -13,6 +13,7 @@ from circuitkit.circuits.circuit import Circuit, full
 from circuitkit.circuits.derived import random_edges
 from circuitkit.engine.scoring import score_circuits
 from circuitkit.engine.weights import Weights
+from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.models.families import family
 from circuitkit.prompts.example import Example
@@ -27,7 +28,6 @@ SHAPES: dict[str, dict[str, Any]] = {
     "gpt2": {"model_type": "gpt2"},
     "llama-3-8b": {"model_type": "llama", "vocab_size": 128256, "num_hidden_layers": 32, **_LLAMA},
 }
-INTERVENTIONS = ("patching", "zero", "mean", "mean-positional")
 SIZES, LENGTH, CHECKED = (64, 324, 3249), 15, 4
 # Relative to the root mean square of the values.
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}

@@ -12,22 +12,23 @@ from benchmarks.measure import Work, best_of
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.engine.batches import map_batches
 from circuitkit.engine.means import compute_means
-from circuitkit.engine.replacement import Intervention
-from circuitkit.engine.scoring import compile_all, held_floats, prepare
+from circuitkit.engine.replacement import Replacer
+from circuitkit.engine.scoring import compile_all, footprint, prepare
 from circuitkit.engine.weights import Weights
+from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.prompts.example import Example
 
 
-def intervention(weights: Weights, examples: Sequence[Example], name: str) -> Intervention:
-    return Intervention(name, compute_means(weights, examples) if name.startswith("mean") else None)
+def intervention(weights: Weights, examples: Sequence[Example], name: str) -> Replacer:
+    return Replacer(name, compute_means(weights, examples) if INTERVENTIONS[name].means else None)
 
 
 @torch.inference_mode()
 def costs(
     weights: Weights,
     examples: Sequence[Example],
-    how: Intervention,
+    how: Replacer,
     circuits: Mapping[str, Circuit],
     unit: Work,
 ) -> dict[str, float]:
@@ -44,7 +45,7 @@ def costs(
         return best_of({"": unit} | {name: partial(score, name) for name in programs})
 
     total, one = defaultdict(float, best_of(compiling)), math.inf
-    for _, times in map_batches(weights, examples, time_batch, held_floats(weights, list(programs.values()))):
+    for _, times in map_batches(weights, examples, time_batch, footprint(weights, list(programs.values()))):
         one = min(one, times.pop(""))
         for name, time in times.items():
             total[name] += time

@@ -8,8 +8,8 @@ from benchmarks import gpt2
 from benchmarks.marginal import costs, intervention
 from benchmarks.measure import print_machine, print_table
 from circuitkit.engine.scoring import score_baselines, score_circuits
+from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics.functions import logit_diff
-from circuitkit.study.schema import INTERVENTIONS
 
 NAMES = [*gpt2.TOP, "ioi-heads"]
 

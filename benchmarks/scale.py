@@ -8,7 +8,6 @@ from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 from unittest import mock
 
 import numpy
@@ -22,7 +21,9 @@ from circuitkit.circuits.circuit import Circuit, of_nodes
 from circuitkit.circuits.positions import EVERYWHERE
 from circuitkit.circuits.shape import Shape
 from circuitkit.cli import main as cli
-from circuitkit.stages import compute
+from circuitkit.flows import launch
+from circuitkit.flows.executor import load_first_model
+from circuitkit.steps.job import Job
 
 COUNT, HEADS = 10_000, 6
 
@@ -47,9 +48,10 @@ def first_run(study: Path) -> tuple[Cost, float]:
         if status := cli.main(["run", str(study)]):
             raise SystemExit(status)
 
-    wrapped: dict[str, Any] = {n: partial(timed, getattr(compute, n)) for n in ("compute", "load_model")}
+    perform = Job.perform
     with (
-        mock.patch.multiple(compute, **wrapped),
+        mock.patch.object(Job, "perform", lambda job: timed(perform, job)),
+        mock.patch.object(launch, "load_first_model", partial(timed, load_first_model)),
         redirect_stdout(io.StringIO()),
         redirect_stderr(io.StringIO()),
     ):

@@ -16,12 +16,12 @@ from benchmarks.marginal import costs, intervention
 from benchmarks.measure import Work, best_of, print_machine, print_table, seconds
 from circuitkit.circuits.circuit import Circuit, empty, full
 from circuitkit.engine.means import compute_means
-from circuitkit.engine.replacement import Intervention
+from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import score_baselines, score_circuits
 from circuitkit.engine.weights import Weights
+from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.prompts.example import Example
-from circuitkit.study.schema import INTERVENTIONS
 
 # The mean logit differences under patching that auto-circuit 1.0.1 gives for gpt2.TOP.
 EXPECTED = (-0.4036, -0.3859, 0.4956, 1.9016, 2.7563, 3.2289)
@@ -142,7 +142,7 @@ def main() -> None:
     print_machine()
     weights, examples, circuits = gpt2.load()
     top = [circuits[name] for name in gpt2.TOP]
-    values = score_circuits(weights, examples, top, Intervention("patching"), logit_diff).tolist()
+    values = score_circuits(weights, examples, top, Replacer("patching"), logit_diff).tolist()
     print("Mean logit differences under patching:", *(f"{mean(row):.4f}" for row in values))
     if not all(
         abs(mean(row) - expected) <= TOLERANCE for row, expected in zip(values, EXPECTED, strict=True)

@@ -9,7 +9,7 @@ from benchmarks.marginal import costs
 from benchmarks.measure import best_of, print_machine, print_table, seconds
 from circuitkit.circuits.circuit import Circuit, full, of_edges
 from circuitkit.circuits.derived import without
-from circuitkit.engine.replacement import Intervention
+from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import score_circuits
 from circuitkit.metrics.functions import logit_diff
 
@@ -32,7 +32,7 @@ def main() -> None:
             without(full(shape), head) for layer in range(shape.n_layers) for head in shape.heads(layer)
         ],
     }
-    how, rows = Intervention("patching"), []
+    how, rows = Replacer("patching"), []
     with gpt2.unit(examples) as unit:
         for name, sweep in sweeps.items():
             sample = {str(i): circuit for i, circuit in enumerate(random.Random(0).sample(sweep, SAMPLE))}

@@ -6,18 +6,19 @@ from typing import Any
 import numpy
 import pyarrow
 
-from circuitkit.planning.setting import BLOCK
 from circuitkit.store import schemas
 from circuitkit.store.folder import Folder
-from circuitkit.store.records import Record
+from circuitkit.store.manifests import write_manifest
+from circuitkit.store.records import Record, new_run_id
 from circuitkit.store.results import write_results
+from circuitkit.store.schemas import BLOCK
 
 ROWS_PER_FILE = 64_000  # what a run's largest task writes for one block
 
 
 def write_store(root: Path, results: list[dict[str, Any]], clean: Any, corrupt: Any, circuit: Any) -> None:
     """`results` are rows of a manifest, with defaults for the rest. Each array is [result, example]."""
-    folder, n = Folder(root), circuit.shape[1]
+    folder, n = Folder(str(root)), circuit.shape[1]
     folder.create()
     keys, step = [f"{number:032x}" for number in range(len(results))], max(1, ROWS_PER_FILE // n)
     for start in range(0, len(keys), step):
@@ -28,11 +29,9 @@ def write_store(root: Path, results: list[dict[str, Any]], clean: Any, corrupt: 
         )
         columns = [numpy.repeat(some, n), example // BLOCK, example, *(y.ravel() for y in values)]
         blocks = {key: set(range(-(-n // BLOCK))) for key in some}
-        write_results(folder, pyarrow.table(columns, schema=schemas.RESULTS), blocks)
-    usual: dict[str, object] = {"manifest": "m", "model": "none", "task": "none", "intervention": "patching"}
+        write_results(folder, pyarrow.table(columns, schema=schemas.TABLES["results"]), blocks)
+    usual: dict[str, object] = {"model": "none", "task": "none", "intervention": "patching"}
     usual |= {"role": "circuit", "lower_is_better": False, "degenerate_below": 1e-6, "n_examples": n}
-    rows = [
-        {**usual, "position": i, "key": keys[i], "circuit": f"c{i}", **row} for i, row in enumerate(results)
-    ]
-    schemas.write_table(folder.path("manifests", "m"), pyarrow.Table.from_pylist(rows, schemas.MANIFESTS))
-    Record(folder, study="synthetic", manifest="m").end("finished")
+    rows = [{**usual, "key": keys[i], "circuit": f"c{i}", **row} for i, row in enumerate(results)]
+    manifest = write_manifest(folder, rows, None, lambda ordinal: {})
+    Record(folder, new_run_id(), study="synthetic", manifest=manifest).end("finished")

@@ -7,21 +7,21 @@ __version__ = "0.1.0"
 __all__ = ["Graph", "InputError", "Pipeline", "Report", "Store", "evaluate_circuit", "evaluate_graph"]
 
 if TYPE_CHECKING:
-    from circuitkit.circuits.graph import Graph
+    from circuitkit.api.graph import Graph
+    from circuitkit.api.pipeline import Pipeline, evaluate_circuit
     from circuitkit.errors import InputError
     from circuitkit.evaluation.evaluate import evaluate_graph
-    from circuitkit.evaluation.pipeline import Pipeline, evaluate_circuit
     from circuitkit.report.report import Report
     from circuitkit.store.store import Store
 
 # Imported on first use: a cached study must not pay for torch, nor the engine need DuckDB.
 _HOMES = {
-    "Graph": "circuits.graph",
+    "Graph": "api.graph",
     "InputError": "errors",
-    "Pipeline": "evaluation.pipeline",
+    "Pipeline": "api.pipeline",
     "Report": "report.report",
     "Store": "store.store",
-    "evaluate_circuit": "evaluation.pipeline",
+    "evaluate_circuit": "api.pipeline",
     "evaluate_graph": "evaluation.evaluate",
 }
 

@@ -29,3 +29,8 @@ def choices(given: str, known: Iterable[str]) -> str:
     names = list(known)
     close = difflib.get_close_matches(given[:100], names, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(names)}."
+
+
+def cause_of(error: BaseException) -> str:
+    """An error in a line, for a record."""
+    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}".rstrip(": ")

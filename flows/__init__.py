@@ -1,1 +1,1 @@
-"""Prefect flows, which only order the tasks."""
+"""The order of a run's steps, in `study`, and what they are submitted to: Prefect, Dask, a schedule."""

@@ -1,1 +1,1 @@
-"""Prefect tasks: thin wrappers round the jobs in `circuitkit.stages`."""
+"""One Prefect task for each step of a run. Each takes a job, which is plain data."""

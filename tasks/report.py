@@ -1,16 +1,19 @@
-"""The last task of a study: its scores from DuckDB, as a Prefect artifact."""
+"""The last step: a run's scores from DuckDB, as a Prefect artifact."""
 
 import re
 
-from prefect import task
 from prefect.artifacts import create_markdown_artifact
-from prefect.cache_policies import NO_CACHE
 
 from circuitkit.report.report import Report
-from circuitkit.tasks.held import Held
+from circuitkit.tasks.policy import step
 
 
-@task(name="report", task_run_name="report", cache_policy=NO_CACHE, persist_result=False)
-def publish_report(study: str, report: Held[Report]) -> None:
+@step
+def _report(study: str, store: str, run_id: str) -> None:
     key = "-".join(["circuitkit", *re.findall("[a-z0-9]+", study.lower())])
-    create_markdown_artifact(report.value.markdown(), key=key, description="The pillar report")
+    create_markdown_artifact(
+        Report(store, run_id=run_id).markdown(), key=key, description="The pillar report"
+    )
+
+
+report = _report.with_options(name="report", task_run_name="report")

@@ -4,10 +4,13 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+from circuitkit.flows.launch import quiet_prefect
+
 # Before Prefect is imported: the tests touch none of the user's own state.
 _HOME = tempfile.TemporaryDirectory(prefix="circuitkit-tests-")
 os.environ |= {"PREFECT_HOME": f"{_HOME.name}/prefect", "CIRCUITKIT_CACHE": f"{_HOME.name}/cache"}
 os.environ.pop("PREFECT_API_URL", None)
+quiet_prefect()
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads spin when processes compete for the cores
     os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -25,7 +28,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def prefect_url():
     """One real server for all the runs that do not test how a server starts."""
-    from circuitkit.orchestration.server import prefect_server
+    from circuitkit.flows.server import prefect_server
 
     with prefect_server() as server:
         server.wait()

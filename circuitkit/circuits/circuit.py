@@ -59,6 +59,7 @@ class Circuit:
     def edge_names(self) -> list[str]:
         return [self.shape.edge_name(s, r) for r, mask in self.inputs().items() for s in members(mask)]
 
+    @cached_property
     def key(self) -> str:
         edges = None if self.edges is None else sorted((r, hex(mask)) for r, mask in self.edges.items())
         places = [(n, sorted(w.positions), w.inverted) for n, w in sorted(self.places.items())]

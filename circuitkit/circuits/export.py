@@ -1,31 +1,14 @@
-"""Writing a graph as our JSON or as EAP-IG's."""
+"""A graph as our JSON or as EAP-IG's."""
 
-import json
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from circuitkit.circuits.circuit import empty
 from circuitkit.circuits.formats import describe_shape
 from circuitkit.circuits.graph import Graph
-from circuitkit.errors import InputError, choices
-from circuitkit.files import write_text
-from circuitkit.models.card import describe
-from circuitkit.models.locate import locate
+from circuitkit.errors import InputError
 
 
-def write_graph(graph: Graph, path: Path, format: str, model: str | None) -> None:
-    if format not in FORMATS:
-        raise InputError(f"unknown format {format!r}. {choices(format, FORMATS)}")
-    if model is not None:
-        card = describe(locate(model, None, Path()))
-        if graph.marks_circuit or graph.shape:
-            (graph if graph.marks_circuit else graph.top_n(0)).fit(card.shape, card.d_model)
-        graph = replace(graph, shape=card.shape, d_model=card.d_model)
-    write_text(path, json.dumps(FORMATS[format](graph), indent=1) + "\n")
-
-
-def _ours(graph: Graph) -> dict[str, Any]:
+def as_data(graph: Graph) -> dict[str, Any]:
     lists = {"nodes": graph.nodes, "edges": graph.edges, "removed": graph.removed}
     data: dict[str, Any] = {key: sorted(names) for key, names in lists.items() if names is not None}
     if graph.shape and graph.d_model:
@@ -59,4 +42,4 @@ def _eap_ig(graph: Graph) -> dict[str, Any]:
     return {"cfg": describe_shape(shape, graph.d_model), "nodes": nodes, "edges": edges}
 
 
-FORMATS = {"circuitkit": _ours, "eap-ig": _eap_ig}
+FORMATS = {"circuitkit": as_data, "eap-ig": _eap_ig}

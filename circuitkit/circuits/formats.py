@@ -12,6 +12,7 @@ from circuitkit.circuits.names import edge_names, is_edge, placed_name
 from circuitkit.circuits.shape import Shape
 from circuitkit.errors import InputError, at, choices, shown
 from circuitkit.files import MB, parse_json, read_bytes, read_text
+from circuitkit.memo import remembered
 
 MAX_BYTES = 512 * MB
 MAX_LAYERS_OR_HEADS = 1024
@@ -50,8 +51,6 @@ def _read_list(path: Path) -> Graph:
 
 
 def _read_torch(path: Path) -> Graph:
-    from circuitkit.memo import remembered
-
     content = read_bytes(path, MAX_BYTES)
     with at(path):
         return from_data(remembered(["pt", hashlib.sha256(content).hexdigest()], lambda: _unpickle(content)))

@@ -5,10 +5,9 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from os import PathLike
-from pathlib import Path
+from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
+from typing import Self
 
 from circuitkit.circuits.circuit import Circuit, of_edges, of_nodes
 from circuitkit.circuits.names import edge_names, is_edge, node_name, placed_name
@@ -59,33 +58,16 @@ class Graph:
         }
         return f"Graph({', '.join(f'{len(v)} {k}' for k, v in parts.items() if v is not None)})"
 
-    def __reduce__(self) -> tuple[type["Graph"], tuple[object, ...]]:
-        return Graph, (
-            self.nodes,
-            self.edges,
-            dict(self.scores),
-            self.removed,
-            self.shape,
-            self.d_model,
-            self.unpruned,
-        )
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        parts = (getattr(self, part.name) for part in fields(self))
+        return type(self), tuple(dict(x) if isinstance(x, MappingProxyType) else x for x in parts)
 
-    @staticmethod
-    def from_file(path: str | PathLike[str]) -> "Graph":
-        """Read a circuit file of any supported format."""
-        from circuitkit.circuits.formats import read_graph
-
-        return read_graph(Path(path))
-
-    from_json = from_file
-
-    def to_json(
-        self, path: str | PathLike[str], format: str = "circuitkit", model: str | None = None
-    ) -> None:
-        """Write our JSON, or with `format="eap-ig"` EAP-IG's. `model` names the model that it is for."""
-        from circuitkit.circuits.export import write_graph
-
-        write_graph(self, Path(path), format, model)
+    @classmethod
+    def of(cls, graph: "Graph") -> Self:
+        """The same graph as this class, without checking its names again."""
+        same = object.__new__(cls)
+        vars(same).update(vars(graph))
+        return same
 
     @property
     def marks_circuit(self) -> bool:
@@ -102,24 +84,24 @@ class Graph:
         scores = self.scores
         return sorted(scores, key=lambda name: (-abs(scores[name]) if absolute else -scores[name], name))
 
-    def top_n(self, n: int, absolute: bool = True) -> "Graph":
+    def top_n(self, n: int, absolute: bool = True) -> Self:
         """The `n` best edges, then pruned; or the `n` best nodes."""
         ranked = self.ranked(absolute)
         self._check_size(n)
         return self.keeping(ranked[:n])
 
-    def sparsify(self, sparsity: float, absolute: bool = True) -> "Graph":
+    def sparsify(self, sparsity: float, absolute: bool = True) -> Self:
         """Drop this share of the scored names (rounded down), the weakest first."""
         if not 0 <= sparsity <= 1:
             raise InputError(f"sparsity {sparsity} is not a share. Use a number from 0 to 1.")
         return self.top_n(len(self.scores) - math.floor(round(sparsity * len(self.scores), 9)), absolute)
 
-    def threshold(self, value: float, absolute: bool = True) -> "Graph":
+    def threshold(self, value: float, absolute: bool = True) -> Self:
         """All that scores at least `value`, then pruned."""
         size = abs if absolute else float
         return self.keeping(name for name in self.ranked(absolute) if size(self.scores[name]) >= value)
 
-    def greedy(self, n: int, absolute: bool = True) -> "Graph":
+    def greedy(self, n: int, absolute: bool = True) -> Self:
         """Grow from the logits, `n` times adding the best edge into a node already reached; then prune."""
         ranked = self.ranked(absolute)
         if not self.scores_edges:
@@ -138,7 +120,7 @@ class Graph:
                 heapq.heappush(frontier, rank)
         return self.keeping(chosen)
 
-    def keeping(self, names: Iterable[str]) -> "Graph":
+    def keeping(self, names: Iterable[str]) -> Self:
         """These of the scored names as the circuit, pruned."""
         if not self.scores_edges:
             return replace(self, nodes=list(names), edges=None, removed=None)

@@ -82,6 +82,10 @@ class Shape:
     def all_edges(self) -> Iterator[tuple[int, int]]:
         return ((s, reader) for reader in self.all_readers for s in range(self.n_visible(reader // 3)))
 
+    def names(self, nodes: bool) -> list[str]:
+        """All that discovery scores, in order: the heads and MLPs, or the edges."""
+        return list(self.node_names[1:-1]) if nodes else [self.edge_name(*edge) for edge in self.all_edges()]
+
     @cached_property
     def _numbers(self) -> dict[str, int]:
         return {name: node for node, name in enumerate(self.node_names)}

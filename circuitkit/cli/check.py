@@ -5,25 +5,20 @@ from collections import defaultdict
 
 from rich.table import Table
 
-from circuitkit.planning.plan import make_plan
-from circuitkit.planning.results import Candidate
-from circuitkit.planning.setting import Setting
 from circuitkit.prompts.tokens import Tokens
 from circuitkit.report.terminal import console, new_table, plain
-from circuitkit.stages.missing import lacking
-from circuitkit.stages.work import ModelWork
-from circuitkit.store.folder import Folder
-from circuitkit.store.results import stored_blocks
+from circuitkit.steps.run import Run, is_whole
+from circuitkit.study.plan import make_plan
 from circuitkit.study.request import open_study
+from circuitkit.study.setting import Setting
+from circuitkit.study.wanted import Candidate
 
 N_EXAMPLES, N_ANSWERS, N_CIRCUITS = 3, 6, 50
 
 
 def check(arguments: Namespace) -> None:
     plan = make_plan(open_study(arguments.study, arguments.store))
-    folder, screen = Folder(plan.request.store), console()
-    folder.check_writable()
-    stored = stored_blocks(folder)
+    run, screen = Run(plan, repair=False), console()
     for setting in plan.settings:
         model, task = setting.model, setting.task
         screen.print(
@@ -32,18 +27,20 @@ def check(arguments: Namespace) -> None:
         screen.print(plain(f"{task.label}: {len(setting.examples):,} examples, metric {task.metric.name}"))
         screen.print(_examples(setting), "")
     for model in plan.models:
-        work = ModelWork(plan, model, folder, stored, None)
         cached = defaultdict(list)
-        for result in work.wanted:
-            cached[result.candidate].append(not lacking(result, stored))
+        for result in run.wanted(model):
+            if result.variant.role != "empty":
+                cached[result.candidate].append(is_whole(result, run.stored))
         screen.print(plain(f"Circuits on {model.label}"), style="bold")
         screen.print(_circuits(cached))
         if len(cached) > N_CIRCUITS:
             screen.print(f"... and {len(cached) - N_CIRCUITS:,} more.")
-        if work.must_discover:
+        if not all(map(run.is_found, run.findings(model))):
             screen.print("Discovery has yet to run; the circuits that it finds are not counted.")
-        done = len(work.wanted) - len(work.lacking)
-        screen.print(plain(f"{done:,} of {len(work.wanted):,} results are cached in {folder.root}."), "")
+        flags = [flag for some in cached.values() for flag in some]
+        screen.print(
+            plain(f"{sum(flags):,} of {len(flags):,} results are cached in {run.folder.location}."), ""
+        )
     screen.print(f"The study is valid. Warnings: {len(plan.warnings)}.")
 
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from circuitkit import data
-from circuitkit.circuits.graph import Graph
+from circuitkit.api.graph import Graph
 from circuitkit.errors import InputError
 
 

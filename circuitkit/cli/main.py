@@ -20,7 +20,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="circuitkit",
         description="Measure how faithfully a circuit carries a language model's behaviour.",
@@ -61,15 +61,23 @@ def _parser() -> argparse.ArgumentParser:
     schedule = on_study("schedule", "studies:schedule", "run a study on a schedule, until stopped")
     schedule.add_argument("--cron", metavar="EXPR", required=True, help='when to run, such as "0 2 * * *"')
     schedule.add_argument("--timezone", metavar="ZONE", default="UTC", help="the zone of EXPR (default: UTC)")
-    for sub in (run, schedule):
+    discover = on_study("discover", "studies:discover", "find a circuit on a study's model and task")
+    if "discover" in argv:  # its flags take a moment to import
+        _discover_arguments(discover)
+    for sub in (run, discover):
+        sub.add_argument("--fresh", action="store_true", help="compute everything again, ignoring the cache")
+    for sub in (run, schedule, discover):
         where = sub.add_mutually_exclusive_group()
         where.add_argument(
             "--workers", metavar="N", type=_count, help="start N local workers, one for each GPU"
         )
         where.add_argument("--cluster", metavar="ADDRESS", help="use the Dask scheduler at this address")
-    _discover_arguments(
-        on_study("discover", "studies:discover", "find a circuit on a study's model and task")
-    )
+        sub.add_argument(
+            "--worker-wait",
+            metavar="SECONDS",
+            type=_count,
+            help="end the run after so long with no worker (default: 600)",
+        )
     on_study("check", "check:check", "show how a study is read and what is cached, loading no weights", False)
 
     init = command("init", "files:init", "write a working study to edit")
@@ -82,34 +90,27 @@ def _parser() -> argparse.ArgumentParser:
     )
     export.add_argument("--model", help="the model that it is for; EAP-IG's format needs one")
 
-    sql = on_store("sql", "results:sql", "query the results with DuckDB")
+    sql = on_store("sql", "stores:sql", "query the results with DuckDB")
     sql.add_argument(
         "query", metavar="QUERY", help="SQL over the views scores, pillars, examples, history, runs..."
     )
     sql.add_argument("--format", choices=("table", "csv", "json"), default="table", help="default: table")
-    _report_arguments(on_store("report", "results:report", "show the latest scores, or write them as a page"))
-    on_store("compact", "results:compact", "merge a store's small result files")
-    on_store("clean", "results:clean", "delete a store's cached activations, and no result")
+    _report_arguments(on_store("report", "stores:report", "show the latest scores, or write them as a page"))
+    on_store("compact", "stores:compact", "merge a store's small result files")
+    on_store("clean", "stores:clean", "delete a store's cached activations, and no result")
     return parser
 
 
 def _discover_arguments(sub: Any) -> None:
-    sub.add_argument("--method", choices=("eap", "eap-ig", "exact"), default="eap-ig", help="default: eap-ig")
+    from circuitkit.discovery import METHODS
+    from circuitkit.discovery.options import DEFAULT_METHOD, Options
+
+    sub.add_argument("--method", choices=METHODS, default=DEFAULT_METHOD, help=f"default: {DEFAULT_METHOD}")
     sub.add_argument("--out", metavar="FILE", required=True, help="the scored graph to write, as JSON")
-    sub.add_argument(
-        "--level", choices=("edge", "node"), help="what to score (default: edges; nodes for exact)"
-    )
-    size = sub.add_mutually_exclusive_group()
-    size.add_argument(
-        "--edges", metavar="N", type=_count, help="mark the top N edges by absolute score, pruned"
-    )
-    size.add_argument("--nodes", metavar="N", type=_count, help="mark the top N nodes")
-    size.add_argument(
-        "--target", metavar="F", type=float, help="mark a small circuit that reaches F under patching"
-    )
-    sub.add_argument("--greedy", action="store_true", help="grow the circuit from the logits")
-    sub.add_argument("--steps", metavar="N", type=_count, help="of eap-ig (default: 5)")
-    sub.add_argument("--n-examples", metavar="N", type=_count, help="how many to use (default: the study's)")
+    for key, option in Options.model_fields.items():
+        if option.description:
+            how = {"metavar": option.title} if option.title else {"action": "store_true"}
+            sub.add_argument(f"--{key.replace('_', '-')}", help=option.description, **how)
 
 
 def _report_arguments(sub: Any) -> None:
@@ -139,7 +140,7 @@ class _Warnings(logging.Handler):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parser(argv := sys.argv[1:] if argv is None else argv).parse_args(argv)
     log = logging.getLogger("circuitkit")
     log.addHandler(warnings := _Warnings())
     log.propagate = False

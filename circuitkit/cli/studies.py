@@ -1,38 +1,52 @@
 """The commands that compute: run, schedule and discover."""
 
+import json
 from argparse import Namespace
+from dataclasses import fields
+from typing import Any
 
+from circuitkit.api.graph import Graph
 from circuitkit.cli.files import output_file
-from circuitkit.orchestration.launch import launch
-from circuitkit.stages.discover import discover_alone
-from circuitkit.study.request import open_study
-from circuitkit.study.schema import CircuitEntry, validate
+from circuitkit.discovery.options import Options
+from circuitkit.errors import InputError
+from circuitkit.flows.launch import launch, quiet_prefect
+from circuitkit.flows.order import Order
+from circuitkit.report.report import Report
+
+
+def _order(arguments: Namespace, **others: str) -> Order:
+    if arguments.worker_wait and not (arguments.workers or arguments.cluster):
+        raise InputError("`--worker-wait` goes with `--workers` or `--cluster`. Remove it.")
+    given: dict[str, Any] = {key.name: getattr(arguments, key.name, None) for key in fields(Order)} | others
+    return Order(**{key: value for key, value in given.items() if value is not None})
 
 
 def run(arguments: Namespace) -> int:
-    where = (arguments.store, arguments.device, arguments.workers, arguments.cluster)
-    finished, report = launch(arguments.study, *where, keep_going=arguments.keep_going)
-    report.show()
+    finished = launch(_order(arguments))
+    Report(finished.folder.location, run_id=finished.run_id).show()
     return int(bool(finished.plan.failures))
 
 
 def schedule(arguments: Namespace) -> None:
-    from circuitkit.orchestration.schedule import serve
+    quiet_prefect()
+    from circuitkit.flows.schedule import serve
 
-    where = (arguments.store, arguments.device, arguments.workers, arguments.cluster)
-    serve(arguments.study, arguments.cron, arguments.timezone, *where)
+    serve(_order(arguments), arguments.cron, arguments.timezone)
 
 
 def discover(arguments: Namespace) -> None:
-    keys = ("level", "edges", "nodes", "target", "greedy", "steps", "n_examples")
-    entry = validate(
-        CircuitEntry, {"discover": arguments.method, **{key: getattr(arguments, key) for key in keys}}
-    )
+    keys = {key: getattr(arguments, key, None) for key in Options.model_fields} | {
+        "discover": arguments.method
+    }
     out = output_file(arguments.out, ".json")
-    graph, found = discover_alone(open_study(arguments.study, arguments.store), entry, arguments.device)
+    finished = launch(_order(arguments, discover=json.dumps(keys)))
+    [found] = finished.plan.findings
+    [graph] = map(Graph.of, finished.found_graphs(found).values())
     graph.to_json(out)
     kind = "edges" if graph.scores_edges else "nodes"
-    print(f"{out}: {len(graph.scores):,} {kind} scored by {entry.discover} on {len(found.examples):,} pairs.")
+    print(
+        f"{out}: {len(graph.scores):,} {kind} scored by {arguments.method} on {len(found.examples):,} pairs."
+    )
     if graph.unpruned:
         print(f"The circuit has {len(graph.edges or ()):,} edges ({graph.unpruned[1]:,} before pruning).")
     elif graph.nodes is not None:

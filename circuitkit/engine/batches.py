@@ -26,11 +26,11 @@ def default_budget(weights: Weights) -> int:
         idle = torch.cuda.memory_reserved(weights.device) - torch.cuda.memory_allocated(weights.device)
         return (free + idle) // 2
     # A large model needs long batches to pay for reading its weights, and its machine has the room.
-    return max(CPU_BUDGET, 2 * len(weights.blocks) * weights.blocks[0].mlp.up.weight.nbytes * 3 // 4)
+    return max(CPU_BUDGET, 2 * len(weights.layers) * weights.layers[0].mlp.up.weight.nbytes * 3 // 4)
 
 
 def layer_floats(weights: Weights) -> int:
-    """The size of one row of a `dense.Layer`."""
+    """The size of one row of a `dense.Activations`."""
     return 3 * weights.d_model + (5 if weights.coupled else 4) * weights.shape.n_heads * weights.d_head
 
 
@@ -38,17 +38,17 @@ def map_batches(
     weights: Weights,
     examples: Sequence[Example],
     work: Callable[[list[Example]], T],
-    held: int = 0,
+    footprint: int = 0,
     budget: int | None = None,
 ) -> Iterator[tuple[list[int], T]]:
-    """Yield each batch's example numbers and `work(batch)`, which holds `held` floats for each token.
+    """Yield each batch's example numbers and `work(batch)`, which holds `footprint` floats for each token.
 
     After an out-of-memory error, the batch is tried again at half the size, which then stays.
     """
     budget = budget or default_budget(weights)
     lengths = [max(len(example.clean), len(example.corrupt)) for example in examples]
     order = sorted(range(len(examples)), key=lambda i: (lengths[i], examples[i].group, examples[i].clean))
-    per_token = held + 2 * layer_floats(weights) + 3 * weights.d_mlp
+    per_token = footprint + 2 * layer_floats(weights) + 3 * weights.d_mlp
 
     def capacity(length: int) -> int:
         floats = length * (per_token + 3 * weights.shape.n_heads * length) + 4 * len(weights.embedding)

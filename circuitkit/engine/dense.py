@@ -14,7 +14,7 @@ from circuitkit.prompts.example import Example
 
 
 @dataclass(frozen=True)
-class Layer:
+class Activations:
     """One layer's activations."""
 
     attention_in: Tensor  # [row, d_model]
@@ -26,12 +26,12 @@ class Layer:
     out: Tensor  # [row, d_model]: the stream after the layer
 
 
-def forward(weights: Weights, embedded: Tensor, layout: Layout) -> Iterator[Layer]:
+def forward(weights: Weights, embedded: Tensor, layout: Layout) -> Iterator[Activations]:
     rows = layout.all_rows()
     which = torch.arange(3 * weights.shape.n_heads, device=weights.device).view(3, -1)
     stream = ops.with_positions(weights, embedded, layout)
-    for block in weights.blocks:
-        attention = block.attention
+    for layer in weights.layers:
+        attention = layer.attention
         qkv = ops.project_all(attention, stream)
         z = raw_z = ops.attend(attention, qkv, which, rows, layout)
         total = ops.sum_heads(attention, raw_z)
@@ -40,10 +40,10 @@ def forward(weights: Weights, embedded: Tensor, layout: Layout) -> Iterator[Laye
             z, total = raw_z * scale, total * scale
         middle = ops.add_attention(attention, stream, total)
         mlp_in = (stream if weights.parallel else middle)[:]  # an alias, so that it has a gradient of its own
-        mlp_out = ops.run_mlp(block.mlp, mlp_in)
-        layer = Layer(stream, qkv, raw_z, z, mlp_in, mlp_out, middle + mlp_out)
-        yield layer
-        stream = layer.out
+        mlp_out = ops.run_mlp(layer.mlp, mlp_in)
+        seen = Activations(stream, qkv, raw_z, z, mlp_in, mlp_out, middle + mlp_out)
+        yield seen
+        stream = seen.out
 
 
 def final_stream(weights: Weights, layout: Layout) -> Tensor:

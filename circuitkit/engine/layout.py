@@ -34,8 +34,13 @@ class Rows:
 
 
 class Layout:
-    def __init__(self, examples: Sequence[Example], device: torch.device, paired: bool = False) -> None:
-        """`paired` also lays out the corrupt prompts, which must be as long as the clean ones."""
+    def __init__(
+        self, examples: Sequence[Example], device: torch.device, paired: bool = False, apart: bool = False
+    ) -> None:
+        """`paired` also lays out the corrupt prompts, which must be as long as the clean ones.
+
+        With `apart`, examples share no live row, and each one's are a run: `live_counts` has the lengths.
+        """
         self.examples, self.device = examples, device
         width = max(len(example.clean) for example in examples)
         known: dict[Hashable, int] = {}
@@ -48,7 +53,7 @@ class Layout:
             pairs = zip(example.clean, example.corrupt if paired else example.clean, strict=True)
             for position, (clean, corrupt) in enumerate(pairs):
                 differs = differs or clean != corrupt or position == len(example.clean) - 1
-                row = known.setdefault((row, clean, corrupt), len(known))
+                row = known.setdefault((row, clean, corrupt, number if apart and differs else -1), len(known))
                 if row == len(owners):
                     owners.append((number, position, clean, corrupt))
                     live.append(differs)
@@ -61,6 +66,7 @@ class Layout:
         self._owner, self._position = table[:, 0], table[:, 1]
         self._selected: dict[Where, Rows] = {}
         self.n_rows, self.n_live = len(owners), sum(live)
+        self.live_counts = self._owner[: self.n_live].bincount(minlength=len(examples)).tolist()
         self.grid = indices(self._grid, device)  # [example, position], padded with the last row
         self.owner, self.position, self.clean, self.corrupt = indices(table.T.contiguous(), device)  # [row]
         self.last = self.grid[:, -1]  # [example]

@@ -27,7 +27,7 @@ class Means:
             first, reach = self.groups[example.group]
             if positional and len(example.clean) > reach:
                 raise ValueError(
-                    f"mean-positional needs position {reach}, which no prompt of the mean set reaches. "
+                    f"a positional mean needs position {reach}, which no prompt of the mean set reaches. "
                     "Add a prompt as long as the longest one evaluated."
                 )
             firsts.append(first if positional else first + reach)
@@ -38,44 +38,52 @@ class Means:
 def widths(weights: Weights) -> list[int]:
     """The widths of the parts of a slot."""
     heads = [weights.shape.n_heads * weights.d_head] * (2 if weights.coupled else 1)
-    return [weights.d_model, *[*heads, weights.d_model] * len(weights.blocks)]
+    return [weights.d_model, *[*heads, weights.d_model] * len(weights.layers)]
 
 
-@torch.inference_mode()
-def compute_means(weights: Weights, prompts: Sequence[Example], budget: int | None = None) -> Means:
-    """Means over each example's `clean` tokens, within its `group`."""
-    reaches: dict[str, int] = {}
-    for prompt in prompts:
-        reaches[prompt.group] = max(reaches.get(prompt.group, 0), len(prompt.clean))
-    groups, n_slots = {}, 0
-    for group, reach in reaches.items():
-        groups[group] = (n_slots, reach)
-        n_slots += reach + 1
-    width = sum(widths(weights))
-    sums = torch.zeros(n_slots, width, dtype=torch.float64)
-    counts = torch.zeros(n_slots, 1, dtype=torch.float64)
+class MeanSums:
+    """Running sums over each prompt's `clean` tokens, within its `group`. The last column counts them."""
 
-    def add_up(batch: list[Example]) -> tuple[Tensor, Tensor, Tensor]:
-        layout = Layout(batch, weights.device)
+    def __init__(self, weights: Weights, prompts: Sequence[Example]) -> None:
+        reaches: dict[str, int] = {}
+        for prompt in prompts:
+            reaches[prompt.group] = max(reaches.get(prompt.group, 0), len(prompt.clean))
+        self.weights, self.groups, n_slots = weights, {}, 0
+        for group, reach in sorted(reaches.items()):
+            self.groups[group] = (n_slots, reach)
+            n_slots += reach + 1
+        self.sums = torch.zeros(n_slots, sum(widths(weights)) + 1, dtype=torch.float64)
+
+    @torch.no_grad()
+    def add(self, prompts: Sequence[Example], budget: int | None = None) -> None:
+        for _, (slots, total) in map_batches(self.weights, prompts, self._sum, 3 * len(self.sums[0]), budget):
+            self.sums.index_add_(0, slots, total.double())
+
+    def _sum(self, batch: list[Example]) -> tuple[Tensor, Tensor]:
+        weights, layout = self.weights, Layout(batch, self.weights.device)
         tokens = [(i, t) for i, example in enumerate(batch) for t in range(len(example.clean))]
-        slots, slot = torch.tensor([groups[batch[i].group][0] + t for i, t in tokens]).unique(
-            return_inverse=True
-        )
+        wanted = torch.tensor([self.groups[batch[i].group][0] + t for i, t in tokens])
+        slots, slot = wanted.unique(return_inverse=True)
         tally = torch.zeros(len(slots), layout.n_rows, dtype=weights.dtype)  # how often a slot takes a row
         row = layout.grid.cpu()[tuple(torch.tensor(tokens).T)]
         tally.index_put_((slot, row), tally.new_ones(()), accumulate=True)
         adder = tally.to(weights.device)
         embedded = ops.embed(weights, layout.clean)
         parts = [adder @ embedded]
-        for layer in dense.forward(weights, embedded, layout):
-            heads = (layer.z, layer.raw_z) if weights.coupled else (layer.z,)
-            parts += [*(adder @ z.transpose(0, 1).flatten(1) for z in heads), adder @ layer.mlp_out]
-        return slots, torch.cat(parts, dim=1).cpu(), tally.sum(1, keepdim=True)
+        for seen in dense.forward(weights, embedded, layout):
+            heads = (seen.z, seen.raw_z) if weights.coupled else (seen.z,)
+            parts += [*(adder @ z.transpose(0, 1).flatten(1) for z in heads), adder @ seen.mlp_out]
+        return slots, torch.cat([*parts, adder.sum(1, keepdim=True)], dim=1).cpu()
 
-    for _, (slots, total, count) in map_batches(weights, prompts, add_up, 3 * width, budget):
-        sums.index_add_(0, slots, total.double())
-        counts.index_add_(0, slots, count.double())
-    for first, reach in groups.values():
-        sums[first + reach] = sums[first : first + reach].sum(0)
-        counts[first + reach] = counts[first : first + reach].sum(0)
-    return Means(sums.div_(counts).to(weights.dtype).to(weights.device), groups)
+    def means(self) -> Means:
+        """This uses up the sums."""
+        for first, reach in self.groups.values():
+            self.sums[first + reach] = self.sums[first : first + reach].sum(0)
+        table = self.sums[:, :-1].div_(self.sums[:, -1:])
+        return Means(table.to(self.weights.dtype).contiguous().to(self.weights.device), self.groups)
+
+
+def compute_means(weights: Weights, prompts: Sequence[Example], budget: int | None = None) -> Means:
+    sums = MeanSums(weights, prompts)
+    sums.add(prompts, budget)
+    return sums.means()

@@ -1,8 +1,9 @@
 """The arithmetic of a transformer, shared by the dense and the sparse forward pass."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch.nn import functional
 
 from circuitkit.engine.layout import Layout, Rows
 from circuitkit.engine.weights import Attention, Linear, Mlp, Norm, Rotary, Weights
+
+log = logging.getLogger(__name__)
 
 # Name -> the function, and oneDNN's name and algorithm for it.
 ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
@@ -73,17 +76,33 @@ def with_packed_mlps(weights: Weights) -> Weights:
     def packed(mlp: Mlp) -> Mlp:
         return replace(mlp, up=pack(mlp.up), down=pack(mlp.down), gate=mlp.gate and pack(mlp.gate))
 
-    if sum(block.mlp.up.weight.nbytes for block in weights.blocks) > MAX_PACKED_BYTES / 3:
+    if sum(layer.mlp.up.weight.nbytes for layer in weights.layers) > MAX_PACKED_BYTES / 3:
         return weights
-    return replace(weights, blocks=tuple(replace(block, mlp=packed(block.mlp)) for block in weights.blocks))
+    return replace(weights, layers=tuple(replace(layer, mlp=packed(layer.mlp)) for layer in weights.layers))
 
 
 def _onednn(weight: Tensor) -> bool:
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+    return weight.is_cpu and onednn_works(weight.dtype)
+
+
+@cache
+def onednn_works(dtype: torch.dtype) -> bool:
+    """The calls are private to torch, so they are used only after they have given a known answer."""
+    if dtype not in (torch.float32, torch.bfloat16) or not torch.backends.mkldnn.is_available():
         return False
-    if weight.dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return weight.dtype == torch.float32
+    x, layer = torch.linspace(-1, 1, 32).view(4, 8), Linear(torch.linspace(-2, 1, 24).view(3, 8).to(dtype))
+    try:
+        if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            return False
+        packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, USUAL_ROWS)
+        for activation, (_, name, algorithm) in ACTIVATIONS.items():
+            fast = torch.ops.mkldnn._linear_pointwise(x.to(dtype), packed, None, name, [], algorithm)
+            if not torch.allclose(fast, plain_linear(x, layer, activation), rtol=0.02, atol=0.02):
+                raise RuntimeError(f"{activation} gives another value")
+    except (AttributeError, RuntimeError, TypeError) as error:
+        log.warning("This torch's oneDNN calls do not work (%s), so slower plain ones are used.", error)
+        return False
+    return True
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:

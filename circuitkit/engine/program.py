@@ -124,7 +124,7 @@ class Compiler:
 
     def _attention(self, layer: int, heads: list[int]) -> AttentionStep:
         trace, device, first = self.trace, self.weights.device, self.shape.head(layer, 0)
-        attention = self.weights.blocks[layer].attention
+        attention = self.weights.layers[layer].attention
         computed = [node for node in heads if trace.compute >> node & 1]
         # where -> sources -> index into w_qkv -> the (node, kind) pairs that use this projection
         wanted: dict[Where, dict[int, dict[int, list[tuple[int, int]]]]] = defaultdict(dict)

@@ -7,46 +7,82 @@ import torch
 from torch import Tensor
 
 from circuitkit.engine import dense, ops
-from circuitkit.engine.dense import Layer
+from circuitkit.engine.dense import Activations
 from circuitkit.engine.layout import Layout, indices
 from circuitkit.engine.means import Means, widths
 from circuitkit.engine.weights import Attention, Weights
-
-
-@dataclass(frozen=True)
-class Intervention:
-    name: str  # patching, zero, mean or mean-positional
-    means: Means | None = None
-    process_weights: bool = True  # whether `zero` spares a head's constant part
+from circuitkit.interventions import INTERVENTIONS, Intervention
 
 
 @dataclass(frozen=True)
 class Replacement:
     embedded: Tensor  # [row, d_model]
-    layers: list[Layer]
+    layers: list[Activations]
 
 
-def replacement(weights: Weights, layout: Layout, intervention: Intervention) -> Replacement:
-    if intervention.name == "patching":
-        embedded = ops.embed(weights, layout.corrupt)
-        return Replacement(embedded, list(dense.forward(weights, embedded, layout)))
-    if intervention.name == "zero":
-        zero = torch.zeros(weights.d_model, dtype=weights.dtype, device=weights.device)
-        zero = zero.expand(layout.n_rows, -1)
-        zs = (_zero_z(block.attention, intervention.process_weights) for block in weights.blocks)
-        expanded = (z[:, None].expand(-1, layout.n_rows, -1) for z in zs)
-        return _assemble(weights, layout, zero, ((z, z, zero) for z in expanded))
-    if intervention.means is None:
-        raise ValueError(f"The intervention {intervention.name!r} needs means.")
-    slots = intervention.means.slots(layout, positional=intervention.name == "mean-positional")
-    parts = (part[slots] for part in intervention.means.table.split(widths(weights), dim=1))
-    embedded = next(parts)
+@dataclass(frozen=True)
+class Replacer:
+    """An intervention, by name, with what it needs."""
 
-    def heads() -> Tensor:
-        return next(parts).unflatten(1, (-1, weights.d_head)).transpose(0, 1).contiguous()
+    name: str
+    means: Means | None = None
+    process_weights: bool = True  # whether zeros spare a head's constant part
 
-    outputs = ((z := heads(), heads() if weights.coupled else z, next(parts)) for _ in weights.blocks)
-    return _assemble(weights, layout, embedded, outputs)
+    @property
+    def intervention(self) -> Intervention:
+        return INTERVENTIONS[self.name]
+
+    def run(self, weights: Weights, layout: Layout) -> Replacement:
+        replaced: Replacement = self.intervention.replace(StandIns(weights, layout, self))
+        return replaced
+
+
+@dataclass(frozen=True)
+class StandIns:
+    """What an intervention chooses from."""
+
+    weights: Weights
+    layout: Layout
+    replacer: Replacer
+
+    def run_on(self, tokens: Tensor) -> Replacement:
+        """The model's own outputs on other tokens [row]."""
+        embedded = ops.embed(self.weights, tokens)
+        return Replacement(embedded, list(dense.forward(self.weights, embedded, self.layout)))
+
+    def zeros(self) -> Replacement:
+        weights, n_rows = self.weights, self.layout.n_rows
+        zero = torch.zeros(weights.d_model, dtype=weights.dtype, device=weights.device).expand(n_rows, -1)
+        zs = (_zero_z(layer.attention, self.replacer.process_weights) for layer in weights.layers)
+        expanded = (z[:, None].expand(-1, n_rows, -1) for z in zs)
+        return self.assemble(zero, ((z, z, zero) for z in expanded))
+
+    def means(self, positional: bool) -> Replacement:
+        weights, means = self.weights, self.replacer.means
+        if means is None:
+            raise ValueError(f"The intervention {self.replacer.name!r} needs means.")
+        slots = means.slots(self.layout, positional)
+        parts = (part[slots] for part in means.table.split(widths(weights), dim=1))
+        embedded = next(parts)
+
+        def heads() -> Tensor:
+            return next(parts).unflatten(1, (-1, weights.d_head)).transpose(0, 1).contiguous()
+
+        outputs = ((z := heads(), heads() if weights.coupled else z, next(parts)) for _ in weights.layers)
+        return self.assemble(embedded, outputs)
+
+    def assemble(self, embedded: Tensor, outputs: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Replacement:
+        """Add up given (z, raw z, MLP output) for each layer into the streams that readers start from."""
+        stream, seen = ops.with_positions(self.weights, embedded, self.layout), []
+        for layer, (z, raw_z, mlp_out) in zip(self.weights.layers, outputs, strict=True):
+            middle = ops.add_attention(layer.attention, stream, ops.sum_heads(layer.attention, z))
+            qkv, mlp_in = (
+                ops.project_all(layer.attention, stream),
+                stream if self.weights.parallel else middle,
+            )
+            seen.append(Activations(stream, qkv, raw_z, z, mlp_in, mlp_out, middle + mlp_out))
+            stream = seen[-1].out
+        return Replacement(embedded, seen)
 
 
 def _zero_z(attention: Attention, process_weights: bool) -> Tensor:
@@ -57,19 +93,3 @@ def _zero_z(attention: Attention, process_weights: bool) -> Tensor:
     if attention.norm.bias is not None:
         constant = constant + attention.w_qkv[values].to(constant.dtype) @ attention.norm.bias
     return constant if process_weights else torch.zeros_like(constant)
-
-
-def _assemble(
-    weights: Weights, layout: Layout, embedded: Tensor, outputs: Iterable[tuple[Tensor, Tensor, Tensor]]
-) -> Replacement:
-    """Add up given (z, raw z, MLP output) for each layer into the streams that readers start from."""
-    stream = ops.with_positions(weights, embedded, layout)
-    layers = []
-    for block, (z, raw_z, mlp_out) in zip(weights.blocks, outputs, strict=True):
-        middle = ops.add_attention(block.attention, stream, ops.sum_heads(block.attention, z))
-        qkv = ops.project_all(block.attention, stream)
-        layers.append(
-            Layer(stream, qkv, raw_z, z, stream if weights.parallel else middle, mlp_out, middle + mlp_out)
-        )
-        stream = layers[-1].out
-    return Replacement(embedded, layers)

@@ -13,7 +13,7 @@ from circuitkit.engine import dense, ops
 from circuitkit.engine.batches import layer_floats, map_batches
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.program import Compiler, Program
-from circuitkit.engine.replacement import Intervention
+from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.sparse import Batch
 from circuitkit.engine.trace import trace_all
 from circuitkit.engine.weights import Weights
@@ -28,19 +28,19 @@ def compile_all(weights: Weights, circuits: Sequence[Circuit], output: Where = E
     return [Compiler(weights, trace).compile() for trace in trace_all(weights, circuits, output)]
 
 
-def held_floats(weights: Weights, programs: Sequence[Program]) -> int:
+def footprint(weights: Weights, programs: Sequence[Program]) -> int:
     """What a `Batch` holds for each row while it runs these programs."""
     sums = (len(s.starts) for p in programs for step in p.steps for s, _ in getattr(step, "reads", ()))
     vectors = max(program.n_slots for program in programs) + 2 * max(sums, default=0)
-    shared = max(program.trace.held for program in programs)
-    return len(weights.blocks) * layer_floats(weights) + vectors * weights.d_model + shared
+    shared = max(program.trace.footprint for program in programs)
+    return len(weights.layers) * layer_floats(weights) + vectors * weights.d_model + shared
 
 
 def prepare(
-    weights: Weights, examples: Sequence[Example], intervention: Intervention, programs: Sequence[Program]
+    weights: Weights, examples: Sequence[Example], replacer: Replacer, programs: Sequence[Program]
 ) -> Batch:
-    layout = Layout(examples, weights.device, paired=intervention.name == "patching")
-    return Batch(weights, layout, intervention, max(program.n_slots for program in programs))
+    layout = Layout(examples, weights.device, paired=replacer.intervention.paired)
+    return Batch(weights, layout, replacer, max(program.n_slots for program in programs))
 
 
 @torch.inference_mode()
@@ -48,7 +48,7 @@ def score_circuits(
     weights: Weights,
     examples: Sequence[Example],
     circuits: Sequence[Circuit],
-    intervention: Intervention,
+    replacer: Replacer,
     metric: Metric,
     budget: int | None = None,
     advance: Callable[[int], None] = lambda n_values: None,
@@ -64,7 +64,7 @@ def score_circuits(
         nonlocal seconds
         began = time.monotonic()
         read = metric(weights, some)
-        batch = prepare(weights, some, intervention, programs)
+        batch = prepare(weights, some, replacer, programs)
         # On a large model, the replacement run alone can take the time. It must not be most of the work.
         deadline = began + max(seconds * len(some) / len(examples), 3 * (time.monotonic() - began))
         values = []
@@ -77,7 +77,7 @@ def score_circuits(
         seconds = math.inf
         return torch.stack(values).cpu()
 
-    return _collect(weights, examples, score, held_floats(weights, programs), budget)
+    return _collect(weights, examples, score, footprint(weights, programs), budget)
 
 
 @torch.inference_mode()
@@ -104,17 +104,17 @@ def _collect(
     weights: Weights,
     examples: Sequence[Example],
     score: Callable[[list[Example]], Tensor],
-    held: int,
+    footprint: int,
     budget: int | None,
 ) -> Tensor:
-    batches, parts = zip(*map_batches(weights, examples, score, held, budget), strict=True)
+    batches, parts = zip(*map_batches(weights, examples, score, footprint, budget), strict=True)
     order = torch.tensor([number for numbers in batches for number in numbers])
     return torch.cat(parts, dim=1).to(weights.dtype)[:, order.argsort()]
 
 
 @torch.no_grad()
 def circuit_logits(
-    weights: Weights, examples: Sequence[Example], circuit: Circuit, intervention: Intervention
+    weights: Weights, examples: Sequence[Example], circuit: Circuit, replacer: Replacer
 ) -> Tensor:
     """[example, position, vocab]. Padding repeats an example's last real position."""
     programs = compile_all(weights, [circuit], EVERYWHERE)
@@ -122,12 +122,12 @@ def circuit_logits(
     streams = torch.empty(len(examples), width, weights.d_model, dtype=weights.dtype, device=weights.device)
 
     def run(examples: list[Example]) -> Tensor:
-        batch = prepare(weights, examples, intervention, programs)
+        batch = prepare(weights, examples, replacer, programs)
         grid = batch.layout.grid
         return batch.run(programs[0])[
             torch.cat([grid, grid[:, -1:].expand(-1, width - grid.shape[1])], dim=1)
         ]
 
-    for numbers, part in map_batches(weights, examples, run, held_floats(weights, programs)):
+    for numbers, part in map_batches(weights, examples, run, footprint(weights, programs)):
         streams[numbers] = part
     return ops.logits(weights, streams.flatten(0, 1)).unflatten(0, streams.shape[:2])

@@ -10,7 +10,7 @@ from circuitkit.circuits.positions import Where
 from circuitkit.engine import ops
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.program import INPUT_SLOT, STREAM_SLOT, AttentionStep, MlpStep, Program, Sums, Write
-from circuitkit.engine.replacement import Intervention, replacement
+from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.trace import Key, Trace
 from circuitkit.engine.weights import Weights
 
@@ -18,9 +18,9 @@ from circuitkit.engine.weights import Weights
 class Batch:
     """The replacements for some examples, and the buffers that circuits reuse on them."""
 
-    def __init__(self, weights: Weights, layout: Layout, intervention: Intervention, n_slots: int) -> None:
+    def __init__(self, weights: Weights, layout: Layout, replacer: Replacer, n_slots: int) -> None:
         self.weights, self.layout = weights, layout
-        replaced = replacement(weights, layout, intervention)
+        replaced = replacer.run(weights, layout)
         self.replaced = replaced.layers
         self.pool = replaced.embedded.new_empty(n_slots, layout.n_live, weights.d_model)
         self.pool[INPUT_SLOT] = (ops.embed(weights, layout.clean) - replaced.embedded)[: layout.n_live]
@@ -58,7 +58,7 @@ class Batch:
             change = self.shared[trace.keys[step.node]]
         else:
             stream = self._add_up(step.sums, replaced.mlp_in)[:, 0]
-            change = ops.run_mlp(self.weights.blocks[step.layer].mlp, stream).sub_(replaced.mlp_out[rows.at])
+            change = ops.run_mlp(self.weights.layers[step.layer].mlp, stream).sub_(replaced.mlp_out[rows.at])
             if trace.save >> step.node & 1:
                 self.shared[trace.keys[step.node]] = change
         if step.node in trace.circuit.places:
@@ -66,7 +66,7 @@ class Batch:
         self.pool[step.slot, rows.at] = change
 
     def _attention(self, step: AttentionStep, trace: Trace) -> None:
-        attention = self.weights.blocks[step.layer].attention
+        attention = self.weights.layers[step.layer].attention
         z = {node: self.shared[trace.keys[node]] for node in step.loads}  # each [selected, d_head]
         qkv = self._project(step)
         for heads in step.attends:
@@ -81,7 +81,7 @@ class Batch:
 
     def _project(self, step: AttentionStep) -> Tensor:
         """[projection, row, d_head]: the q, k and v that the layer's computed heads use."""
-        attention, replaced = self.weights.blocks[step.layer].attention, self.replaced[step.layer]
+        attention, replaced = self.weights.layers[step.layer].attention, self.replaced[step.layer]
         qkv = replaced.qkv.index_select(0, step.table)
         for sums, projections in step.reads:
             rows = self.layout.rows(sums.where)
@@ -99,7 +99,7 @@ class Batch:
 
     def _post_norm_scale(self, step: AttentionStep, z: dict[int, Tensor]) -> Tensor | None:
         """[row, 1]: one over the norm's divisor, taken over live heads and the others' replacements."""
-        attention = self.weights.blocks[step.layer].attention
+        attention = self.weights.layers[step.layer].attention
         if attention.post_norm is None:
             return None
         mixed = self.replaced[step.layer].raw_z.clone(memory_format=torch.contiguous_format)
@@ -112,7 +112,7 @@ class Batch:
         return scale
 
     def _write(self, write: Write, layer: int, z: Tensor, scale: Tensor | None) -> None:
-        attention, index = self.weights.blocks[layer].attention, write.heads.index
+        attention, index = self.weights.layers[layer].attention, write.heads.index
         rows, slots = self.layout.rows(write.heads.where), self.pool[write.slots]
         if scale is not None:
             z *= scale[rows.at]

@@ -22,7 +22,7 @@ class Trace:
     load: int  # the nodes that an earlier circuit left
     save: int  # the computed nodes that a later circuit has too
     release: list[Key]  # what no later circuit has
-    held: int  # floats a row that are kept for later circuits
+    footprint: int  # floats a row that are kept for later circuits
 
 
 def trace_all(weights: Weights, circuits: Sequence[Circuit], output: Where) -> Iterator[Trace]:
@@ -34,20 +34,20 @@ def trace_all(weights: Weights, circuits: Sequence[Circuit], output: Where) -> I
     uses = Counter(key for keys in all_keys for key in keys.values())
     room = 2 * shape.n_layers * (weights.d_model + shape.n_heads * weights.d_head)
     kept: dict[Key, int] = {}
-    held = 0
+    footprint = 0
     for circuit, where, keys in zip(circuits, wheres, all_keys, strict=True):
         load, compute = _needed(circuit, {node for node, key in keys.items() if key in kept}, weights.coupled)
         uses.subtract(keys.values())
         save = 0
         for node in members(compute):
             size = weights.d_head if shape.is_head(node) else weights.d_model
-            if uses[keys[node]] and held + size <= room:
+            if uses[keys[node]] and footprint + size <= room:
                 kept[keys[node]] = size
-                held += size
+                footprint += size
                 save |= 1 << node
         release = [key for key in keys.values() if key in kept and not uses[key]]
-        yield Trace(circuit, where, keys, compute, load, save, release, held)
-        held -= sum(kept.pop(key) for key in release)
+        yield Trace(circuit, where, keys, compute, load, save, release, footprint)
+        footprint -= sum(kept.pop(key) for key in release)
 
 
 def _stages(circuit: Circuit) -> list[list[int]]:

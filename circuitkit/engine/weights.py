@@ -63,7 +63,7 @@ class Mlp:
 
 
 @dataclass(frozen=True)
-class Block:
+class Layer:
     attention: Attention
     mlp: Mlp
 
@@ -71,7 +71,7 @@ class Block:
 @dataclass(frozen=True)
 class Weights:
     embedding: Tensor  # [vocab, d_model]
-    blocks: tuple[Block, ...]
+    layers: tuple[Layer, ...]
     final_norm: Norm
     unembedding: Linear
     position_embedding: Tensor | None = None  # [context, d_model]
@@ -81,7 +81,7 @@ class Weights:
 
     @property
     def shape(self) -> Shape:
-        return Shape(len(self.blocks), len(self.blocks[0].attention.w_out), self.parallel)
+        return Shape(len(self.layers), len(self.layers[0].attention.w_out), self.parallel)
 
     @property
     def d_model(self) -> int:
@@ -89,11 +89,11 @@ class Weights:
 
     @property
     def d_head(self) -> int:
-        return self.blocks[0].attention.w_out.shape[1]
+        return self.layers[0].attention.w_out.shape[1]
 
     @property
     def d_mlp(self) -> int:
-        return len(self.blocks[0].mlp.up.weight)
+        return len(self.layers[0].mlp.up.weight)
 
     @property
     def device(self) -> torch.device:
@@ -101,16 +101,16 @@ class Weights:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The precision of sums and norms. The blocks' matrices may have less."""
+        """The precision of sums and norms. The layers' matrices may have less."""
         return self.final_norm.weight.dtype
 
     @property
     def coupled(self) -> bool:
         """Whether a norm after attention makes each head's output depend on its neighbours."""
-        return self.blocks[0].attention.post_norm is not None
+        return self.layers[0].attention.post_norm is not None
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Weights":
-        """The blocks' matrices in `dtype`, and everything else in at least float32."""
+        """The layers' matrices in `dtype`, and everything else in at least float32."""
         wide = torch.promote_types(dtype, torch.float32)
         moved: dict[tuple[int, torch.Size], Tensor] = {}  # tied embeddings stay one tensor
 
@@ -121,7 +121,7 @@ class Weights:
                     moved[key] = part.to(device, dtype if narrow and part.ndim > 1 else wide)
                 return moved[key]
             if isinstance(part, tuple):
-                return tuple(move(block, True) for block in part)
+                return tuple(move(layer, True) for layer in part)
             if is_dataclass(part) and not isinstance(part, type):
                 parts = {
                     f.name: move(getattr(part, f.name), narrow and f.name != "b_qkv") for f in fields(part)

@@ -1,1 +1,1 @@
-"""The Python interface."""
+"""`evaluate_graph`, at the import path that other tools have for it."""

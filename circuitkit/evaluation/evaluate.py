@@ -11,16 +11,16 @@ from circuitkit.circuits.graph import Graph
 from circuitkit.engine import dense, ops
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.means import compute_means
-from circuitkit.engine.replacement import Intervention
+from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import circuit_logits
 from circuitkit.engine.weights import Weights
 from circuitkit.errors import InputError, at, choices, shown
+from circuitkit.interventions import INTERVENTIONS, PATCHING
 from circuitkit.metrics.custom import per_example
 from circuitkit.models.borrowed import borrow
+from circuitkit.progress import advance, progress_bar
 from circuitkit.prompts.example import Example
 from circuitkit.prompts.tokens import Tokens
-from circuitkit.stages.progress import progress_bar
-from circuitkit.study.schema import INTERVENTIONS
 
 MetricFunction = Callable[[Tensor, Tensor | None, Tensor, Any], Tensor]
 
@@ -31,7 +31,7 @@ def evaluate_graph(
     graph: Graph,
     dataloader: Iterable[Any],
     metrics: MetricFunction | Sequence[MetricFunction],
-    intervention: str = "patching",
+    intervention: str = PATCHING.name,
     intervention_dataloader: Iterable[Any] | None = None,
     quiet: bool = False,
     skip_clean: bool = True,
@@ -47,10 +47,10 @@ def evaluate_graph(
     _check_arguments(intervention, intervention_dataloader, functions)
     weights, tokens = borrow(model)
     circuit = graph.fit(weights.shape, weights.d_model)
-    batches = _encoded(dataloader, "dataloader", tokens, prepend_bos, paired=intervention == "patching")
+    batches = _encoded(dataloader, "dataloader", tokens, prepend_bos, INTERVENTIONS[intervention].paired)
     _check_positions(circuit, [example for examples, _ in batches for example in examples])
     means = None
-    if intervention_dataloader is not None and intervention.startswith("mean"):
+    if intervention_dataloader is not None and INTERVENTIONS[intervention].means:
         same = intervention_dataloader is dataloader  # a generator can be read only once
         mean_set = (
             batches
@@ -58,9 +58,9 @@ def evaluate_graph(
             else _encoded(intervention_dataloader, "intervention_dataloader", tokens, prepend_bos)
         )
         means = compute_means(weights, [example for examples, _ in mean_set for example in examples])
-    replaced = Intervention(intervention, means, process_weights=False)
+    replaced = Replacer(intervention, means, process_weights=False)
     values: list[list[Tensor]] = [[] for _ in functions]
-    with progress_bar(intervention, len(batches), quiet) as advance:
+    with progress_bar(intervention, len(batches), quiet):
         for examples, labels in batches:
             logits = circuit_logits(weights, examples, circuit, replaced)
             clean = None if skip_clean else _clean_logits(weights, examples)
@@ -80,7 +80,7 @@ def _check_arguments(intervention: str, mean_set: object, functions: list[Metric
         raise InputError(
             f"unknown intervention {shown(intervention)}. {choices(str(intervention), INTERVENTIONS)}"
         )
-    if intervention.startswith("mean") and mean_set is None:
+    if INTERVENTIONS[intervention].means and mean_set is None:
         raise InputError(
             f"`{intervention}` needs prompts to take means over. Pass `intervention_dataloader`."
         )

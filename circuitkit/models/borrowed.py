@@ -26,7 +26,7 @@ def borrow(model: Any) -> tuple[Weights, Tokens]:
     facts = token_facts(tokenizer, config)
     if tokenizer.init_kwargs.get("bos_token") is None:
         facts["bos"] = None  # TransformerLens lends the EOS token to a tokenizer that has no BOS
-    dtype = weights.blocks[0].attention.w_out.dtype
+    dtype = weights.layers[0].attention.w_out.dtype
     weights = weights.to(weights.device, dtype)
     tokens = probe.probe_tokens(config.vocab_size, config.max_position_embeddings)
     training = [module for module in {*model.modules(), *wrapped.modules()} if module.training]

@@ -1,6 +1,7 @@
 """What planning needs to know of a model: its shape and tokenizer, but no weights."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -20,13 +21,14 @@ class Card:
     shape: Shape
     d_model: int
     tokens: Tokens
+    sizes: dict[str, int]  # parameters: in the layers' `matrices`, in their `mlps` alone, and `others`
 
 
 @lru_cache(maxsize=4)
 def describe(model: Located) -> Card:
     """Only the first sight of a model imports transformers."""
-    facts = remembered(["card", model.identity], lambda: _read(model))
-    return Card(Shape(*facts["shape"]), facts["d_model"], Tokens(**facts["tokens"]))
+    facts = remembered(["card", 2, model.identity], lambda: _read(model))
+    return Card(Shape(*facts["shape"]), facts["d_model"], Tokens(**facts["tokens"]), facts["sizes"])
 
 
 def token_facts(tokenizer: Any, config: Any) -> dict[str, Any]:
@@ -67,4 +69,21 @@ def _read(model: Located) -> dict[str, Any]:
         "shape": [config.num_hidden_layers, config.num_attention_heads, parallel],
         "d_model": config.hidden_size,
         "tokens": token_facts(tokenizer, config),
+        "sizes": _sizes(config),
+    }
+
+
+def _sizes(config: Any) -> dict[str, int]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"), quiet_libraries():
+        parameters = dict(AutoModelForCausalLM.from_config(config).named_parameters())
+    matrices = {
+        name: x.numel() for name, x in parameters.items() if x.ndim > 1 and re.search(r"\.\d+\.", name)
+    }
+    return {
+        "matrices": sum(matrices.values()),
+        "mlps": sum(size for name, size in matrices.items() if not re.search("attn|attention", name)),
+        "others": sum(x.numel() for x in parameters.values()) - sum(matrices.values()),
     }

@@ -58,6 +58,8 @@ def load(model: Located, dtype: str, device: torch.device) -> Weights:
                 ).original_model
         except (OSError, SafetensorError) as error:
             cause = str(error).strip().splitlines()[0]
+            if commit and isinstance(error, OSError):  # they were being downloaded, which may work next time
+                raise ConnectionError(f"the weights of {source} cannot be fetched ({cause})") from None
             raise InputError(f"its weights cannot be read ({cause}). Save or fetch them again.") from None
         weights: Weights = family(wrapped.config).read(wrapped)
         del wrapped

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from circuitkit.circuits.circuit import full
-from circuitkit.engine.replacement import Intervention
+from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import circuit_logits
 from circuitkit.engine.weights import Weights
 from circuitkit.errors import InputError
+from circuitkit.interventions import ZERO
 from circuitkit.prompts.example import Example
 
 LENGTH = 24
@@ -24,7 +25,7 @@ def check(weights: Weights, tokens: tuple[int, ...], expected: Tensor, tolerance
 
     The tolerance is relative to the logits' spread. Rounding in float32 reaches a tenth of it on Pythia.
     """
-    ours = circuit_logits(weights, [Example(tokens, tokens)], full(weights.shape), Intervention("zero"))[0]
+    ours = circuit_logits(weights, [Example(tokens, tokens)], full(weights.shape), Replacer(ZERO.name))[0]
     ours, expected = (x.double().cpu() - x.double().cpu().mean(-1, keepdim=True) for x in (ours, expected))
     if not expected.isfinite().all():
         raise InputError("the model's own logits are not finite on a probe. Check its weights.")

@@ -9,9 +9,11 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from circuitkit.interventions import INTERVENTIONS
+from circuitkit.store.statistics import MODERATE, STRONG
+
 WIDTH = 4.4  # inches
-# The palette of Okabe and Ito, which readers with colour blindness can tell apart.
-COLOURS = {"patching": "#0072b2", "zero": "#d55e00", "mean": "#cc79a7", "mean-positional": "#009e73"}
+COLOURS = {name: one.colour for name, one in INTERVENTIONS.items()}
 INK, GREY = "#1c2430", "#66707d"
 
 
@@ -47,8 +49,8 @@ def shade_bands(axes: Axes) -> None:
     """Behind an x axis of F, which is widened to show 0 to 1."""
     low, high = axes.get_xlim()
     low, high = min(low, -0.05), max(high, 1.1)
-    axes.axvspan(0.5, 0.8, color="#fdf3d7", zorder=0, linewidth=0)
-    axes.axvspan(0.8, high, color="#dff2e4", zorder=0, linewidth=0)
+    axes.axvspan(MODERATE, STRONG, color="#fdf3d7", zorder=0, linewidth=0)
+    axes.axvspan(STRONG, high, color="#dff2e4", zorder=0, linewidth=0)
     for mark in (0, 1):
         axes.axvline(mark, color=GREY, linewidth=0.6, linestyle=":", zorder=1)
     axes.set_xlim(low, high)

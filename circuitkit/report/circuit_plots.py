@@ -17,6 +17,7 @@ from circuitkit.report import words
 from circuitkit.report.canvas import COLOURS, GREY, INK, Panel, name_rows, panel, shade_bands
 from circuitkit.report.details import Featured
 from circuitkit.report.summary import Row
+from circuitkit.store.statistics import STRONG
 
 MAX_KNOCKOUTS = 12
 
@@ -150,7 +151,7 @@ def _history(history: list[Row], axes: Axes) -> None:
         if own := [row for row in history if row["intervention"] == name]:
             x = [runs.index(row["run_id"]) + 1 for row in own]
             axes.plot(x, [row["faithfulness"] for row in own], "o-", color=colour, markersize=3, label=name)
-    axes.axhline(0.8, color=GREY, linewidth=0.6, linestyle=":")
+    axes.axhline(STRONG, color=GREY, linewidth=0.6, linestyle=":")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(
         ylabel="F",

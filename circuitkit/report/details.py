@@ -29,7 +29,7 @@ _QUERIES = {
     "circuit": f"FROM circuits SEMI JOIN featured USING ({KEY})",
     "history": f"""
         FROM history SEMI JOIN featured USING ({KEY})
-        WHERE started_at <= (SELECT max(started_at) FROM _latest)
+        WHERE started_at <= (SELECT max(started_at) FROM _stored_latest)
         QUALIFY dense_rank() OVER (PARTITION BY {KEY} ORDER BY started_at DESC) <= {N_RUNS}
         ORDER BY started_at""",
     "knockouts": f"FROM knockouts SEMI JOIN featured USING ({KEY}) ORDER BY abs(change) DESC",

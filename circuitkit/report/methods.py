@@ -1,15 +1,9 @@
 """The methods paragraph: every choice that a paper must state."""
 
+from circuitkit.interventions import INTERVENTIONS, in_order
 from circuitkit.report import words
 from circuitkit.report.summary import Row
-from circuitkit.study.schema import INTERVENTIONS
 
-_REPLACEMENTS = {
-    "patching": "its value on the paired corrupt prompt",
-    "zero": "zero",
-    "mean": "its mean over all tokens of the mean set",
-    "mean-positional": "its mean at that position over the mean set",
-}
 _KINDS = {
     "nodes": "sets of heads and MLPs, with every edge among them kept",
     "edges": "sets of edges, with separate query, key and value inputs, pruned of dead ends",
@@ -19,7 +13,7 @@ _KINDS = {
 def paragraph(run: Row, choices: Row) -> str:
     study, fewest, most = run["resolved"], choices["fewest"], choices["most"]
     n = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
-    used = [name for name in INTERVENTIONS if name in choices["interventions"]]
+    used = in_order(choices["interventions"])
     sentences = [
         f"We evaluated {words.listed(map(_model, run['models']))} on {n} prompt pairs of the task "
         f"{choices['task']} (seed {study['seed']}), with the metric {choices['metric']} at the last token.",
@@ -28,7 +22,7 @@ def paragraph(run: Row, choices: Row) -> str:
         if choices["placed"]
         else "They are kept at every position.",
         "Each output outside the circuit is replaced by "
-        f"{'; or by '.join(f'{_REPLACEMENTS[name]} ({name})' for name in used)}.",
+        f"{'; or by '.join(f'{INTERVENTIONS[name].phrase} ({name})' for name in used)}.",
         *(f"The mean set is {mean_set}." for mean_set in choices["mean_sets"] or ()),
         *(f"A discovered circuit was {found}." for found in choices["found"] or ()),
         "Faithfulness is F = (y_circuit - y_corrupt) / (y_clean - y_corrupt), a ratio of means over "

@@ -10,6 +10,7 @@ from circuitkit.report import words
 from circuitkit.report.canvas import COLOURS, GREY, Panel, label, name_rows, panel, shade_bands
 from circuitkit.report.details import Details
 from circuitkit.report.summary import Entry, Row
+from circuitkit.store.statistics import STRONG
 
 MAX_ROWS = 12
 _CORNERS = {
@@ -98,9 +99,9 @@ def _verdicts(points: Row, named: list[Entry], axes: Axes) -> None:
         low, high = min(0, *values), max(1, *values)
         limits.append((low - 0.15 * (high - low), high + 0.2 * (high - low)))
     axes.set(xlim=limits[0], ylim=limits[1], xlabel="F under patching", ylabel=f"F under {intervention}")
-    axes.fill_between([0.8, limits[0][1]], 0.8, limits[1][1], color="#dff2e4", linewidth=0, zorder=0)
-    axes.axvline(0.8, color=GREY, linewidth=0.8)
-    axes.axhline(0.8, color=GREY, linewidth=0.8)
+    axes.fill_between([STRONG, limits[0][1]], STRONG, limits[1][1], color="#dff2e4", linewidth=0, zorder=0)
+    axes.axvline(STRONG, color=GREY, linewidth=0.8)
+    axes.axhline(STRONG, color=GREY, linewidth=0.8)
     for verdict, (right, top) in _CORNERS.items():
         text = verdict.replace(" under", "\nunder") + f": {points['counts'].get(verdict, 0):,}"
         place = {"ha": "right" if right else "left", "va": "top" if top else "bottom"}

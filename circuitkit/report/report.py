@@ -1,11 +1,11 @@
 """`Report`: a store's scores as text, Markdown, LaTeX, a page or plots. It loads no model."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from duckdb import DuckDBPyConnection
 
@@ -14,11 +14,13 @@ from circuitkit.files import write_text
 from circuitkit.report import tables, terminal
 from circuitkit.report.details import detail
 from circuitkit.report.summary import Summary, summarize
+from circuitkit.store.places import resolve
 from circuitkit.store.store import Store, read
 
 if TYPE_CHECKING:
     from circuitkit.report.page import Page
 
+T = TypeVar("T")
 DEFAULT_LIMIT = 50
 
 
@@ -39,23 +41,27 @@ class Report:
     ) -> None:
         if limit < 1:
             raise InputError(f"a limit of {limit} shows nothing. Use 1 or more.")
-        self.store, self.run_id = Path(store).expanduser().absolute(), run_id
+        self._location, self.run_id = resolve(store), run_id
+        self.store = self._location if "://" in self._location else Path(self._location)
         self._study, self._limit = study, limit
         self._circuits = [circuits] if isinstance(circuits, str) else list(circuits)
+
+    def _read(self, queries: Callable[[DuckDBPyConnection], T]) -> T:
+        return read(Store(self._location).location, queries, [self.run_id] if self.run_id else [])
 
     def _summarize(self, database: DuckDBPyConnection) -> Summary:
         return summarize(database, self._study, self._circuits, self._limit)
 
     @cached_property
     def _summary(self) -> Summary:
-        return read(Store(self.store), self._summarize, self.run_id)
+        return self._read(self._summarize)
 
     @cached_property
     def _page(self) -> "Page":
         from circuitkit.report.page import draw  # matplotlib is slow to import
 
         named = bool(self._circuits)
-        return draw(read(Store(self.store), lambda db: detail(db, self._summarize(db), named), self.run_id))
+        return draw(self._read(lambda db: detail(db, self._summarize(db), named)))
 
     def show(self) -> None:
         """Print the report, in colour on a terminal."""

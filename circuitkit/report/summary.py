@@ -8,8 +8,8 @@ from typing import Any
 from duckdb import DuckDBPyConnection
 
 from circuitkit.errors import InputError, choices, shown
+from circuitkit.interventions import INTERVENTIONS, PATCHING, in_order
 from circuitkit.store.store import rows
-from circuitkit.study.schema import INTERVENTIONS
 
 Row = dict[str, Any]
 NAMES = ("study", "model", "task", "circuit")
@@ -17,14 +17,16 @@ KEY = ", ".join(NAMES)
 
 # A circuit ranks by F under patching or, in a study without it, by its mean over the ablations.
 _TABLES = f"""
+CREATE TEMP TABLE listed AS FROM _wanted;
+CREATE OR REPLACE VIEW _wanted AS FROM listed;
 CREATE TEMP TABLE block_sums AS FROM _blocks;
 CREATE OR REPLACE VIEW _blocks AS FROM block_sums;
 CREATE TEMP TABLE own AS FROM _score_columns('_scores') WHERE study IN (FROM studies);
 CREATE TEMP TABLE verdicts AS FROM pillars WHERE study IN (FROM studies);
 CREATE TEMP TABLE ranked AS
-SELECT *, row_number() OVER (ORDER BY score DESC NULLS LAST, study, position) AS rank FROM (
-    SELECT {KEY}, min(position) AS position, bool_and(band IS NOT DISTINCT FROM 'strong') AS always_strong,
-        coalesce(max(faithfulness) FILTER (intervention = 'patching'), avg(faithfulness)) AS score
+SELECT *, row_number() OVER (ORDER BY score DESC NULLS LAST, study, ordinal) AS rank FROM (
+    SELECT {KEY}, min(ordinal) AS ordinal, bool_and(band IS NOT DISTINCT FROM 'strong') AS always_strong,
+        coalesce(max(faithfulness) FILTER (intervention = '{PATCHING.name}'), avg(faithfulness)) AS score
     FROM own GROUP BY ALL
 )
 """
@@ -45,7 +47,7 @@ class Entry:
     @property
     def main(self) -> Row:
         """Its score under patching, or under the first ablation."""
-        return self.scores.get("patching") or next(iter(self.scores.values()))
+        return self.scores.get(PATCHING.name) or next(iter(self.scores.values()))
 
 
 @dataclass
@@ -59,14 +61,14 @@ class Summary:
 
     @property
     def interventions(self) -> list[str]:
-        return [name for name in INTERVENTIONS if name in self.strong]
+        return in_order(self.strong)
 
 
 def summarize(
     database: DuckDBPyConnection, study: str | None, circuits: Sequence[str], limit: int
 ) -> Summary:
     """Leaves the temporary tables `own`, `verdicts` and `shown` for the page's queries."""
-    runs = rows(database, "FROM runs WHERE run_id IN (SELECT run_id FROM _latest) ORDER BY study")
+    runs = rows(database, "FROM runs WHERE run_id IN (SELECT run_id FROM _stored_latest) ORDER BY study")
     if not runs:
         raise InputError("the store has no finished run. Run a study first; the view `runs` lists attempts.")
     _check_names("study", [study] if study else [], [run["study"] for run in runs])
@@ -87,7 +89,7 @@ def summarize(
     strong = "SELECT intervention, count(*) FILTER (band = 'strong'), count(*) FROM own GROUP BY ALL"
     return Summary(
         runs,
-        _entries(database, runs, "rank" if totals["n"] > limit else "study, position"),
+        _entries(database, runs, "rank" if totals["n"] > limit else "study, ordinal"),
         totals["n"],
         totals["strong"],
         {name: (high, total) for name, high, total in database.execute(strong).fetchall()},
@@ -110,7 +112,7 @@ def _entries(database: DuckDBPyConnection, runs: list[Row], order: str) -> list[
     views |= {"areas": "areas"} if asked_for(runs, "curves") else {}
     for attribute, view in views.items():
         found = rows(database, f"FROM {view} SEMI JOIN shown USING ({KEY})")
-        for row in sorted(found, key=lambda row: INTERVENTIONS.index(row["intervention"])):
+        for row in sorted(found, key=lambda row: list(INTERVENTIONS).index(row["intervention"])):
             getattr(entries[names_of(row)], attribute)[row["intervention"]] = row
     varying = [i for i in range(3) if len({names[i] for names in entries}) > 1]
     for names, entry in entries.items():

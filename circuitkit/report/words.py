@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterable
 
 from circuitkit.report.summary import Entry, Row, Summary
+from circuitkit.store.statistics import MODERATE, STRONG
 
-UNCERTAIN = "? marks a band or verdict with an interval on both sides of 0.80."
+HIGH, MIDDLING = f"{STRONG:.2f}", f"{MODERATE:.2f}"
+UNCERTAIN = f"? marks a band or verdict with an interval on both sides of {HIGH}."
 
 
 def number(value: float | None, digits: int = 2) -> str:
@@ -27,7 +29,9 @@ def faithfulness(score: Row) -> str:
     value = score["faithfulness"]
     digits = 2
     while (
-        value is not None and digits < 6 and any(value < edge <= round(value, digits) for edge in (0.5, 0.8))
+        value is not None
+        and digits < 6
+        and any(value < edge <= round(value, digits) for edge in (MODERATE, STRONG))
     ):
         digits += 1
     return number(value, digits)
@@ -83,7 +87,7 @@ def finding(summary: Summary) -> list[str]:
     return [
         f"Of {summary.n_circuits:,} circuits, {summary.n_always_strong:,} "
         f"{'is' if summary.n_always_strong == 1 else 'are'} faithful under every intervention tried.",
-        f"Circuits with F of at least 0.80: {counts}.",
+        f"Circuits with F of at least {HIGH}: {counts}.",
         ("The highest score: " if best.rank == 1 else "") + _account(best),
     ]
 
@@ -107,7 +111,7 @@ def _account(entry: Entry) -> str:
     scores = (f"{faithfulness(score)} {interval(score)} under {name}" for name, score in entry.scores.items())
     text = f"{entry.label}, with {size(entry.main)}, has F = {listed(scores)}."
     if close := [name for name, score in entry.scores.items() if score["uncertain"]]:
-        text += f" Under {listed(close)} the interval includes 0.80, so the verdict is uncertain."
+        text += f" Under {listed(close)} the interval includes {HIGH}, so the verdict is uncertain."
     if entry.main["status"] == "inverted":
         text += " The corrupt prompts score better than the clean ones, so read F with care."
     control = entry.controls.get(entry.main["intervention"])

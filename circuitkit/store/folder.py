@@ -1,110 +1,199 @@
-"""A store's folder: where each kind of file lives, its format version, and which files are whole."""
+"""A store's files by kind and key. Only sound files are handed out."""
 
 import json
 import logging
-import os
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import pyarrow
 from pyarrow import parquet
-from safetensors import SafetensorError, safe_open
 
 from circuitkit.errors import InputError
-from circuitkit.files import write_text
+from circuitkit.files import digest, write_bytes
+from circuitkit.memo import cache_folder
+from circuitkit.store import contents, schemas
+from circuitkit.store.places import Entry, Place, place_at
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
-FORMAT = 1
-# Subfolder -> the suffix of its files. Each file is written whole, under a name that no other content has.
+FORMAT = 2
+
+
+class Kind(NamedTuple):
+    suffix: str
+    check: Callable[[bytes], dict[str, Any]]
+
+
+# By subfolder. Only a run's record, a checkpoint and what `--fresh` computes are ever written twice.
 KINDS = {
-    "results": ".parquet",
-    "baselines": ".parquet",
-    "prompts": ".parquet",
-    "manifests": ".parquet",
-    "runs": ".json",
-    "graphs": ".json",
-    "cache/means": ".safetensors",
+    **dict.fromkeys(schemas.TABLES, Kind(".parquet", contents.check_table)),
+    **dict.fromkeys(("graphs", "inputs", "removals"), Kind(".json", contents.check_json)),
+    **dict.fromkeys(("cache/means", "cache/parts"), Kind(".safetensors", contents.check_array)),
+    "runs": Kind(".json", contents.check_record),
 }
-# Suffix -> a quick read that fails on a truncated or empty file.
-_OPENERS: dict[str, Callable[[Path], Any]] = {
-    ".parquet": parquet.read_metadata,
-    ".json": lambda path: json.loads(path.read_bytes()),
-    ".safetensors": lambda path: safe_open(path, "numpy"),
-}
-_DAMAGE = (pyarrow.ArrowInvalid, SafetensorError, ValueError, KeyError, TypeError, OSError)
+_KEY = re.compile(r"[0-9a-f]{32}|[0-9]{20}-[0-9a-f]{12}|[0-9]{8}-[0-9]{6}-[0-9a-f]{6}")
+Facts = dict[str, Any]  # what `Kind.check` says of a file
 
 
-@dataclass(frozen=True)
 class Folder:
-    root: Path
+    """With `repair`, as a run sees it: unsound files are moved aside, so that what they held is redone."""
 
-    def path(self, kind: str, name: str) -> Path:
-        return self.root / kind / f"{name}{KINDS[kind]}"
+    def __init__(self, location: str, repair: bool = False) -> None:
+        self.location, self._repair = location, repair
+        self.altered: dict[str, str] = {}  # the files that fail their check, and their kinds
+        self._entries: dict[str, Entry] = {}
+        self._checked: dict[str, dict[str, tuple[str, Facts]]] = {}
 
-    def files(self, kind: str) -> list[Path]:
-        return sorted((self.root / kind).glob(f"[!.]*{KINDS[kind]}"))
+    @cached_property
+    def place(self) -> Place:
+        return place_at(self.location)
 
-    def exists(self) -> bool:
-        """Whether there is a store here. One that this version cannot read is an error."""
-        marker = self.root / "store.json"
-        if not marker.exists():
-            return False
+    def name(self, kind: str, key: str) -> str:
+        return f"{kind}/{key}{KINDS[kind].suffix}"
+
+    def version(self) -> int | None:
+        """None if there is no store here. One that this release cannot read is an error."""
         try:
-            version = int(json.loads(marker.read_bytes())["format"])
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f'{marker} is damaged. Restore it; format 1 is {{"format": 1}}.') from None
+            version = int(json.loads(self._local("store.json").read_bytes())["format"])
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError) as error:
+            if isinstance(error, InputError):
+                raise
+            raise InputError(
+                f'{self.location}/store.json is damaged. Restore it: it holds {{"format": {FORMAT}}}.'
+            ) from None
         if version > FORMAT:
             raise InputError(
-                f"{self.root} has store format {version}, and this circuitkit reads up to {FORMAT}. Upgrade "
-                "circuitkit, or use another store."
+                f"{self.location} has store format {version}, and this circuitkit reads up to {FORMAT}. "
+                "Upgrade circuitkit, or use another store."
             )
-        return True
+        return version
 
     def check_writable(self) -> None:
-        nearest = next(path for path in (self.root, *self.root.parents) if path.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise InputError(f"{self.root} cannot be a store: {nearest} is no folder that you can write to.")
-        if not self.exists() and any(map(self.files, KINDS)):
+        self.place.check_writable()
+        if not self.version() and any(map(self.entries, KINDS)) and not self.version():
             raise InputError(
-                f"{self.root} has no store.json, but has files where a store keeps its own. Choose another "
-                "folder with `--store`."
+                f"{self.location} has no store.json, but has files where a store keeps its own. Choose "
+                "another folder with `--store`."
             )
 
     def create(self) -> None:
-        if not self.exists():
-            write_text(self.root / "store.json", json.dumps({"format": FORMAT}) + "\n")
+        """Files of format 1 stay as they are beside the new ones."""
+        if self.version() != FORMAT:
+            self.place.write("store.json", json.dumps({"format": FORMAT}).encode() + b"\n")
 
-    def has(self, kind: str, name: str) -> bool:
-        return self.open(self.path(kind, name)) is not None
+    def entries(self, kind: str) -> dict[str, Entry]:
+        """By key, sound or not. A listing is not atomic, so it is taken until two agree."""
+        suffix, listed = KINDS[kind].suffix, self.place.list(kind)
+        while kind == "results" and (again := self.place.list(kind)).keys() != listed.keys():
+            listed = again
+        names = sorted(name for name in listed if name.endswith(suffix) and not name.startswith("."))
+        self._entries.update({f"{kind}/{name}": listed[name] for name in names})
+        return {name.removesuffix(suffix): listed[name] for name in names}
 
-    def open(self, path: Path, opener: Callable[[Path], T] | None = None) -> T | None:
-        """None if the file is gone or damaged. Damage is named in a warning."""
+    def survey(self, kind: str, keys: Iterable[str] | None = None, trusting: bool = True) -> dict[str, Facts]:
+        """The sound files of a kind, or those among `keys`, in name order.
+
+        A file is read once; its facts are then kept in the user's cache folder until it changes.
+        """
+        memo = cache_folder() / "stores" / f"{digest(FORMAT, self.location, kind)}.json"
+        if kind not in self._checked:
+            self._checked[kind] = {}
+            with suppress(OSError, ValueError):
+                self._checked[kind] = json.loads(memo.read_bytes())
+        known, listed = self._checked[kind], self.entries(kind)
+        sound, changed = {}, False
+        for key in listed if keys is None else sorted(listed.keys() & set(keys)):
+            if not (trusting and key in known and known[key][0] == listed[key].stamp):
+                known.pop(key, None)
+                try:
+                    facts = self._check(kind, key)
+                except FileNotFoundError:  # replaced since the listing, as by a compaction
+                    return self.survey(kind, keys, trusting)
+                if facts is None:
+                    continue
+                known[key], changed = (listed[key].stamp, facts), True
+            sound[key] = known[key][1]
+        if changed:
+            with suppress(OSError):  # the files are then checked again next time
+                kept = {key: known[key] for key in known.keys() & listed.keys()}
+                write_bytes(memo, json.dumps(kept).encode(), durable=False)
+        return sound
+
+    def has(self, kind: str, key: str) -> bool:
+        """Whether the file is sound, and its values finite."""
+        return not self.survey(kind, [key]).get(key, {"broken": True}).get("broken")
+
+    def _check(self, kind: str, key: str) -> Facts | None:
+        name = self.name(kind, key)
+        content = self.path(kind, key).read_bytes()
         try:
-            return (opener or _OPENERS[path.suffix])(path)
-        except FileNotFoundError:
-            return None
-        except _DAMAGE as error:
-            if isinstance(error, OSError) and error.errno:  # the system's fault, not the file's
-                raise
-            self._damaged(path)
-            return None
+            facts = KINDS[kind].check(content) if _KEY.fullmatch(key) else None
+            if facts is not None and facts.get("run_id", key) == key:
+                return facts
+            fault = "is not under a name that circuitkit gave it, so it is taken for a copy"
+        except contents.CutShort:
+            fault = "is damaged"
+        except contents.Altered:
+            fault = "is damaged"
+            if not self._repair:
+                self.altered[name] = kind
+        if self._repair:
+            self.place.write(f"damaged/{name.replace('/', '-')}", content)
+            self.place.delete(name)
+            log.warning(
+                "%s/%s %s. It is moved to damaged/; what is missing is redone.", self.location, name, fault
+            )
+        else:
+            log.warning(
+                "%s/%s %s. It is left out, and the next run sets it aside.", self.location, name, fault
+            )
+        return None
 
-    def _damaged(self, path: Path) -> None:
-        log.warning("%s is damaged and is left out. Running its study again replaces it.", path)
+    def path(self, kind: str, key: str) -> Path:
+        """A local file with its content."""
+        return self._local(self.name(kind, key))
 
+    def _local(self, name: str) -> Path:
+        return self.place.local(name, self._entries.get(name) or self.place.entry(name))
 
-class RepairingFolder(Folder):
-    """The folder as a run sees it: damaged files are moved aside, so that what they held is redone."""
+    def read_table(self, kind: str, key: str, columns: list[str] | None = None) -> Any:
+        """Of `columns`, those that the file has."""
+        with parquet.ParquetFile(self.path(kind, key)) as file:
+            return file.read(columns, use_threads=False)
 
-    def _damaged(self, path: Path) -> None:
-        aside = self.root / "damaged" / f"{path.parent.name}-{path.name}"
-        aside.parent.mkdir(exist_ok=True)
-        try:
-            path.replace(aside)
-        except FileNotFoundError:
-            return  # another run moved it
-        log.warning("%s is damaged. It is moved to %s; what it held is computed again.", path, aside.parent)
+    def read_json(self, kind: str, key: str) -> Any:
+        return json.loads(self.path(kind, key).read_bytes())
+
+    def read_array(self, kind: str, key: str) -> tuple[Any, dict[str, Any]]:
+        return contents.as_array(self.path(kind, key).read_bytes())
+
+    def write_table(self, kind: str, key: str, rows: Any, footer: Mapping[str, Any] | None = None) -> None:
+        """`rows` is an Arrow table, or a list of dicts."""
+        table = pyarrow.Table.from_pylist(rows, schemas.TABLES[kind]) if isinstance(rows, list) else rows
+        self.write(kind, key, contents.of_table(table, footer))
+
+    def write_json(self, kind: str, key: str, data: Mapping[str, Any]) -> None:
+        self.write(kind, key, contents.of_json(data, sealed=kind != "runs"))
+
+    def write_array(self, kind: str, key: str, array: Any, **facts: Any) -> None:
+        self.write(kind, key, contents.of_array(array, facts))
+
+    def write(self, kind: str, key: str, content: bytes | bytearray) -> None:
+        self._entries.pop(name := self.name(kind, key), None)
+        self.place.write(name, content)
+
+    def delete(self, kind: str, key: str) -> None:
+        self._entries.pop(name := self.name(kind, key), None)
+        self.place.delete(name)
+
+    def keep(self, kind: str, key: str, rows: Callable[[], list[dict[str, Any]]]) -> str:
+        """Write a table, whose first column names its file, unless it is there. Returns `kind/key`."""
+        if not self.has(kind, key):
+            self.write_table(kind, key, [{schemas.TABLES[kind].names[0]: key, **row} for row in rows()])
+        return f"{kind}/{key}"

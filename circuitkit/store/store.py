@@ -1,4 +1,4 @@
-"""`Store`: SQL over a folder of results."""
+"""`Store`: SQL over a folder or a bucket of results."""
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
@@ -11,7 +11,9 @@ from circuitkit.errors import InputError
 from circuitkit.interrupts import interruptible
 from circuitkit.store import upkeep
 from circuitkit.store.folder import Folder
-from circuitkit.store.views import connect
+from circuitkit.store.places import resolve
+from circuitkit.store.records import Fields
+from circuitkit.store.views import connect, set_up
 
 T = TypeVar("T")
 Parameters = Sequence[Any] | Mapping[str, Any] | None
@@ -21,45 +23,65 @@ class Store:
     """A store that a study has written. Each query sees the files as they are when it starts."""
 
     def __init__(self, path: str | PathLike[str] = "results") -> None:
-        self.path = Path(path).expanduser().absolute()
-        self._folder = Folder(self.path)
-        if not self._folder.exists():
-            raise InputError(f"there is no store in {self.path}. Run a study first, or name its `--store`.")
+        self.location = resolve(path)
+        self.path = self.location if "://" in self.location else Path(self.location)
+        if not Folder(self.location).version():
+            raise InputError(
+                f"there is no store in {self.location}. Run a study first, or give `--store` its folder or "
+                "its study file."
+            )
 
     def __repr__(self) -> str:
-        return f"Store({str(self.path)!r})"
+        return f"Store({self.location!r})"
 
-    def sql(self, query: str, parameters: Parameters = None) -> duckdb.DuckDBPyRelation:
-        """Run a query. The result prints as a table, and has `fetchall()`, `df()` and `to_arrow_table()`."""
+    def sql(
+        self, query: str, parameters: Parameters = None, run_id: str | None = None
+    ) -> duckdb.DuckDBPyRelation:
+        """Run a query. The result prints as a table, and has `fetchall()`, `df()` and `to_arrow_table()`.
+
+        With `run_id`, the views show that run in place of each study's latest.
+        """
 
         def fetch(database: duckdb.DuckDBPyConnection) -> Any:
             if (result := database.sql(query, params=parameters)) is None:
                 raise InputError("the query gives no table, and nothing outlives it. End it with a SELECT.")
             return result.to_arrow_table()
 
-        return duckdb.from_arrow(read(self, fetch))
+        table = read(self.location, fetch, [run_id] if run_id else [])
+        set_up(holder := duckdb.connect())
+        return holder.from_arrow(table)
 
     def compact(self) -> tuple[int, int]:
         """Merge small result files. Returns how many there were, and are."""
-        return upkeep.compact(self._folder)
+        return upkeep.compact(Folder(self.location, repair=True))
 
     def clean(self) -> int:
         """Delete cached activations and abandoned temporary files, never a result. Returns bytes freed."""
-        return upkeep.clean(self._folder)
+        return upkeep.clean(Folder(self.location))
 
 
-def read(store: Store, queries: Callable[[duckdb.DuckDBPyConnection], T], run_id: str | None = None) -> T:
-    """Run `queries` on one view of the store; with `run_id`, the views show that run."""
-    folder = Folder(store.path)
+def read(
+    location: str | None,
+    queries: Callable[[duckdb.DuckDBPyConnection], T],
+    run_ids: Sequence[str] = (),
+    pending: Fields | None = None,
+) -> T:
+    """Run `queries` on one view of a store, or with no location on empty views. See `connect`."""
     while True:
-        listed = set(folder.files("results"))
+        folder = Folder(location) if location else None
+        listed = set(folder.entries("results") if folder else ())
+        faults: dict[str, str] = {}
         try:
-            with interruptible(), connect(folder) as database:
-                database.execute("SET VARIABLE run_id = $1::VARCHAR", [run_id])
-                return queries(database)
-        except duckdb.IOException:
-            if listed <= set(folder.files("results")):  # else a compaction replaced files under the query
-                raise
+            with interruptible():
+                connection, faults = connect(folder, run_ids, pending)
+                with connection:
+                    return queries(connection)
+        except (duckdb.Error, FileNotFoundError) as error:
+            for table, fault in faults.items():
+                if table in str(error):
+                    raise InputError(fault) from None
+            if not folder or listed <= set(folder.entries("results")):
+                raise  # else a compaction replaced files under the query
 
 
 def rows(database: duckdb.DuckDBPyConnection, query: str, *parameters: object) -> list[dict[str, Any]]:

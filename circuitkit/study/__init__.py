@@ -1,1 +1,1 @@
-"""Study files: what the user asks for."""
+"""Reading, checking and planning a study, down to the key of each result. Nothing here imports torch."""

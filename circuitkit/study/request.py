@@ -9,7 +9,9 @@ from circuitkit.circuits.graph import Graph
 from circuitkit.errors import InputError, at
 from circuitkit.files import MB, read_text
 from circuitkit.prompts.table import Table
-from circuitkit.study.schema import Study, validate
+from circuitkit.sections import validate
+from circuitkit.store.places import resolve
+from circuitkit.study.schema import Study
 from circuitkit.study.yaml_text import parse_yaml
 
 MAX_BYTES = 4 * MB
@@ -20,7 +22,7 @@ class Request:
     name: str
     study: Study
     folder: Path
-    store: Path
+    store: str  # its location
     # What Python callers hand over in place of files, under the `path` that the study gives it.
     tables: Mapping[str, Table] = field(default_factory=dict)
     graphs: Mapping[str, Graph] = field(default_factory=dict)
@@ -45,5 +47,5 @@ def open_study(study: str | Path, store: str | Path | None = None) -> Request:
         if (content := parse_yaml(text)) is None:
             raise InputError("the file is empty. `circuitkit init` writes a study to start from.")
         parsed = validate(Study, content)
-    results = Path(store).expanduser().absolute() if store else folder / Path(parsed.store).expanduser()
-    return Request(path.stem, parsed, folder, results)
+        location = resolve(parsed.store, folder)
+    return Request(path.stem, parsed, folder, resolve(store) if store else location)

@@ -6,6 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from circuitkit import Store
+from circuitkit.sections import validate
 from circuitkit.study import schema
 from circuitkit.study.yaml_text import parse_yaml
 from tests.support.lab import EDGES, HEADS, ROOT
@@ -66,7 +67,7 @@ def test_the_sql_recipes_and_views(lab, monkeypatch):
 @pytest.mark.parametrize("page", ["studies", "circuits", "discovery", "published"])
 def test_study_examples_are_valid(page):
     for text in blocks(f"docs/{page}.md", "yaml"):
-        assert schema.validate(schema.Study, {"model": "gpt2", "task": "ioi"} | parse_yaml(text)).circuits
+        assert validate(schema.Study, {"model": "gpt2", "task": "ioi"} | parse_yaml(text)).circuits
 
 
 def test_every_study_key_is_documented():

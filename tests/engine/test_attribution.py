@@ -30,7 +30,7 @@ def slope(twin, example, edge, point, squash):
 
 def compare(name, metric, squash, points, n_edges):
     (model, weights), examples = tiny(name), random_examples(2)
-    scores, twin = edge_scores(weights, examples, metric, points), Twin(model)
+    scores, twin = edge_scores(weights, examples, metric, points).mean(0), Twin(model)
     ours = {edge: float(scores[weights.shape.edge(edge)]) for edge in all_edges(weights.shape)}
     largest = sorted(ours, key=lambda edge: -abs(ours[edge]))
     by_reader = [next(e for e in largest if e.endswith(end)) for end in ("<q>", "<k>", "<v>", "m1", "logits")]

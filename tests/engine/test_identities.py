@@ -12,10 +12,10 @@ from circuitkit.circuits.circuit import empty, full, of_edges
 from circuitkit.circuits.shape import members
 from circuitkit.engine.batches import map_batches
 from circuitkit.engine.means import compute_means
-from circuitkit.engine.replacement import Intervention
+from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import compile_all, score_baselines, score_circuits
+from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics.functions import logit_diff
-from circuitkit.study.schema import INTERVENTIONS
 from tests.support.circuits import random_graph
 from tests.support.models import CONFIGS, random_examples, tiny
 
@@ -25,7 +25,7 @@ KINDS = ("nodes", "edges", "positions")
 
 
 def scores(weights, circuits, intervention, examples=EXAMPLES, budget=None):
-    replaced = Intervention(intervention, compute_means(weights, examples, budget))
+    replaced = Replacer(intervention, compute_means(weights, examples, budget))
     return score_circuits(weights, examples, circuits, replaced, logit_diff, budget)
 
 
@@ -65,7 +65,7 @@ def test_a_sweep_equals_its_circuits_alone(name, intervention):
         edges = [weights.shape.edge(edge) for edge in parent.edge_names()]
         sweep += [of_edges(weights.shape, set(edges) - {edge}) for edge in edges[:: len(edges) // 6 + 1]]
     assert any(program.trace.load for program in compile_all(weights, sweep))
-    replaced = Intervention(intervention, compute_means(weights, EXAMPLES))
+    replaced = Replacer(intervention, compute_means(weights, EXAMPLES))
     alone = [score_circuits(weights, EXAMPLES, [circuit], replaced, logit_diff) for circuit in sweep]
     torch.testing.assert_close(scores(weights, sweep, intervention), torch.cat(alone), **EXACT)
 
@@ -88,7 +88,7 @@ def test_a_pair_that_does_not_differ_scores_as_the_model():
 def test_lower_precision_stays_close(name, dtype, tolerance):
     exact = tiny(name)[1]
     rounded, circuits = exact.to(exact.device, dtype), drawn(exact, 3)
-    assert (rounded.dtype, rounded.blocks[0].mlp.up.weight.dtype) == (torch.float32, dtype)
+    assert (rounded.dtype, rounded.layers[0].mlp.up.weight.dtype) == (torch.float32, dtype)
     for intervention in INTERVENTIONS:
         error = scores(rounded, circuits, intervention) - scores(exact, circuits, intervention)
         assert 0 < error.abs().max() < tolerance
@@ -97,7 +97,7 @@ def test_lower_precision_stays_close(name, dtype, tolerance):
 def test_a_deadline_returns_the_first_circuits_whole():
     weights = tiny("gpt2")[1]
     circuits = drawn(weights, 4, KINDS * 30)
-    first = score_circuits(weights, EXAMPLES, circuits, Intervention("zero"), logit_diff, 50_000, seconds=0)
+    first = score_circuits(weights, EXAMPLES, circuits, Replacer("zero"), logit_diff, 50_000, seconds=0)
     assert 0 < len(first) < len(circuits)
     torch.testing.assert_close(first, scores(weights, circuits[: len(first)], "zero"), **EXACT)
 

@@ -7,11 +7,11 @@ import torch
 
 from circuitkit.engine import ops
 from circuitkit.engine.means import compute_means
-from circuitkit.engine.replacement import Intervention
+from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import circuit_logits, score_baselines, score_circuits
 from circuitkit.engine.weights import Linear
+from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics.functions import logit_diff
-from circuitkit.study.schema import INTERVENTIONS
 from tests.support.circuits import random_graph
 from tests.support.models import CONFIGS, random_examples, tiny
 from tests.support.twin import Twin
@@ -43,7 +43,7 @@ def test_random_circuits(name, kind):
         random_graph(weights.shape, x, rng) for x in ("nodes", "edges", "edges", "positions", "positions")
     ]
     circuits = [graph.fit(weights.shape, weights.d_model) for graph in graphs]
-    intervention = Intervention(kind, compute_means(weights, examples), not unprocessed)
+    intervention = Replacer(kind, compute_means(weights, examples), not unprocessed)
 
     twin = Twin(model)
     replaced = twin.replacements(examples, kind, not unprocessed)

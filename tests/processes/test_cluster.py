@@ -5,11 +5,9 @@ import re
 from pathlib import Path
 
 import httpx
-import pytest
 from distributed import Client
 
-from circuitkit import InputError
-from circuitkit.orchestration import cluster
+from circuitkit.flows import cluster
 from tests.processes.conftest import eventually
 
 LOCAL = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
@@ -32,9 +30,9 @@ def test_model_work_goes_to_the_worker_with_a_gpu_resource(lab, start, gated, pr
     assert lab.sql("FROM examples") == gated
 
     monkeypatch.setattr(cluster, "ENGINE_VERSION", -1)
-    refused = pytest.raises(InputError, match="Install the same versions")
-    with refused, cluster.existing_workers(address, lab.store, prefect_url):
-        pass
+    refused = lab.cli("run", "study.yaml", "--fresh", "--cluster", address)
+    assert refused.status == 2
+    assert "Install the same versions" in refused.err
 
 
 def test_a_schedule_computes_what_is_new_and_survives_a_broken_file(lab, start):

@@ -6,7 +6,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from circuitkit import Graph
 from circuitkit.evaluation.evaluate import evaluate_graph
-from circuitkit.study.schema import INTERVENTIONS
+from circuitkit.interventions import INTERVENTIONS
 from tests.support.lab import HEADS, PROMPTS, read_csv
 from tests.support.models import save_model
 

@@ -1,11 +1,10 @@
-"""The names that programs may rely on, and the layering."""
+"""The names that programs may rely on. `make lint` holds the layers."""
 
 import inspect
 import subprocess
 import sys
 
 import circuitkit
-from tests.support.lab import ROOT
 
 RELEASED = {
     "Pipeline": "model task circuit output_dir device precision metric columns name seed quiet",
@@ -52,10 +51,3 @@ def test_the_engine_imports_only_torch():
     ).stdout.split()
     assert "torch" in loaded
     assert not set(loaded) & {"duckdb", "prefect", "pyarrow", "pydantic", "transformer_lens", "transformers"}
-
-
-def test_the_core_imports_no_orchestration():
-    for path in (ROOT / "circuitkit").rglob("*.py"):
-        if path.parent.name not in ("cli", "orchestration"):
-            for name in ("prefect", "circuitkit.flows", "circuitkit.tasks", "circuitkit.orchestration"):
-                assert f"from {name}" not in path.read_text(), path

@@ -35,12 +35,12 @@ def test_every_released_format_opens_whole(tmp_path, fixture):
 
 def test_a_newer_format_is_refused_and_left_alone(lab):
     lab.run()
-    lab.write("results/store.json", {"format": 2})
+    lab.write("results/store.json", {"format": 3})
     before = contents(lab.store)
     for command in (("run", "study.yaml"), ("sql", "FROM scores"), ("report",), ("compact",), ("clean",)):
         outcome = lab.cli(*command)
         assert outcome.status == 2
-        assert "has store format 2" in outcome.err
+        assert "has store format 3" in outcome.err
     assert contents(lab.store) == before
 
 

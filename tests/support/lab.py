@@ -10,9 +10,10 @@ import yaml
 
 from circuitkit import Store
 from circuitkit.cli.main import main
-from circuitkit.planning.plan import make_plan
-from circuitkit.stages.run import Run
-from circuitkit.store.records import read_records
+from circuitkit.flows.executor import Submit, load_first_model
+from circuitkit.flows.study import evaluate
+from circuitkit.steps.run import Run
+from circuitkit.study.plan import make_plan
 from circuitkit.study.request import open_study
 
 ROOT = Path(__file__).parents[2]
@@ -71,15 +72,15 @@ class Lab:
     def plan(self, **keys):
         return make_plan(open_study(self.study(**keys) if keys else self.folder / "study.yaml"))
 
-    def run(self, **keys):
-        """Run the study's stages with no server. Returns (computed, cached)."""
-        run = Run(self.plan(**keys), quiet=True)
-        run.run_here()
-        record = read_records(run.folder)[run.record.run_id]
-        return record["computed"], record["cached"]
+    def run(self, fresh=False, **keys):
+        """Run the study's steps with no server. Returns (computed, cached)."""
+        load_first_model(run := Run(self.plan(**keys), fresh=fresh), quiet=True)
+        evaluate(run, Submit(), quiet=True)
+        self.record = run.record
+        return run.record["computed"], run.record["cached"]
 
     def cli(self, *arguments):
-        if arguments[0] == "run":
+        if arguments[0] in ("run", "discover"):
             self._request.getfixturevalue("prefect_url")
         self._capsys.readouterr()
         return Outcome(main([str(argument) for argument in arguments]), *self._capsys.readouterr())

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from circuitkit.engine.weights import Block, Weights
+from circuitkit.engine.weights import Layer, Weights
 from circuitkit.models.families import _parts as parts
 from circuitkit.models.families import llama
 
@@ -18,20 +18,20 @@ def unsupported(config: Any) -> Iterator[str]:
         yield "bidirectional attention"
 
 
-def _with_soft_cap(block: Block, layer: Any) -> Block:
-    cap = parts.bare(layer.self_attn).attn_logit_softcapping
-    return replace(block, attention=replace(block.attention, soft_cap=cap))
+def _with_soft_cap(layer: Layer, module: Any) -> Layer:
+    cap = parts.bare(module.self_attn).attn_logit_softcapping
+    return replace(layer, attention=replace(layer.attention, soft_cap=cap))
 
 
 def read(model: Any, adjust: llama.Adjust = _with_soft_cap) -> Weights:
-    def with_post_norms(block: Block, layer: Any) -> Block:
+    def with_post_norms(layer: Layer, module: Any) -> Layer:
         before, after = (
             parts.rms_norm(norm, model.config.rms_norm_eps, NORM_OFFSET)
-            for norm in (layer.pre_feedforward_layernorm, layer.post_feedforward_layernorm)
+            for norm in (module.pre_feedforward_layernorm, module.post_feedforward_layernorm)
         )
         # `post_attention_layernorm` is the MLP's norm in Llama, but here it does what its name says.
-        attention = replace(block.attention, post_norm=block.mlp.norm)
-        return adjust(Block(attention, replace(block.mlp, norm=before, post_norm=after)), layer)
+        attention = replace(layer.attention, post_norm=layer.mlp.norm)
+        return adjust(Layer(attention, replace(layer.mlp, norm=before, post_norm=after)), module)
 
     return replace(
         llama.read(model, with_post_norms, NORM_OFFSET),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from circuitkit.engine.weights import Block, Mlp, Weights
+from circuitkit.engine.weights import Layer, Mlp, Weights
 from circuitkit.models.families import _parts as parts
 
 
@@ -16,21 +16,21 @@ def read(model: Any) -> Weights:
     body = model.transformer
     return Weights(
         parts.bare(body.wte).weight.detach(),
-        tuple(_block(parts.bare(layer), model.config) for layer in body.h),
+        tuple(_layer(parts.bare(module), model.config) for module in body.h),
         parts.layer_norm(body.ln_f),
         parts.linear(model.lm_head),
         position_embedding=parts.bare(body.wpe).weight.detach(),
     )
 
 
-def _block(layer: Any, config: Any) -> Block:
-    heads, mlp = parts.bare(layer.attn), parts.bare(layer.mlp)
-    qkv = parts.split_qkv(layer.attn) or [parts.linear(heads.c_attn)]
-    norm, out = parts.layer_norm(layer.ln_1), parts.linear(heads.c_proj)
-    return Block(
+def _layer(module: Any, config: Any) -> Layer:
+    heads, mlp = parts.bare(module.attn), parts.bare(module.mlp)
+    qkv = parts.split_qkv(module.attn) or [parts.linear(heads.c_attn)]
+    norm, out = parts.layer_norm(module.ln_1), parts.linear(heads.c_proj)
+    return Layer(
         parts.attention(norm, qkv, out, config.num_attention_heads, scale=heads.scaling),
         Mlp(
-            parts.layer_norm(layer.ln_2),
+            parts.layer_norm(module.ln_2),
             parts.linear(mlp.c_fc),
             parts.linear(mlp.c_proj),
             parts.activation(config),

@@ -1,8 +1,8 @@
-"""GPT-NeoX and Pythia: partial rotary embeddings and, usually, parallel blocks."""
+"""GPT-NeoX and Pythia: partial rotary embeddings and, usually, parallel layers."""
 
 from typing import Any
 
-from circuitkit.engine.weights import Block, Linear, Mlp, Rotary, Weights
+from circuitkit.engine.weights import Layer, Linear, Mlp, Rotary, Weights
 from circuitkit.models.families import _parts as parts
 
 
@@ -11,21 +11,21 @@ def read(model: Any) -> Weights:
     rotary = parts.rotary(body.rotary_emb)
     return Weights(
         parts.bare(body.embed_in).weight.detach(),
-        tuple(_block(parts.bare(layer), config, rotary) for layer in body.layers),
+        tuple(_layer(parts.bare(module), config, rotary) for module in body.layers),
         parts.layer_norm(body.final_layer_norm),
         parts.linear(model.get_output_embeddings()),
         parallel=config.use_parallel_residual,
     )
 
 
-def _block(layer: Any, config: Any, rotary: Rotary) -> Block:
-    heads, mlp, n_heads = parts.bare(layer.attention), parts.bare(layer.mlp), config.num_attention_heads
-    qkv = parts.split_qkv(layer.attention) or [_by_kind(parts.linear(heads.query_key_value), n_heads)]
-    norm, out = parts.layer_norm(layer.input_layernorm), parts.linear(heads.dense)
+def _layer(module: Any, config: Any, rotary: Rotary) -> Layer:
+    heads, mlp, n_heads = parts.bare(module.attention), parts.bare(module.mlp), config.num_attention_heads
+    qkv = parts.split_qkv(module.attention) or [_by_kind(parts.linear(heads.query_key_value), n_heads)]
+    norm, out = parts.layer_norm(module.input_layernorm), parts.linear(heads.dense)
     up, down = parts.linear(mlp.dense_h_to_4h), parts.linear(mlp.dense_4h_to_h)
-    return Block(
+    return Layer(
         parts.attention(norm, qkv, out, n_heads, scale=heads.scaling, rotary=rotary),
-        Mlp(parts.layer_norm(layer.post_attention_layernorm), up, down, parts.activation(config)),
+        Mlp(parts.layer_norm(module.post_attention_layernorm), up, down, parts.activation(config)),
     )
 
 

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from circuitkit.engine.weights import Block, Weights
+from circuitkit.engine.weights import Layer, Weights
 from circuitkit.models.families import llama
 
 
 def read(model: Any) -> Weights:
-    def adjust(block: Block, layer: Any) -> Block:
-        return replace(block, attention=replace(block.attention, window=model.config.sliding_window))
+    def adjust(layer: Layer, module: Any) -> Layer:
+        return replace(layer, attention=replace(layer.attention, window=model.config.sliding_window))
 
     return llama.read(model, adjust)

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from circuitkit.engine.weights import Block, Weights
+from circuitkit.engine.weights import Layer, Weights
 from circuitkit.models.families import _parts as parts
 from circuitkit.models.families import llama
 
 
-def with_qk_norms(block: Block, layer: Any, offset: float = 0.0) -> Block:
-    heads, eps = parts.bare(layer.self_attn), block.attention.norm.eps
+def with_qk_norms(layer: Layer, module: Any, offset: float = 0.0) -> Layer:
+    heads, eps = parts.bare(module.self_attn), layer.attention.norm.eps
     q_norm, k_norm = (parts.rms_norm(norm, eps, offset) for norm in (heads.q_norm, heads.k_norm))
-    return replace(block, attention=replace(block.attention, q_norm=q_norm, k_norm=k_norm))
+    return replace(layer, attention=replace(layer.attention, q_norm=q_norm, k_norm=k_norm))
 
 
 def read(model: Any) -> Weights:

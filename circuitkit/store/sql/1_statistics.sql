@@ -45,11 +45,41 @@ SELECT * EXCLUDE (n, a, b, aa, ab, bb, clean_sum, corrupt_sum, circuit_sum, rati
     CASE WHEN broken THEN 'error' WHEN degenerate THEN 'degenerate'
          WHEN (b < 0) <> lower_is_better THEN 'inverted' ELSE 'ok' END AS status,
     CASE WHEN broken OR degenerate THEN NULL
-         WHEN ratio >= 0.8 THEN 'strong' WHEN ratio >= 0.5 THEN 'moderate' ELSE 'low' END AS band,
+         WHEN ratio >= _strong() THEN 'strong' WHEN ratio >= _moderate() THEN 'moderate' ELSE 'low' END AS band,
     CASE WHEN NOT (broken OR lower_is_better) AND abs(clean_sum / n) > degenerate_below
          THEN circuit_sum / clean_sum END AS recovered,
-    CASE WHEN NOT (broken OR degenerate) THEN ci_low < 0.8 AND ci_high >= 0.8 END AS uncertain
+    CASE WHEN NOT (broken OR degenerate) THEN ci_low < _strong() AND ci_high >= _strong() END AS uncertain
 FROM _with_ratio(sums);
+
+-- The same from rows of y_clean, y_corrupt and y_circuit, grouped by their other columns.
+CREATE MACRO _scored_by(examples) AS TABLE
+WITH example_sums AS (
+    SELECT * EXCLUDE (y_clean, y_corrupt, y_circuit), count(*) AS n,
+        sum(y_clean) AS clean_sum, sum(y_corrupt) AS corrupt_sum, sum(y_circuit) AS circuit_sum,
+        sum(y_circuit - y_corrupt) AS a, sum(y_clean - y_corrupt) AS b, sum(pow(y_circuit - y_corrupt, 2)) AS aa,
+        sum((y_circuit - y_corrupt) * (y_clean - y_corrupt)) AS ab, sum(pow(y_clean - y_corrupt, 2)) AS bb
+    FROM query_table(examples) GROUP BY ALL
+)
+FROM _scored('example_sums');
+
+-- Paired differences in F, from rows with y_first, y_second and the baselines of one example.
+CREATE MACRO _differences(pairs) AS TABLE
+WITH sums AS (
+    SELECT * EXCLUDE (y_first, y_second, y_clean, y_corrupt), count(*) AS n,
+        sum(y_first - y_corrupt) AS first_sum, sum(y_second - y_corrupt) AS second_sum,
+        sum(y_first - y_second) AS a, sum(y_clean - y_corrupt) AS b, sum(pow(y_first - y_second, 2)) AS aa,
+        sum((y_first - y_second) * (y_clean - y_corrupt)) AS ab, sum(pow(y_clean - y_corrupt, 2)) AS bb
+    FROM query_table(pairs) GROUP BY ALL
+)
+SELECT *,
+    CASE WHEN broken THEN NULL WHEN degenerate THEN 0.0 ELSE first_sum / b END AS first_score,
+    CASE WHEN broken THEN NULL WHEN degenerate THEN 0.0 ELSE second_sum / b END AS second_score
+FROM _with_ratio('sums');
+
+-- F on a scale where the empty circuit is 0.
+CREATE MACRO _above(y_circuit, y_empty, y_clean, status, degenerate_below) AS
+CASE WHEN status IN ('ok', 'inverted') AND abs(y_clean - y_empty) > degenerate_below
+     THEN (y_circuit - y_empty) / (y_clean - y_empty) END;
 
 CREATE MACRO _verdict(patching_band, ablation_band) AS CASE
     WHEN patching_band IS NULL OR ablation_band IS NULL THEN NULL

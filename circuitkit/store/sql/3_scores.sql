@@ -3,77 +3,107 @@
 CREATE VIEW examples AS
 SELECT study, model, task, circuit, intervention, example, y_clean, y_corrupt, y_circuit
 FROM _values WHERE role = 'circuit'
-ORDER BY study, position, example;
+ORDER BY study, ordinal, example;
 
+-- Under patching the empty circuit is the corrupt run. Under an ablation, the tag `empty` is its key.
 CREATE MACRO _score_columns(scored) AS TABLE
+WITH both_roles AS MATERIALIZED (
+    SELECT * EXCLUDE (nodes, edges, tags), tags['empty'] AS empty_key
+    FROM query_table(scored) WHERE role IN ('circuit', 'empty')
+), empties AS (
+    SELECT run_id, key AS empty_key, any_value(y_circuit) AS y_empty, any_value(faithfulness) AS f_empty
+    FROM both_roles WHERE role = 'empty' GROUP BY ALL
+)
 SELECT study, model, task, circuit, intervention, n_examples, y_clean, y_corrupt, y_circuit, faithfulness,
     ci_low, ci_high, status, band, recovered, uncertain, metric, mean_set, kind, n_nodes, n_edges,
-    n_nodes_listed, n_edges_listed, found, run_id, position
-FROM query_table(scored) WHERE role = 'circuit';
+    n_nodes_listed, n_edges_listed, found,
+    CASE WHEN status IN ('ok', 'inverted') THEN if(intervention = 'patching', 0, f_empty) END AS empty_score,
+    _above(y_circuit, if(intervention = 'patching', y_corrupt, y_empty), y_clean, status, degenerate_below)
+        AS above_empty,
+    run_id, ordinal
+FROM both_roles LEFT JOIN empties USING (run_id, empty_key) WHERE role = 'circuit';
 
 CREATE VIEW scores AS
-SELECT * EXCLUDE (run_id, position) FROM _score_columns('_scores') ORDER BY study, position;
+SELECT * EXCLUDE (run_id, ordinal) FROM _score_columns('_scores') ORDER BY study, ordinal;
 
 CREATE VIEW pillars AS
 WITH own AS MATERIALIZED (SELECT * FROM _score_columns('_scores'))
 SELECT study, model, task, circuit, a.intervention,
     p.faithfulness AS patching_score, a.faithfulness AS ablation_score,
     _verdict(p.band, a.band) AS verdict,
-    CASE WHEN verdict IS NOT NULL THEN p.uncertain OR a.uncertain END AS uncertain
+    CASE WHEN verdict IS NOT NULL THEN p.uncertain OR a.uncertain END AS uncertain,
+    p.n_examples AS n_patching, a.n_examples AS n_ablation,
+    CASE WHEN verdict IS NOT NULL THEN isinf(p.ci_low) OR isinf(a.ci_low) END AS unbounded
 FROM (FROM own WHERE intervention <> 'patching') a
 LEFT JOIN (FROM own WHERE intervention = 'patching') p USING (study, model, task, circuit)
-ORDER BY study, a.position;
-
-CREATE VIEW _every_result AS
-SELECT r.run_id, r.study, m.* EXCLUDE (manifest, file, n_examples), s.* EXCLUDE (key)
-FROM _stored_runs r JOIN _stored_manifests m USING (manifest) JOIN _sums s USING (key)
-WHERE r.status IN ('finished', 'partial') AND s.n = m.n_examples;
-
-CREATE VIEW _every_score AS
-SELECT * FROM _scored('_every_result');
+ORDER BY study, a.ordinal;
 
 CREATE VIEW history AS
-SELECT run_id, r.started_at, s.* EXCLUDE (run_id, position)
+SELECT run_id, r.started_at, s.* EXCLUDE (run_id, ordinal)
 FROM _score_columns('_every_score') s JOIN _stored_runs r USING (run_id)
-ORDER BY r.started_at, position;
+ORDER BY r.started_at, ordinal;
+
+-- A circuit's first row lists its nodes and edges.
+CREATE VIEW _circuits AS
+FROM _wanted WHERE role = 'circuit'
+QUALIFY row_number() OVER (PARTITION BY run_id, model, task, circuit ORDER BY ordinal) = 1;
 
 CREATE VIEW circuits AS
 SELECT study, model, task, circuit, kind, n_nodes, n_edges, n_nodes_listed, n_edges_listed, nodes, found
-FROM _wanted WHERE role = 'circuit'
-QUALIFY row_number() OVER (PARTITION BY study, model, task, circuit ORDER BY position) = 1
-ORDER BY study, position;
+FROM _circuits ORDER BY study, ordinal;
+
+CREATE VIEW _settings AS
+SELECT study, unnest(settings, recursive := true) FROM _stored_latest;
 
 CREATE VIEW prompts AS
 SELECT DISTINCT study, model, task, example, clean, corrupt, correct, incorrect, columns
-FROM (SELECT DISTINCT study, model, task, prompts FROM _wanted) JOIN _stored_prompts USING (prompts)
+FROM (
+    SELECT study, model, task, prompts FROM _wanted WHERE role = 'circuit'
+    UNION SELECT study, model, task, prompts FROM _settings
+) JOIN _stored_prompts USING (prompts)
 ORDER BY study, model, task, example;
 
 CREATE VIEW failures AS
-SELECT run_id, study, unnest(failures, recursive := true) FROM _latest
+SELECT run_id, study, unnest(failures, recursive := true) FROM _stored_latest
 UNION ALL
 SELECT DISTINCT run_id, study, model, task, circuit, intervention,
     'values are missing from the store; running the study again computes them'
 FROM _wanted w LEFT JOIN _sums s USING (key)
-WHERE s.n IS DISTINCT FROM w.n_wanted
-UNION ALL
-SELECT run_id, study, NULL, NULL, NULL, NULL,
-    'the list of its results is missing from the store; running the study again restores it'
-FROM _latest ANTI JOIN _stored_manifests USING (manifest);
+WHERE key IS NOT NULL AND role <> 'empty' AND s.n IS DISTINCT FROM w.n_wanted;
 
 -- F within each value of a column of the task: FROM scores_by('template').
 CREATE MACRO scores_by(column_name) AS TABLE
-WITH sums AS (
-    SELECT study, model, task, circuit, intervention, position, lower_is_better, degenerate_below,
+WITH by_value AS (
+    SELECT study, model, task, circuit, intervention, ordinal, lower_is_better, degenerate_below,
         p.columns[regexp_replace(lower(trim(column_name)), '[\s-]+', '_', 'g')] AS value,
-        count(*) AS n, sum(y_clean) AS clean_sum, sum(y_corrupt) AS corrupt_sum, sum(y_circuit) AS circuit_sum,
-        sum(y_circuit - y_corrupt) AS a, sum(y_clean - y_corrupt) AS b, sum(pow(y_circuit - y_corrupt, 2)) AS aa,
-        sum((y_circuit - y_corrupt) * (y_clean - y_corrupt)) AS ab, sum(pow(y_clean - y_corrupt, 2)) AS bb
+        y_clean, y_corrupt, y_circuit
     FROM _values JOIN _stored_prompts p USING (prompts, example)
     WHERE role = 'circuit'
-    GROUP BY ALL
 )
 SELECT study, model, task, circuit, intervention,
     if(count(value) OVER () = 0, error('no task has a column ' || column_name), value) AS value,
     n_examples, y_clean, y_corrupt, y_circuit, faithfulness, ci_low, ci_high, status, band, recovered
-FROM _scored('sums')
-ORDER BY study, position, try_cast(value AS DOUBLE), value;
+FROM _scored_by('by_value')
+ORDER BY study, ordinal, try_cast(value AS DOUBLE), value;
+
+-- The score of every circuit that a pillar derives.
+CREATE VIEW variants AS
+SELECT study, model, task, circuit, intervention, role, variant, tags['share']::DOUBLE AS share, n_nodes, n_edges,
+    n_examples, y_circuit, faithfulness, ci_low, ci_high, status, tags
+FROM _scores WHERE role NOT IN ('circuit', 'empty')
+ORDER BY study, ordinal;
+
+-- Each example of each derived circuit in a role, beside the circuit's own value.
+CREATE MACRO _beside_own(wanted_role) AS TABLE
+SELECT study, model, task, circuit, intervention, k.ordinal, k.variant, k.degenerate_below, example,
+    k.y_circuit AS y_first, own.y_circuit AS y_second, own.y_clean, own.y_corrupt
+FROM (FROM _values WHERE role = wanted_role) k
+JOIN (FROM _values WHERE role = 'circuit') own USING (study, model, task, circuit, intervention, example);
+
+-- What each derived circuit in a role changes, with a paired interval.
+CREATE MACRO _changes(wanted_role) AS TABLE
+WITH role_pairs AS (SELECT * EXCLUDE (example) FROM _beside_own(wanted_role))
+SELECT study, model, task, circuit, intervention, variant AS node, n AS n_examples,
+    second_score AS circuit_score, first_score AS faithfulness, ratio AS change, ci_low, ci_high
+FROM _differences('role_pairs')
+ORDER BY study, ordinal;

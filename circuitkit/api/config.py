@@ -1,0 +1,55 @@
+"""The keys of `evaluate_circuit`'s dict."""
+
+from typing import Any, Self
+
+from pydantic import Field, create_model, model_validator
+
+from circuitkit.api.pillar_report import PILLARS
+from circuitkit.discovery.options import DEFAULT_METHOD, Options
+from circuitkit.errors import InputError
+from circuitkit.sections import Count, Many, Section, Text
+from circuitkit.study.schema import MeanSet
+
+
+class _Search(Section):
+    short = "algorithm"
+    algorithm: Text = DEFAULT_METHOD
+    task: Any = None
+
+
+# `Pipeline.discover` checks the values.
+_OPTIONS: dict[str, Any] = {key: (Any, None) for key in Options.model_fields if key != "discover"}
+Discover: Any = create_model("Discover", __base__=_Search, **_OPTIONS)
+
+
+class Evaluate(Section):
+    pillars: Many[Text] = Field(default=list(PILLARS))
+    n_examples: Count | None = None
+    intervention: Text | None = None
+    mean: MeanSet | None = None
+    controls: int | None = None
+    knockouts: bool = False
+    curves: bool = False
+
+
+class Config(Section):
+    model: Any
+    task: Any = None
+    circuit: Any = None
+    discovery: Discover | None = None
+    eval: Evaluate = Evaluate()
+    output_dir: Text = "results"
+    device: Any = None
+    precision: Any = None
+    seed: int = 0
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.circuit is None) == (self.discovery is None):
+            raise InputError("give either `circuit` or `discovery`.")
+        inner = self.discovery and self.discovery.task
+        if self.task is None and inner is None:
+            raise InputError("the key `task` is missing. Add it.")
+        if not (self.task is None or inner is None or self.task is inner or str(self.task) == str(inner)):
+            raise InputError("`task` and `discovery.task` differ. Give one task.")
+        return self

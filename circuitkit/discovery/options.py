@@ -1,0 +1,97 @@
+"""Discovery's options.
+
+A study's entries, the command's flags and Python's arguments are all read from here.
+"""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from circuitkit.circuits.graph import Graph
+from circuitkit.discovery import METHODS
+from circuitkit.discovery.method import Method
+from circuitkit.errors import InputError
+from circuitkit.sections import Count, Many, Section, Word, one_of
+
+DEFAULT_METHOD = "eap-ig"
+SIZES = ("edges", "nodes", "sparsity", "threshold", "target")
+Size = Annotated[int, Field(ge=0)]
+
+
+def _flag(default: Any, metavar: str | None, text: str) -> Any:
+    """A key that is also a flag of `circuitkit discover`."""
+    return Field(default, title=metavar, description=text)
+
+
+class Selection(Section):
+    """How circuits are taken from a scored graph."""
+
+    edges: Many[Size] = _flag([], "N", "mark the top N edges by absolute score, pruned")
+    nodes: Many[Size] = _flag([], "N", "mark the top N nodes")
+    sparsity: Many[Annotated[float, Field(ge=0, le=1)]] = _flag([], "S", "mark all but this share")
+    threshold: Many[float] = _flag([], "T", "mark all that scores at least T")
+    greedy: bool = _flag(False, None, "grow the circuit from the logits")
+
+    @property
+    def picks(self) -> list[tuple[str, float]]:
+        return [(kind, amount) for kind in SIZES for amount in getattr(self, kind, ())]
+
+    def select(self, graph: Graph, kind: str, amount: float) -> Graph:
+        if kind == "sparsity":
+            return graph.sparsify(amount)
+        if kind == "threshold":
+            return graph.threshold(amount)
+        if graph.scores and graph.scores_edges != (kind == "edges"):
+            other = "edges" if graph.scores_edges else "nodes"
+            raise InputError(f"this graph scores {other}. Select with `{other}`, not `{kind}`.")
+        return graph.greedy(int(amount)) if self.greedy else graph.top_n(int(amount))
+
+
+def pick_name(base: str, kind: str, amount: float) -> str:
+    return f"{base}-{amount}" if kind in ("edges", "nodes") else f"{base}-{kind}-{amount:g}"
+
+
+class Options(Selection):
+    discover: Annotated[Word[str], one_of("method", METHODS)] | None = None
+    target: Many[Annotated[float, Field(gt=0, le=1)]] = _flag(
+        [], "F", "mark a small circuit that reaches F under patching"
+    )
+    level: Word[Literal["edge", "node"]] | None = _flag(
+        None, "{edge,node}", "what to score (default: edges; nodes for exact)"
+    )
+    steps: Annotated[int, Field(ge=1, le=1000)] | None = _flag(None, "N", "of eap-ig (default: 5)")
+    n_examples: Count | None = _flag(None, "N", "how many to use (default: the study's)")
+    held_out: bool = True
+
+    @property
+    def method(self) -> Method:
+        assert self.discover
+        return METHODS[self.discover]
+
+    @property
+    def own_options(self) -> dict[str, Any]:
+        return {key: getattr(self, key) or default for key, default in self.method.options.items()}
+
+    @property
+    def finds_nodes(self) -> bool:
+        if self.level or self.nodes or self.edges:
+            return self.level == "node" if self.level else bool(self.nodes)
+        return self.method.levels[0] == "node"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.greedy and not (self.edges or self.target):
+            raise InputError("`greedy` grows a circuit to a number of `edges` or a `target`. Give one.")
+        if self.discover is None:
+            return self
+        for key in {key for method in METHODS.values() for key in method.options} - {*self.method.options}:
+            if getattr(self, key):
+                takers = " and ".join(name for name, method in METHODS.items() if key in method.options)
+                raise InputError(f"only {takers} takes `{key}`. Remove it.")
+        if ("node" if self.finds_nodes else "edge") not in self.method.levels:
+            raise InputError(f"`{self.discover}` scores {self.method.levels[0]}s only. Use another method.")
+        if (self.edges or self.greedy) if self.finds_nodes else self.nodes:
+            raise InputError(
+                "`edges` and `greedy` go with level `edge`, and `nodes` with level `node`. Use one."
+            )
+        return self

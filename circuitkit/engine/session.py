@@ -1,0 +1,74 @@
+"""The engine as the rest of circuitkit sees it: a model, a metric and a budget, with NumPy in and out."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.shape import Shape
+from circuitkit.engine.attribution import edge_scores
+from circuitkit.engine.means import Means, MeanSums
+from circuitkit.engine.replacement import Replacer
+from circuitkit.engine.scoring import Metric, score_baselines, score_circuits
+from circuitkit.engine.weights import Weights
+from circuitkit.interventions import PATCHING
+from circuitkit.prompts.example import Example
+
+Array = Any  # of NumPy
+
+
+@dataclass(frozen=True)
+class Session:
+    weights: Weights
+    metric: Metric
+    budget: int | None = None  # bytes for activations
+
+    @property
+    def shape(self) -> Shape:
+        return self.weights.shape
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.weights.device.type == "cuda"
+
+    @property
+    def device_name(self) -> str:
+        return f"cuda ({torch.cuda.get_device_name(self.weights.device)})" if self.on_gpu else "cpu"
+
+    def baselines(self, examples: Sequence[Example]) -> Array:
+        """[2, example]: clean and corrupt."""
+        return score_baselines(self.weights, examples, self.metric, self.budget).double().numpy()
+
+    def mean_sums(self, prompts: Sequence[Example]) -> MeanSums:
+        return MeanSums(self.weights, prompts)
+
+    def replacer(self, intervention: str, means: tuple[Array, Any] | None, process_weights: bool) -> Replacer:
+        """`means` is the table and the groups of a `Means`."""
+        loaded = means and Means(torch.from_numpy(means[0]).to(self.weights.device), means[1])
+        return Replacer(intervention, loaded, process_weights)
+
+    def score(
+        self,
+        examples: Sequence[Example],
+        circuits: Sequence[Circuit],
+        replacer: Replacer | None = None,
+        advance: Callable[[int], None] = lambda n_values: None,
+        seconds: float = math.inf,
+    ) -> Array:
+        """[circuit, example], by default under patching. See `score_circuits`."""
+        how = replacer or Replacer(PATCHING.name)
+        values = score_circuits(
+            self.weights, examples, circuits, how, self.metric, self.budget, advance, seconds
+        )
+        return values.double().numpy()
+
+    def attributions(self, examples: Sequence[Example], points: Sequence[float], nodes: bool) -> Array:
+        """[example, name], in the order of `Shape.names`. See `edge_scores`."""
+        scores, shape = edge_scores(self.weights, examples, self.metric, points, self.budget), self.shape
+        if nodes:  # patching a node is patching every edge out of it
+            return scores.sum(2)[:, 1:].numpy()
+        seen = [scores[:, : shape.n_visible(reader // 3), reader] for reader in shape.all_readers]
+        return torch.cat(seen, dim=1).numpy()

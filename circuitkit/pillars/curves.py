@@ -1,0 +1,54 @@
+"""Curves: a scored graph at ten sizes, and the two areas of the MIB benchmark (Mueller et al. 2025)."""
+
+from collections.abc import Iterator
+
+from circuitkit.circuits.circuit import empty, of_edges, of_nodes
+from circuitkit.circuits.positions import EVERYWHERE
+from circuitkit.pillars.pillar import Pillar, Subject, Variant
+
+THOUSANDTHS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
+
+
+def _derive(subject: Subject) -> Iterator[Variant]:
+    graph, shape = subject.graph, subject.circuit.shape
+    if not graph.scores:
+        return
+    yield Variant("curve", "empty", empty(shape))
+    for ranking in ("signed", "absolute"):
+        ranked = graph.ranked(absolute=ranking == "absolute")
+        for share in THOUSANDTHS:
+            names = ranked[: len(ranked) * share // 1000]
+            if graph.scores_edges:
+                point = of_edges(shape, map(shape.edge, names))
+            else:
+                point = of_nodes(shape, dict.fromkeys(map(shape.node, names), EVERYWHERE))
+            yield Variant("curve", ranking, point, {"share": share / 1000}, len(names))
+
+
+_SQL = """
+-- `normalized` is F on the scale of the MIB benchmark, where the empty circuit is 0.
+CREATE VIEW curves AS
+WITH points AS MATERIALIZED (FROM _scores WHERE role = 'curve')
+SELECT study, model, task, circuit, intervention, p.variant AS ranking, p.tags['share']::DOUBLE AS share,
+    p.n_edges_listed AS n_selected, p.n_nodes, p.n_edges, p.faithfulness, p.ci_low, p.ci_high,
+    _above(p.y_circuit, e.y_circuit, p.y_clean, p.status, p.degenerate_below) AS normalized
+FROM (FROM points WHERE variant <> 'empty') p
+JOIN (FROM points WHERE variant = 'empty') e USING (study, model, task, circuit, intervention)
+ORDER BY study, p.ordinal;
+
+-- Trapezoids over the ten shares, on a linear axis. An area with a point missing is NULL.
+CREATE VIEW areas AS
+WITH heights AS (
+    SELECT *, if(ranking = 'signed', normalized, abs(1 - normalized)) AS height FROM curves
+), strips AS (
+    SELECT *, (share - lag(share) OVER curve) * (height + lag(height) OVER curve) / 2 AS area
+    FROM heights
+    WINDOW curve AS (PARTITION BY study, model, task, circuit, intervention, ranking ORDER BY share)
+)
+SELECT study, model, task, circuit, intervention,
+    if(count(area) FILTER (ranking = 'signed') = 9, sum(area) FILTER (ranking = 'signed'), NULL) AS cpr,
+    if(count(area) FILTER (ranking = 'absolute') = 9, sum(area) FILTER (ranking = 'absolute'), NULL) AS cmd
+FROM strips GROUP BY ALL ORDER BY ALL;
+"""
+
+CURVES = Pillar("curves", 4, _derive, _SQL)

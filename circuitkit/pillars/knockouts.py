@@ -1,0 +1,21 @@
+"""Knockouts: the circuit without each of its nodes, and the model without the circuit."""
+
+from collections.abc import Iterator
+
+from circuitkit.circuits.derived import complement, without
+from circuitkit.circuits.shape import members
+from circuitkit.pillars.pillar import Pillar, Subject, Variant
+
+
+def _derive(subject: Subject) -> Iterator[Variant]:
+    circuit = subject.circuit
+    for node in members(circuit.nodes):
+        yield Variant("knockout", circuit.shape.node_names[node], without(circuit, node))
+    yield Variant("knockout", "complement", complement(circuit))
+
+
+_SQL = """
+CREATE VIEW knockouts AS FROM _changes('knockout');
+"""
+
+KNOCKOUTS = Pillar("knockouts", 2, _derive, _SQL)

@@ -1,1 +1,0 @@
-"""From a study to the results that it needs, with all input checked. Nothing here imports torch."""

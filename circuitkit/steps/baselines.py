@@ -1,0 +1,55 @@
+"""The model's own value on each clean and corrupt prompt."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from circuitkit.files import digest
+from circuitkit.progress import advance
+from circuitkit.prompts.example import Example
+from circuitkit.steps.job import SAVE_SECONDS, Job
+from circuitkit.steps.run import Run
+from circuitkit.store import results
+from circuitkit.store.folder import Folder
+from circuitkit.store.schemas import BLOCK
+from circuitkit.study.models import Model
+
+MAX_EXAMPLES = 16 * BLOCK
+
+
+@dataclass(frozen=True)
+class Baselines(Job):
+    step = "baselines"
+    examples: dict[str, Example]  # by key
+
+    def do(self, folder: Folder) -> Any:
+        session, saved = self.session(), results.written_by(folder, "baselines", self.writer)
+        done = results.stored_baselines(saved)
+        keys = [key for key in self.examples if key not in done]
+        rows, since, step = [], time.monotonic(), MAX_EXAMPLES if session.on_gpu else BLOCK
+        for start in range(0, len(keys), step):
+            some = keys[start : start + step]
+            clean, corrupt = session.baselines([self.examples[key] for key in some])
+            rows += [
+                {"key": k, "y_clean": a, "y_corrupt": b} for k, a, b in zip(some, clean, corrupt, strict=True)
+            ]
+            advance(len(some))
+            if time.monotonic() - since > SAVE_SECONDS or start + step >= len(keys):
+                results.write_baselines(folder, rows, self.writer)
+                rows, since = [], time.monotonic()
+        return session
+
+
+def jobs(run: Run, model: Model) -> Iterator[Baselines]:
+    needed = {setting for (setting, _), lacking in run.lacking(model).items() if lacking}
+    files = run.folder.survey("baselines") if needed and not run.fresh else {}
+    have = set(results.stored_baselines(files, finite=True))
+    for setting in dict.fromkeys(setting for setting, _ in run.lacking(model)):
+        examples = dict(zip((row.key for row in setting.keys.rows), setting.examples, strict=True))
+        keys = [key for key in examples if key not in have] if setting in needed else []
+        keys.sort(key=lambda key: (len(examples[key].clean), examples[key].clean))
+        have.update(keys)
+        for start in range(0, len(keys) or 1, MAX_EXAMPLES):
+            some = {key: examples[key] for key in keys[start : start + MAX_EXAMPLES]}
+            yield Baselines(run.context(model, setting.task), "baselines", digest([*some]), len(some), some)

@@ -1,0 +1,168 @@
+"""Discovery: each example's scores in parts, then their mean as a graph, then the size for a target."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy
+
+from circuitkit.circuits.export import as_data
+from circuitkit.circuits.formats import from_data
+from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.shape import Shape
+from circuitkit.discovery import METHODS
+from circuitkit.discovery.method import Part
+from circuitkit.errors import InputError
+from circuitkit.files import digest
+from circuitkit.progress import advance
+from circuitkit.prompts.example import Example
+from circuitkit.steps.job import Job
+from circuitkit.steps.run import Run
+from circuitkit.store import statistics
+from circuitkit.store.folder import Folder
+from circuitkit.study.finding import Finding
+from circuitkit.study.models import Model
+
+PARTS_A_JOB = 8
+Span = tuple[int, int]
+Parts = dict[str, tuple[Span, Span]]  # a part's key -> its examples and its names
+
+
+@dataclass(frozen=True)
+class ScoreParts(Job):
+    step = "discover"
+    method: str
+    options: dict[str, Any]
+    nodes: bool
+    examples: list[Example]
+    parts: Parts
+
+    def do(self, folder: Folder) -> Any:
+        session = self.session()
+        for key, (examples, names) in self.parts.items():
+            if self.context.fresh or not folder.has("cache/parts", key):
+                part = Part(self.examples[slice(*examples)], range(*names), self.nodes, self.options)
+                scores = METHODS[self.method].score(session, part)
+                folder.write_array("cache/parts", key, numpy.ascontiguousarray(scores, "float32"))
+            advance(1)
+        return session
+
+
+@dataclass(frozen=True)
+class Average(Job):
+    """A positive score means that keeping the edge or node helps the metric."""
+
+    step = "discover"
+    shape: Shape
+    d_model: int
+    nodes: bool
+    parts: Parts
+    counts: list[int]  # how often each example counts
+
+    def do(self, folder: Folder) -> None:
+        names = self.shape.names(self.nodes)
+        total, counts = numpy.zeros(len(names)), numpy.array(self.counts, "float64")
+        for key, (examples, some) in self.parts.items():
+            total[slice(*some)] += counts[slice(*examples)] @ folder.read_array("cache/parts", key)[0]
+        total *= (-1 if self.context.metric.lower_is_better else 1) / counts.sum()
+        graph = Graph(
+            scores=dict(zip(names, total.tolist(), strict=True)), shape=self.shape, d_model=self.d_model
+        )
+        folder.write_json("graphs", self.key, as_data(graph))
+
+
+@dataclass(frozen=True)
+class ReachTarget(Job):
+    """Double the size until it reaches the target, then bisect. F is not monotone, so a smaller may exist."""
+
+    step = "discover"
+    graph: str
+    target: float
+    greedy: bool
+    examples: list[Example]
+
+    def do(self, folder: Folder) -> Any:
+        session, graph = self.session(), from_data(folder.read_json("graphs", self.graph))
+        baselines, checkpoint = session.baselines(self.examples), digest(self.key, "sizes")
+        resumed = not self.context.fresh and folder.has("graphs", checkpoint)
+        tried = folder.read_json("graphs", checkpoint)["tried"] if resumed else {}
+
+        @cache
+        def faithfulness(size: int) -> float:
+            if str(size) not in tried:
+                selected = graph.greedy(size) if self.greedy else graph.top_n(size)
+                values = session.score(self.examples, [selected.fit(session.shape, session.weights.d_model)])
+                tried[str(size)] = checked_faithfulness(self.context.task, baselines, values)[0]
+                folder.write_json("graphs", checkpoint, {"tried": tried})
+            return float(tried[str(size)])
+
+        def reaches(size: int) -> bool:
+            return size == len(graph.scores) or faithfulness(size) >= self.target
+
+        low, high = 0, 1
+        while not reaches(high):
+            low, high = high + 1, min(2 * high, len(graph.scores))
+        size = low + bisect_left(range(low, high), True, key=reaches)
+        folder.write_json("graphs", self.key, {"size": size, "faithfulness": faithfulness(size)})
+        folder.delete("graphs", checkpoint)
+        return session
+
+
+def checked_faithfulness(task: str, baselines: Any, values: Any) -> list[float]:
+    scores = statistics.scores(baselines, values)
+    if any(score["status"] in ("degenerate", "error") for score in scores):
+        clean, corrupt = baselines.mean(1)
+        raise InputError(
+            f"{task}: the clean and corrupt prompts score {clean:.4g} and {corrupt:.4g}, so no circuit has a "
+            "faithfulness to aim at. Use prompts that differ in the behaviour."
+        )
+    return [score["faithfulness"] for score in scores]
+
+
+def _parts(found: Finding) -> Parts:
+    method, shape = found.entry.method, found.model.card.shape
+    n_names = shape.logits - 1 if found.entry.finds_nodes else shape.n_edges
+
+    def spans(total: int, step: int) -> list[Span]:
+        return [(start, min(start + step, total)) for start in range(0, total, step)]
+
+    examples, names = (
+        spans(len(found.examples), method.examples_a_part),
+        spans(n_names, method.names_a_part or n_names),
+    )
+    return {digest(found.key, some, these): (some, these) for some in examples for these in names}
+
+
+def scoring_jobs(run: Run, model: Model) -> Iterator[ScoreParts]:
+    for found in {found.key: found for found in run.findings(model)}.values():
+        entry, parts = found.entry, {} if run.has("graphs", found.key) else _parts(found)
+        stored = {} if run.fresh else run.folder.survey("cache/parts", parts)
+        keys = [key for key in parts if stored.get(key, {"broken": True})["broken"]]
+        step = min(PARTS_A_JOB, -(-len(keys) // run.n_workers)) or 1
+        for start in range(0, len(keys) or 1, step):
+            some = {key: parts[key] for key in keys[start : start + step]}
+            how = (entry.method.name, entry.own_options, entry.finds_nodes, found.examples)
+            yield ScoreParts(
+                run.context(model, found.task), entry.method.name, digest([*some]), len(some), *how, some
+            )
+
+
+def averaging_jobs(run: Run, model: Model) -> Iterator[Average]:
+    for found in {found.key: found for found in run.findings(model)}.values():
+        if not (run.has("graphs", found.key) or run.has_failed(model, found.task)):
+            how = (model.card.shape, model.card.d_model, found.entry.finds_nodes, _parts(found))
+            yield Average(
+                run.context(model, found.task), "graph", found.key, 1, *how, [1] * len(found.examples)
+            )
+
+
+def sizing_jobs(run: Run, model: Model) -> Iterator[ReachTarget]:
+    targets = {found.target_key(f): (found, f) for found in run.findings(model) for f in found.entry.target}
+    for key, (found, target) in targets.items():
+        if run.has("graphs", found.key):
+            how = (found.key, target, found.entry.greedy, found.examples)
+            yield ReachTarget(
+                run.context(model, found.task), "target", key, int(not run.has("graphs", key)), *how
+            )

@@ -1,0 +1,68 @@
+"""A job is one call of a step. It is plain data with all that a worker needs, and it writes its own files."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from circuitkit.files import digest
+from circuitkit.metrics.spec import MetricSpec
+from circuitkit.models.locate import Located
+from circuitkit.store.folder import Folder
+
+if TYPE_CHECKING:
+    from circuitkit.engine.session import Session
+
+SAVE_SECONDS = 25.0  # about the most work that a kill loses
+
+
+@dataclass(frozen=True)
+class Context:
+    store: str
+    run_id: str
+    model: str
+    task: str
+    located: Located
+    dtype: str
+    process_weights: bool
+    metric: MetricSpec
+    device: str | None
+    budget: int | None  # bytes for activations
+    fresh: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    """With a `size` of 0, it stands for work that the store has already."""
+
+    step: ClassVar[str]
+    context: Context
+    name: str
+    key: str  # of the file that it writes, or of its share of a step
+    size: int  # in the units in which it reports progress
+
+    def do(self, folder: Folder) -> "Session | None":
+        """Returns the session that it used."""
+        raise NotImplementedError
+
+    def perform(self) -> str | None:
+        """Returns the name of the device that it used."""
+        session = self.do(Folder(self.context.store, repair=True)) if self.size else None
+        return session.device_name if session else None
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}: {self.context.model}, {self.context.task}"
+
+    @property
+    def writer(self) -> str:
+        """Marks its files, so that a second attempt finds what the first one saved."""
+        return digest(self.context.run_id, self.key)
+
+    def session(self) -> "Session":
+        """On this process's model. This is where a run first imports torch."""
+        from circuitkit.engine.session import Session
+        from circuitkit.metrics.custom import metric_function
+        from circuitkit.models.resident import resident
+
+        context = self.context
+        weights = resident(context.located, context.dtype, context.device)
+        return Session(weights, metric_function(context.metric), context.budget)

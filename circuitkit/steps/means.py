@@ -1,0 +1,51 @@
+"""Mean activations over a mean set."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from circuitkit.files import digest
+from circuitkit.interventions import INTERVENTIONS
+from circuitkit.progress import advance
+from circuitkit.prompts.example import Example
+from circuitkit.steps.job import SAVE_SECONDS, Job
+from circuitkit.steps.run import Run
+from circuitkit.store.folder import Folder
+from circuitkit.store.schemas import BLOCK
+from circuitkit.study.models import Model
+
+
+@dataclass(frozen=True)
+class Means(Job):
+    step = "means"
+    prompts: list[Example]
+
+    def do(self, folder: Folder) -> Any:
+        session, checkpoint, done = self.session(), digest(self.key, "sums"), 0
+        prompts = sorted(self.prompts, key=lambda prompt: (len(prompt.clean), prompt.group, prompt.clean))
+        running = session.mean_sums(prompts)
+        if not self.context.fresh and folder.has("cache/parts", checkpoint):
+            sums, facts = folder.read_array("cache/parts", checkpoint)
+            running.sums.numpy()[:], done = sums, facts["done"]
+            advance(done)
+        since, step = time.monotonic(), 16 * BLOCK if session.on_gpu else BLOCK
+        for start in range(done, len(prompts), step):
+            if time.monotonic() - since > SAVE_SECONDS:
+                folder.write_array("cache/parts", checkpoint, running.sums.numpy(), done=start)
+                since = time.monotonic()
+            running.add(some := prompts[start : start + step], session.budget)
+            advance(len(some))
+        means = running.means()
+        folder.write_array("cache/means", self.key, means.table.cpu().numpy(), groups=means.groups)
+        folder.delete("cache/parts", checkpoint)
+        return session
+
+
+def jobs(run: Run, model: Model) -> Iterator[Means]:
+    steps = {step: lacking for step, lacking in run.lacking(model).items() if INTERVENTIONS[step[1]].means}
+    needed = {setting.keys.means for (setting, _), lacking in steps.items() if lacking}
+    for key, setting in {setting.keys.means: setting for setting, _ in steps}.items():
+        assert key and setting.means
+        prompts = setting.means.prompts if key in needed and not run.has("cache/means", key) else []
+        yield Means(run.context(model, setting.task), "means", key, len(prompts), prompts)

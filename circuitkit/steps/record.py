@@ -1,0 +1,110 @@
+"""A run's record and manifest: opened before its first step, and closed after its last."""
+
+import platform
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from circuitkit import __version__
+from circuitkit.engine import ENGINE_VERSION
+from circuitkit.errors import cause_of
+from circuitkit.interrupts import interruptible
+from circuitkit.steps.review import review
+from circuitkit.steps.run import Run, is_whole
+from circuitkit.store import upkeep
+from circuitkit.store.manifests import write_manifest
+from circuitkit.store.records import Fields, Record, read_records, scored_runs
+from circuitkit.store.results import stored_results
+from circuitkit.store.views import write_script
+from circuitkit.study.wanted import Wanted, manifest_rows, names_in
+
+_LIBRARIES = ("torch", "transformers", "transformer-lens", "prefect", "duckdb", "pyarrow")
+
+
+@contextmanager
+def recorded(run: Run) -> Iterator[None]:
+    earlier = scored_runs(read_records(run.folder), run.plan.request.name)
+    _warn_of_moved_revisions(run, earlier)
+    run.folder.create()
+    record = Record(run.folder, run.run_id, **_description(run))
+    with record.beating():
+        try:
+            with interruptible():
+                yield
+                closing = _close(run, record, earlier) if run.plan.command == "run" else {}
+                record.end("partial" if run.plan.failures else "finished", device=_devices(run), **closing)
+                run.record = record.fields
+        except BaseException as error:
+            with suppress(OSError):  # the disk may be full; the run then shows as killed
+                status = "failed" if isinstance(error, Exception) else "interrupted"
+                record.end(status, error=cause_of(error), device=_devices(run))
+            raise
+
+
+def _devices(run: Run) -> str:
+    return ", ".join(sorted(run.devices)) or "none"
+
+
+@cache
+def _versions() -> dict[str, str]:
+    ours = {"circuitkit": __version__, "engine": str(ENGINE_VERSION), "python": platform.python_version()}
+    return ours | {name: version(name) for name in _LIBRARIES}
+
+
+def _description(run: Run) -> Fields:
+    plan = run.plan
+    models = [
+        {"model": model.label, "source": model.located.source, "revision": model.located.identity}
+        | model.entry.model_dump(exclude={"name", "revision"})
+        | {name: getattr(model.card.shape, name) for name in ("n_layers", "n_heads")}
+        for model in plan.models
+    ]
+    return {
+        "study": plan.request.name,
+        "command": plan.command,
+        "resolved": run.study.model_dump(mode="json") | {"store": plan.request.store},
+        "versions": _versions(),
+        "models": models,
+        "warnings": plan.warnings,
+        "failures": plan.failures,
+    }
+
+
+def _warn_of_moved_revisions(run: Run, earlier: list[Fields]) -> None:
+    before = {model["model"]: model["revision"] for record in earlier for model in record["models"]}
+    for model in run.plan.models:
+        if (old := before.get(model.label, new := model.located.identity)) != new:
+            run.plan.warn(
+                f"{model.label} has moved from revision {old[:12]} to {new[:12]} since this study's last "
+                "run, so its scores are those of other weights. `model.revision` pins a hub model."
+            )
+
+
+def _close(run: Run, record: Record, earlier: list[Fields]) -> Fields:
+    folder, wanted = run.folder, [one for model in run.plan.models for one in run.wanted(model)]
+    settings = dict.fromkeys(one.setting for one in wanted)
+    uses = [folder.keep("prompts", setting.texts_key, setting.texts.copy) for setting in settings]
+    rows, last = list(manifest_rows(run.study, wanted)), earlier[-1]["manifest"] if earlier else None
+    fields: Fields = {
+        "manifest": write_manifest(folder, rows, last, lambda n: names_in(wanted[n])),
+        "uses": uses,
+    }
+    if lost := upkeep.repair(folder, run.plan.request.name):
+        run.plan.warn(f"The manifests of these runs are gone, so they leave `history`: {', '.join(lost)}.")
+    write_script(folder)
+    fields |= _counts(run, wanted)
+    return fields | review(run, record.fields | fields | {"status": "finished"})
+
+
+def _counts(run: Run, wanted: list[Wanted]) -> dict[str, Any]:
+    stored, counts = stored_results(run.folder), Counter[str]()
+    for one in wanted:
+        if not (is_whole(one, stored) or run.plan.failures):
+            raise RuntimeError(f"result files disappeared from {run.folder.location} during the run")
+        if is_whole(one, stored) and one.variant.role != "empty":
+            derived = "" if one.variant.role == "circuit" else "derived_"
+            counts[derived + ("cached" if is_whole(one, run.stored) else "computed")] += 1
+    return {name: counts[name] for name in ("computed", "cached", "derived_computed", "derived_cached")}

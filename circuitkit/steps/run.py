@@ -1,0 +1,122 @@
+"""One run of a study: what it wants, and what of that the store lacks.
+
+Nothing here writes or imports torch.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from circuitkit.circuits.formats import from_data
+from circuitkit.circuits.graph import Graph
+from circuitkit.devices import check_device
+from circuitkit.files import MB
+from circuitkit.steps.job import Context
+from circuitkit.store import results
+from circuitkit.store.folder import Folder
+from circuitkit.store.records import Fields, new_run_id
+from circuitkit.study.finding import Finding
+from circuitkit.study.models import Model
+from circuitkit.study.plan import Plan
+from circuitkit.study.setting import Setting
+from circuitkit.study.tasks import Task
+from circuitkit.study.wanted import Candidate, Wanted, fit, wanted_results
+
+
+class Run:
+    def __init__(
+        self,
+        plan: Plan,
+        device: str | None = None,
+        fresh: bool = False,
+        run_id: str | None = None,
+        repair: bool = True,
+    ) -> None:
+        check_device(device)
+        self.plan, self.study, self.device, self.fresh = plan, plan.request.study, device, fresh
+        self.run_id, self.n_workers = run_id or new_run_id(), 1
+        self.folder = Folder(plan.request.store, repair)
+        self.folder.check_writable()
+        self.stored = results.stored_results(self.folder)  # as it was at the start
+        self.written: set[str] = set()  # the keys of the jobs that are done
+        self.n_jobs = 0  # that have been submitted
+        self.record: Fields = {}  # once it has finished
+        self.devices: set[str] = set()
+        self._wanted: dict[Model, list[Wanted]] = {}
+        self._lacking: dict[Model, dict[tuple[Setting, str], list[Wanted]]] = {}
+
+    def context(self, model: Model, task: Task) -> Context:
+        how = (model.located, model.entry.dtype, model.entry.process_weights, task.metric, self.device)
+        budget = self.study.memory_mb and self.study.memory_mb * MB
+        return Context(self.folder.location, self.run_id, model.label, task.label, *how, budget, self.fresh)
+
+    def has(self, kind: str, key: str) -> bool:
+        return key in self.written or (not self.fresh and self.folder.has(kind, key))
+
+    def has_failed(self, model: Model, task: Task) -> bool:
+        """Whether one of their jobs has."""
+        places = ((f.get("model"), f.get("task"), f.get("circuit")) for f in self.plan.failures)
+        return (model.label, task.label, None) in places
+
+    def has_work(self, model: Model) -> bool:
+        return not all(map(self.is_found, self.findings(model))) or any(self.lacking(model).values())
+
+    def findings(self, model: Model) -> list[Finding]:
+        return [found for found in self.plan.findings if found.model is model]
+
+    def is_found(self, found: Finding) -> bool:
+        return all(self.has("graphs", key) for key in (found.key, *map(found.target_key, found.entry.target)))
+
+    def found_graphs(self, found: Finding) -> dict[str, Graph]:
+        """By name, the circuits that an entry selects from its stored scores."""
+        graph, picked = from_data(self.folder.read_json("graphs", found.key)), []
+        for kind, amount in found.entry.picks:
+            if kind == "target":
+                size = self.folder.read_json("graphs", found.target_key(amount))["size"]
+                kind, amount = "edges" if graph.scores_edges else "nodes", size
+            picked.append(found.entry.select(graph, kind, amount))
+        return dict(zip(found.names, picked or [graph], strict=True))
+
+    def candidates(self, model: Model) -> Iterator[Candidate]:
+        """The circuits from files, and those that discovery has found so far."""
+        yield from (candidate for candidate in self.plan.candidates if candidate.setting.model is model)
+        for found in self.findings(model):
+            for name, graph in (
+                self.found_graphs(found).items() if found.scored_on and self.is_found(found) else ()
+            ):
+                assert found.scored_on
+                kept = graph if graph.marks_circuit else graph.top_n(len(graph.scores))
+                yield fit(found.scored_on, name, kept, False, found.description)
+
+    def wanted(self, model: Model) -> list[Wanted]:
+        """To be asked for after discovery."""
+        if model not in self._wanted:
+            planned = wanted_results(self.study, list(self.candidates(model)))
+            self._wanted[model] = [one._replace(key=self._generation(one.key)) for one in planned]
+        return self._wanted[model]
+
+    def _generation(self, key: str) -> str:
+        newest = self.stored.newest(key)
+        return f"{key}@{self.run_id}" if self.fresh or newest in self.stored.broken else newest
+
+    def lacking(self, model: Model) -> dict[tuple[Setting, str], list[Wanted]]:
+        """By setting and intervention. A result that is wanted twice is listed once."""
+        if model not in self._lacking:
+            steps, seen = self._lacking.setdefault(model, {}), set()
+            for one in self.wanted(model):
+                listed = steps.setdefault((one.setting, one.intervention), [])
+                if one.key not in seen and not is_whole(one, self.stored):
+                    seen.add(one.key)
+                    listed.append(one)
+        return self._lacking[model]
+
+    def baselines(self, setting: Setting) -> dict[int, dict[str, Any]] | None:
+        """By row, or None if some are not stored."""
+        files, rows = results.stored_baselines(self.folder.survey("baselines")), setting.keys.rows
+        if not all(row.key in files for row in rows):
+            return None
+        values = results.read_baselines(self.folder, {files[row.key] for row in rows})
+        return {row.number: values[row.key] for row in rows}
+
+
+def is_whole(one: Wanted, stored: results.Stored) -> bool:
+    return not stored.lacking(one.key, len(one.setting.blocks(one.intervention)))

@@ -1,0 +1,74 @@
+"""A run's manifest: the names of its results.
+
+Rows that an earlier manifest has are pointed at, not repeated.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from circuitkit.files import digest
+from circuitkit.store.folder import Facts, Folder
+
+MAX_SOURCES = 16  # so that a query opens few files, however many runs there have been
+Row = dict[str, Any]
+
+
+def files_of(manifests: Mapping[str, Facts], name: str) -> list[str]:
+    """A manifest and those that it points at."""
+    return [name, *manifests.get(name, {}).get("sources", ())]
+
+
+def read_manifest(folder: Folder, name: str, *columns: str) -> list[Row]:
+    """Some columns of each row, with the `manifest` and the `ordinal` under which that row is written out."""
+    names = ["manifest", "ordinal", "source", "start", "span", *columns]
+    rows, sources = [], {}
+    for row in folder.read_table("manifests", name, names).to_pylist():
+        if not (source := row.get("source")):
+            rows.append(row)
+            continue
+        if source not in sources:
+            sources[source] = {
+                r["ordinal"]: r for r in folder.read_table("manifests", source, names).to_pylist()
+            }
+        rows += [sources[source][row["start"] + step] for step in range(row["span"])]
+    return rows
+
+
+def write_manifest(
+    folder: Folder, rows: Sequence[Row], earlier: str | None, bulk: Callable[[int], Row]
+) -> str:
+    """Returns its name. `bulk(ordinal)` gives a row's long columns, which follow from its others."""
+    hashes = [hashlib.sha256(repr(row).encode()).digest()[:8] for row in rows]
+    contents = [int.from_bytes(bytes_, "little", signed=True) for bytes_ in hashes]
+    manifests, whole = folder.survey("manifests"), digest(contents)
+
+    def is_sound(name: str) -> bool:
+        return manifests.keys() >= set(files_of(manifests, name))
+
+    for name, facts in manifests.items():
+        if facts.get("content") == whole and is_sound(name):
+            return name
+    known = {}
+    if earlier and is_sound(earlier) and "content" in manifests[earlier]:
+        known = {row["content"]: row for row in read_manifest(folder, earlier, "content")}
+    uses = Counter(known[content]["manifest"] for content in contents if content in known)
+    sources = sorted(name for name, _ in uses.most_common(MAX_SOURCES))
+    written: list[Row] = []
+    for ordinal, (row, content) in enumerate(zip(rows, contents, strict=True)):
+        old, last = known.get(content), written[-1] if written else {}
+        if old is None or old["manifest"] not in sources:
+            written.append({"ordinal": ordinal, "content": content, **row, **bulk(ordinal)})
+        elif last.get("source") == old["manifest"] and last["start"] + last["span"] == old["ordinal"]:
+            last["span"] += 1
+        else:
+            written.append(
+                {"ordinal": ordinal, "source": old["manifest"], "start": old["ordinal"], "span": 1}
+            )
+    name = digest(
+        whole, [(row["ordinal"], row["source"], row["start"]) for row in written if "source" in row]
+    )
+    named = [{"manifest": name, **row} for row in written]
+    folder.write_table("manifests", name, named, {"content": whole, "sources": sources})
+    return name

@@ -1,0 +1,102 @@
+"""The prompts that means are taken over."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+
+from circuitkit.errors import InputError, choices, shown
+from circuitkit.files import digest
+from circuitkit.interventions import INTERVENTIONS
+from circuitkit.prompts.columns import find_columns, names_for
+from circuitkit.prompts.encode import Encoder
+from circuitkit.prompts.example import Example
+from circuitkit.prompts.formats import read_table
+from circuitkit.prompts.table import Table, as_text, column_name, is_blank
+from circuitkit.study.request import Request
+from circuitkit.study.tasks import Task, Warn
+
+
+@dataclass(frozen=True)
+class MeanPrompts:
+    prompts: list[Example]  # each with its tokens as `clean`
+    description: str
+
+    @cached_property
+    def key(self) -> str:
+        return digest(sorted((prompt.group, prompt.clean) for prompt in self.prompts))
+
+    @cached_property
+    def groups(self) -> dict[str, str]:
+        """A hash of each group's prompts."""
+        ordered = sorted(self.prompts, key=lambda prompt: (prompt.group, prompt.clean))
+        return {name: digest([p.clean for p in group]) for name, group in groupby(ordered, lambda p: p.group)}
+
+
+def grouped(examples: Sequence[Example], table: Table, group_by: str | None) -> list[Example]:
+    if group_by is None:
+        return list(examples)
+    column = column_name(group_by)
+    if column not in table.columns:
+        raise InputError(
+            f"{table.source}: `mean.group_by` names {shown(group_by)}, which is not a column. "
+            + choices(column, table.columns)
+        )
+    result = []
+    for example in examples:
+        row = table.rows[example.row]
+        if is_blank(cell := row.cells.get(column, "")):
+            raise InputError(
+                f"{table.source}, {row.place}: `{column}` is empty, so it has no group. Fill it in."
+            )
+        result.append(replace(example, group=as_text(cell).strip()))
+    return result
+
+
+def plan_means(
+    request: Request, task: Task, encoder: Encoder, examples: list[Example], warn: Warn
+) -> MeanPrompts:
+    mean = request.study.mean
+    if mean.path is None:
+        sides = ((e.clean if mean.over == "clean" else e.corrupt, e.group) for e in examples)
+        prompts = [Example(tokens, tokens, group=group) for tokens, group in sides]
+        description = f"the {len(prompts)} evaluated {mean.over} prompts"
+    else:
+        prompts = _from_file(request, mean.path, task, encoder, warn)
+        description = f"the {len(prompts)} {mean.over} prompts of {mean.path}"
+    positional = [name for name in request.study.interventions if INTERVENTIONS[name].positional]
+    reaches: dict[str, int] = {}
+    for prompt in prompts:
+        reaches[prompt.group] = max(reaches.get(prompt.group, 0), len(prompt.clean))
+    for example in examples:
+        place = f"{encoder.table.source}, {encoder.table.rows[example.row].place}"
+        if example.group not in reaches:
+            raise InputError(
+                f"{place}: no prompt of {mean.path} is in the group {shown(example.group)}. Add one."
+            )
+        if positional and len(example.clean) > reaches[example.group]:
+            raise InputError(
+                f"{place}: {positional[0]} needs a mean at position "
+                f"{reaches[example.group] - example.start}, which no prompt of the mean "
+                f"set{' in its group' * bool(mean.group_by)} reaches. Add a prompt as long as this one, or "
+                "use `mean`."
+            )
+    return MeanPrompts(prompts, description + (f", within each `{mean.group_by}`" if mean.group_by else ""))
+
+
+def _from_file(request: Request, path: str, task: Task, encoder: Encoder, warn: Warn) -> list[Example]:
+    """The file may name its columns as the task does, or in any of the usual ways."""
+    over, mapping = request.study.mean.over, task.entry.columns
+    table = read_table(
+        request.path(path), task.entry.encoding, (*names_for(over, mapping), *names_for(over, {}))
+    )
+    if not table.rows:
+        raise InputError(f"{table.source}: there are no prompts to take means over. Add some.")
+    own: dict[str, str] = {}
+    if over in mapping and column_name(mapping[over]) in table.columns:
+        own[over] = mapping[over]
+    roles = {"clean": find_columns(table, [over], own, warn)[over]}
+    prompts = Encoder(table, roles, encoder.tokens, encoder.prepend_bos).examples(
+        range(len(table.rows)), warn
+    )
+    return grouped(prompts, table, request.study.mean.group_by)

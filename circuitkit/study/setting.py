@@ -1,0 +1,137 @@
+"""A model with the examples that it is scored on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.positions import Position
+from circuitkit.engine import ENGINE_VERSION
+from circuitkit.errors import InputError, shown
+from circuitkit.files import digest
+from circuitkit.interventions import INTERVENTIONS
+from circuitkit.prompts.encode import Encoder
+from circuitkit.prompts.example import Example
+from circuitkit.prompts.table import as_text
+from circuitkit.store.schemas import BLOCK
+from circuitkit.study.keys import Keys, Row, example_key, examples_key
+from circuitkit.study.means import MeanPrompts, grouped, plan_means
+from circuitkit.study.models import Model
+from circuitkit.study.request import Request
+from circuitkit.study.tasks import Task, Warn
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    model: Model
+    task: Task
+    encoder: Encoder = field(repr=False)
+    examples: list[Example] = field(repr=False)
+    interventions: list[str]
+    means: MeanPrompts | None
+    _checked: set[Position] = field(default_factory=set, repr=False)
+    _blocks: dict[bool, list[list[Example]]] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def keys(self) -> Keys:
+        model, groups, rows = self.model, self.means.groups if self.means else {}, []
+        for e in self.examples:
+            anchors = {name: e.index(Position(name)) for name in ("", "end", *e.positions)}
+            rows.append(
+                Row(
+                    e.row,
+                    example_key(model, self.task, e),
+                    e.aligned,
+                    e.group,
+                    groups.get(e.group, ""),
+                    anchors,
+                )
+            )
+        means = digest(ENGINE_VERSION, model.key, self.means.key) if self.means else None
+        return Keys(examples_key(model, self.task, self.examples), means, model.entry.process_weights, rows)
+
+    def blocks(self, intervention: str) -> list[list[Example]]:
+        """The examples that an intervention scores, with like ones together."""
+        if (paired := INTERVENTIONS[intervention].paired) not in self._blocks:
+            scored = [example for example in self.examples if example.aligned or not paired]
+            scored.sort(key=lambda example: (len(example.clean), example.clean))
+            self._blocks[paired] = [scored[i : i + BLOCK] for i in range(0, len(scored), BLOCK)]
+        return self._blocks[paired]
+
+    def check_positions(self, circuit: Circuit) -> None:
+        for position in sorted(circuit.positions - self._checked):
+            for example in self.examples:
+                self._check(example, position)
+            self._checked.add(position)
+
+    def _check(self, example: Example, position: Position) -> None:
+        table, name = self.encoder.table, position.name
+        place, length = f"{table.source}, {table.rows[example.row].place}", len(example.clean) - example.start
+        if name not in ("", "end") and name not in example.positions:
+            if (column := self.encoder.roles.get(f"pos_{name}")) is None:
+                known = [role[4:] for role in self.encoder.roles if role.startswith("pos_")]
+                raise InputError(
+                    f"the position `{name}` is unknown: {table.source} has no column `pos_{name}`. Add it, "
+                    f"or use a token index or one of: {', '.join(['end', *known])}."
+                )
+            cell = table.rows[example.row].cells.get(column, "")
+            raise InputError(f"{place}: `{column}` is {shown(cell)}. Give a token index, counting from 0.")
+        if name == "end" and example.positions.get("end", length - 1) != length - 1:
+            raise InputError(
+                f"{place}: `end` is given as {example.positions['end']}, but with this model's tokenizer the "
+                f"last token is {length - 1}. Correct the positions, which count from 0 and leave BOS out."
+            )
+        if not example.start <= (index := example.index(position)) < len(example.clean):
+            raise InputError(
+                f"{place}: the position `{position}` is token {index - example.start}, and the prompt has "
+                f"tokens 0 to {length - 1}. Correct the position; indices leave BOS out."
+            )
+
+    @cached_property
+    def texts(self) -> list[dict[str, object]]:
+        """The rows of the `prompts` view."""
+        texts: list[dict[str, object]] = []
+        for example in self.examples:
+            cells = {name: as_text(cell) for name, cell in self.encoder.table.rows[example.row].cells.items()}
+            roles = ("clean", "corrupt", "correct", "incorrect")
+            named = {role: cells.get(self.encoder.roles.get(role, "")) for role in roles}
+            prompts = (self.encoder.roles["clean"], self.encoder.roles["corrupt"])
+            others = [(name, cell) for name, cell in cells.items() if name not in prompts]
+            texts.append({"example": example.row, **named, "columns": others})
+        return texts
+
+    @cached_property
+    def texts_key(self) -> str:
+        return digest(self.texts)
+
+
+def make_setting(
+    request: Request, model: Model, task: Task, encoder: Encoder, rows: Sequence[int], warn: Warn
+) -> Setting:
+    interventions = list(dict.fromkeys(request.study.interventions))
+    examples, means = encoder.examples(rows, warn), None
+    for name in interventions:
+        if INTERVENTIONS[name].paired:
+            aligned(examples, encoder, name, warn)
+    if any(INTERVENTIONS[name].means for name in interventions):
+        examples = grouped(examples, encoder.table, request.study.mean.group_by)
+        means = plan_means(request, task, encoder, examples, warn)
+    return Setting(model, task, encoder, examples, interventions, means)
+
+
+def aligned(examples: Sequence[Example], encoder: Encoder, user: str, warn: Warn) -> list[Example]:
+    """The pairs of equal token length, which is all that `user` can work on."""
+    equal = [example for example in examples if example.aligned]
+    if first := next((example for example in examples if not example.aligned), None):
+        source, place = encoder.table.source, encoder.table.rows[first.row].place
+        case = f"{place} has {len(first.clean)} and {len(first.corrupt)} tokens"
+        if not equal:
+            raise InputError(
+                f"{source}: no pair has a clean and a corrupt prompt of equal token length ({case}), and "
+                f"{user} needs that. Reword the pairs, or ask only for ablations."
+            )
+        warn(
+            f"{source}: {len(examples) - len(equal)} of {len(examples)} pairs differ in token length "
+            f"({case}), so {user} uses the other {len(equal)}."
+        )
+    return equal

@@ -1,0 +1,94 @@
+"""A study's tasks, read once and tokenized for each model."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from circuitkit.data import tasks as built_in
+from circuitkit.errors import InputError, at, choices, shown
+from circuitkit.metrics.spec import ANSWERS, MetricSpec, find_metric
+from circuitkit.prompts.columns import find_columns, names_for
+from circuitkit.prompts.encode import Encoder
+from circuitkit.prompts.formats import read_table
+from circuitkit.prompts.table import Table
+from circuitkit.study.models import Model
+from circuitkit.study.request import Request
+from circuitkit.study.schema import TaskEntry
+
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    label: str
+    entry: TaskEntry
+    metric: MetricSpec
+    prompts: Table | str  # or the name of a built-in task, which is drawn for each tokenizer
+
+    def encoder(self, model: Model, n_drawn: int, seed: int, warn: Warn) -> Encoder:
+        table, mapping = self.prompts, self.entry.columns
+        if isinstance(table, str):
+            with at(f"task `{table}` on {model.label}"):
+                table = built_in.draw(table, model.card.tokens, n_drawn, seed)
+        roles = ["clean", "corrupt", *self.metric.needs]
+        if self.metric.source and all(_has(table, role, mapping) for role in ANSWERS):
+            roles += ANSWERS
+        for role in sorted(mapping.keys() - roles):
+            if not role.startswith("pos_"):
+                warn(f"`task.columns.{role}` is not used: the metric `{self.metric.name}` does not read it.")
+        columns = find_columns(table, roles, mapping, warn)
+        encoder = Encoder(
+            table, columns, model.card.tokens, model.entry.prepend_bos, self.entry.literal_answers
+        )
+        encoder.check_ids()
+        return encoder
+
+
+def _has(table: Table, role: str, mapping: Mapping[str, str]) -> bool:
+    return role in mapping or any(name in table.columns for name in names_for(role, mapping))
+
+
+def built_in_task(text: str) -> str | None:
+    name = text.casefold().replace("_", "-")
+    return name if name in built_in.TASKS else None
+
+
+def plan_tasks(request: Request) -> list[Task]:
+    tasks = [_task(request, entry) for entry in request.study.task]
+    counts = Counter(task.label for task in tasks)
+    named: dict[str, Task] = {}
+    for task in tasks:
+        label = task.label
+        if counts[label] > 1 and not (task.entry.name and task.entry.path):
+            same = [other for other in tasks if other.label == label]
+            by_metric = len({other.metric.name for other in same}) == len(same)
+            label = f"{label} ({task.metric.name})" if by_metric else task.entry.path or label
+        if label in named:
+            raise InputError(f"two tasks are named {shown(label)}. Give each a `name` of its own.")
+        named[label] = Task(label, task.entry, task.metric, task.prompts)
+    return list(named.values())
+
+
+def _task(request: Request, entry: TaskEntry) -> Task:
+    text = entry.path or entry.name
+    if text is None:
+        raise InputError(f"`task` needs a `path`, or a built-in `name`: {', '.join(built_in.TASKS)}.")
+    prompts: Table | str
+    metric, label = "logit_diff", Path(text).stem
+    if text in request.tables:
+        prompts = request.tables[text]
+    elif name := built_in_task(text):
+        if "encoding" in entry.model_fields_set:
+            raise InputError(f"the built-in task `{name}` is not a file. Remove `encoding`.")
+        prompts, metric, label = name, built_in.TASKS[name].METRIC, name
+    elif not (Path(text).suffix or request.path(text).exists()):
+        raise InputError(
+            f"{shown(text)} is neither a file nor a built-in task. {choices(text, built_in.TASKS)}"
+        )
+    else:
+        prompts = read_table(request.path(text), entry.encoding, names_for("clean", entry.columns))
+    if isinstance(prompts, Table) and not prompts.rows:
+        raise InputError(f"{prompts.source}: there are no prompts. Add a row for each pair.")
+    spec = find_metric(entry.metric or metric, entry.lower_is_better, request.folder)
+    return Task(entry.name if entry.name and entry.path else label, entry, spec, prompts)

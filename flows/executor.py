@@ -1,0 +1,62 @@
+"""The executor: it submits a step's jobs, shows their progress, and notes how each ended."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from circuitkit.errors import cause_of
+from circuitkit.interrupts import interruptible
+from circuitkit.progress import progress_bar
+from circuitkit.steps.job import Job
+from circuitkit.steps.run import Run
+from circuitkit.store.records import Fields
+
+Outcome = Callable[[], str | None]  # gives the name of the job's device, or raises what stopped it
+
+
+class Submit:
+    """A way to submit jobs. This one calls them here, and imports no Prefect."""
+
+    def jobs(self, jobs: list[Job]) -> Iterator[tuple[Job, Outcome]]:
+        return ((job, job.perform) for job in jobs)
+
+    def report(self, record: Fields) -> None:
+        """The caller reads the report from the store."""
+
+
+@dataclass(frozen=True)
+class Executor:
+    run: Run
+    submit: Submit
+    quiet: bool
+
+    def __call__(self, title: str, planned: Iterable[Job]) -> None:
+        """With `keep_going`, only an OSError stops the run."""
+        if not (jobs := list(planned)):
+            return
+        run, total = self.run, sum(job.size for job in jobs)
+        with progress_bar(f"{jobs[0].context.model}: {title}", total, self.quiet or not total):
+            for job, outcome in self.submit.jobs(jobs):
+                run.n_jobs += 1
+                try:
+                    with interruptible():
+                        run.devices.update(filter(None, [outcome()]))
+                    run.written.update([job.key] if job.size else [])
+                except Exception as error:
+                    if not run.plan.keep_going or isinstance(error, OSError):
+                        raise
+                    run.plan.fail(
+                        f"{job.name} failed: {cause_of(error)}",
+                        model=job.context.model,
+                        task=job.context.task,
+                    )
+
+
+def load_first_model(run: Run, quiet: bool = False) -> None:
+    """For work in this process, so that a model which is refused is refused before anything is written."""
+    model = next(filter(run.has_work, run.plan.models), None)
+    if model and not (run.plan.keep_going and len(run.plan.models) > 1):
+        from circuitkit.models.resident import is_resident, resident
+
+        if not is_resident(*(which := (model.located, model.entry.dtype, run.device))):
+            with progress_bar(f"{model.label}: loading", None, quiet):
+                resident(*which)

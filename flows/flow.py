@@ -1,0 +1,67 @@
+"""The Prefect flow: the pipeline, with each job submitted as a task, here or on workers."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from prefect import flow
+from prefect.runtime import flow_run
+from prefect.states import Failed
+from prefect.utilities.annotations import quote
+
+from circuitkit.flows.cluster import workers_for
+from circuitkit.flows.executor import Outcome, Submit, load_first_model
+from circuitkit.flows.order import Order, planned
+from circuitkit.flows.study import evaluate
+from circuitkit.flows.workers import Workers
+from circuitkit.progress import advance
+from circuitkit.steps.job import Job
+from circuitkit.store.records import Fields, new_run_id
+from circuitkit.tasks import steps
+from circuitkit.tasks.report import report
+
+
+class AsTasks(Submit):
+    """`quote` spares Prefect from walking a job's thousand circuits in search of futures."""
+
+    def __init__(self, workers: Workers | None) -> None:
+        self.workers = workers
+
+    def jobs(self, jobs: list[Job]) -> Iterator[tuple[Job, Outcome]]:
+        sent = [job for job in jobs if job.size and self.workers]
+        for job in jobs:
+            if not (job.size and self.workers):
+                yield job, partial(getattr(steps, job.step), quote(job))
+        if self.workers and sent:
+            for number, outcome in self.workers.run([(getattr(steps, job.step), quote(job)) for job in sent]):
+                yield sent[number], outcome
+                advance(sent[number].size)
+
+    def report(self, record: Fields) -> None:
+        if "manifest" in record:
+            report(record["study"], record["resolved"]["store"], record["run_id"])
+
+
+@flow(
+    name="evaluate-study",
+    flow_run_name=lambda: Path(flow_run.parameters["order"].study).stem,
+    persist_result=False,
+)
+def evaluate_study(order: Order, run_id: str | None = None) -> Any:
+    """A schedule gives no `run_id`, and so reads the study afresh each time."""
+    run = planned(order, run_id or new_run_id())
+    with ExitStack() as stack:
+        workers = None
+        if (order.workers or order.cluster) and any(map(run.has_work, run.plan.models)):
+            workers = stack.enter_context(workers_for(run, order))
+            run.n_workers = workers.count
+        else:
+            load_first_model(run)
+        evaluate(run, AsTasks(workers))
+    if failures := run.plan.failures:
+        return Failed(
+            message=f"{len(failures)} failed; see the `failures` view. First: {failures[0]['cause']}"
+        )
+    return None

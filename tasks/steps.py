@@ -1,0 +1,33 @@
+"""The steps that need the model."""
+
+from typing import Any
+
+from circuitkit.steps.ablate import Ablate
+from circuitkit.steps.baselines import Baselines
+from circuitkit.steps.job import Job
+from circuitkit.steps.means import Means
+from circuitkit.tasks.policy import perform, step
+
+
+@step
+def discover(job: Job) -> Any:
+    """Score every edge or node, and select circuits."""
+    return perform(job)
+
+
+@step
+def baselines(job: Baselines) -> Any:
+    """Cache the model's value on each clean and corrupt prompt."""
+    return perform(job)
+
+
+@step
+def means(job: Means) -> Any:
+    """Cache the mean activations."""
+    return perform(job)
+
+
+@step
+def ablate(job: Ablate) -> Any:
+    """Score circuits under one intervention, and write each example's value to Parquet."""
+    return perform(job)
