@@ -34,3 +34,8 @@ def choices(given: str, known: Iterable[str]) -> str:
 def cause_of(error: BaseException) -> str:
     """An error in a line, for a record."""
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}".rstrip(": ")
+
+
+def printable(text: str) -> str:
+    """A file's name may hold bytes that are not UTF-8, which no record can."""
+    return text.encode(errors="backslashreplace").decode()

@@ -37,7 +37,9 @@ def read_text(path: Path, limit: int, encoding: str = "utf-8", fix: str = "Save 
 def parse_json(text: str) -> Any:
     """JSON with its numbers left as typed: head `9.10` is not head `9.1`."""
     try:
-        return json.loads(text, parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=_object)
+        return json.loads(
+            text, parse_int=str, parse_float=str, parse_constant=float, object_pairs_hook=_object
+        )
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
         raise InputError(f"invalid JSON at {where}: {error.msg}. Correct it there.") from None

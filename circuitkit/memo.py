@@ -1,5 +1,6 @@
 """Facts that are slow to work out, kept in the user's cache folder so that planning needs no torch."""
 
+import hashlib
 import json
 import logging
 import os
@@ -10,7 +11,7 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from circuitkit import __version__
-from circuitkit.files import digest, write_text
+from circuitkit.files import MB, digest, write_text
 
 log = logging.getLogger(__name__)
 
@@ -33,3 +34,23 @@ def remembered(key: object, compute: Callable[[], Any]) -> Any:
             "Cannot write to %s (%s), so runs start slowly. Set CIRCUITKIT_CACHE.", path.parent, error
         )
     return value
+
+
+def file_hash(path: Path) -> str:
+    """The SHA-256 of a file, which is read again only when it has changed."""
+
+    def content() -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    try:
+        stat = path.stat()
+    except FileNotFoundError:
+        return "missing"
+    if stat.st_size < MB:
+        return content()
+    return str(
+        remembered(
+            ["file", str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino], content
+        )
+    )

@@ -39,8 +39,10 @@ class Executor:
                 run.n_jobs += 1
                 try:
                     with interruptible():
-                        run.devices.update(filter(None, [outcome()]))
-                    run.written.update([job.key] if job.size else [])
+                        device = outcome()
+                    if job.size:
+                        run.written.add(job.key)
+                        run.devices.update([device] if device else [])
                 except Exception as error:
                     if not run.plan.keep_going or isinstance(error, OSError):
                         raise

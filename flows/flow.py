@@ -41,7 +41,7 @@ class AsTasks(Submit):
 
     def report(self, record: Fields) -> None:
         if "manifest" in record:
-            report(record["study"], record["resolved"]["store"], record["run_id"])
+            report(record["study"], record["resolved"]["store"], record["run_id"], record["alerts"])
 
 
 @flow(

@@ -25,11 +25,15 @@ Discover: Any = create_model("Discover", __base__=_Search, **_OPTIONS)
 class Evaluate(Section):
     pillars: Many[Text] = Field(default=list(PILLARS))
     n_examples: Count | None = None
-    intervention: Text | None = None
+    intervention: Many[Text] | None = None
     mean: MeanSet | None = None
     controls: int | None = None
     knockouts: bool = False
     curves: bool = False
+    additions: bool = False
+    n_stability_runs: int | None = None
+    target_task: Any = None
+    robustness: Any = None
 
 
 class Config(Section):

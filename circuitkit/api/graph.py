@@ -1,4 +1,4 @@
-"""The public `Graph`: a circuit by name that can also be read from a file and written to one."""
+"""The public `Graph`: a circuit by name that can also be read, written, combined and drawn."""
 
 import json
 from dataclasses import replace
@@ -6,13 +6,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Self
 
-from circuitkit.circuits import graph
+from circuitkit.circuits import edits, graph
 from circuitkit.circuits.export import FORMATS
 from circuitkit.circuits.formats import read_graph
 from circuitkit.errors import InputError, choices
-from circuitkit.files import write_text
+from circuitkit.files import write_bytes, write_text
 from circuitkit.models.card import describe
 from circuitkit.models.locate import locate
+from circuitkit.report import drawing
+
+PICTURES = (".svg", ".pdf", ".png")
 
 
 class Graph(graph.Graph):
@@ -25,10 +28,29 @@ class Graph(graph.Graph):
 
     from_json = from_file
 
+    @classmethod
+    def from_store(
+        cls,
+        store: str | PathLike[str],
+        circuit: str,
+        *,
+        study: str | None = None,
+        model: str | None = None,
+        task: str | None = None,
+        run: str | None = None,
+    ) -> Self:
+        """A circuit that a study scored, after pruning, with its edges' scores."""
+        from circuitkit.store.circuits import stored_circuit
+
+        return cls.of(stored_circuit(store, circuit, {"study": study, "model": model, "task": task}, run))
+
     def to_json(
         self, path: str | PathLike[str], format: str = "circuitkit", model: str | None = None
     ) -> None:
         """Write our JSON, or with `format="eap-ig"` EAP-IG's. `model` names the model that it is for."""
+        write_text(Path(path), self.json(format, model))
+
+    def json(self, format: str = "circuitkit", model: str | None = None) -> str:
         if format not in FORMATS:
             raise InputError(f"unknown format {format!r}. {choices(format, FORMATS)}")
         written = self
@@ -37,4 +59,28 @@ class Graph(graph.Graph):
             if self.marks_circuit or self.shape:
                 (self if self.marks_circuit else self.top_n(0)).fit(card.shape, card.d_model)
             written = replace(self, shape=card.shape, d_model=card.d_model)
-        write_text(Path(path), json.dumps(FORMATS[format](written), indent=1) + "\n")
+        return json.dumps(FORMATS[format](written), indent=1) + "\n"
+
+    @property
+    def node_names(self) -> set[str]:
+        """The heads and MLPs that it keeps, also where it is a circuit of edges."""
+        return edits.node_names(self)
+
+    def __or__(self, other: graph.Graph) -> Self:
+        return edits.union(self, other) if isinstance(other, graph.Graph) else NotImplemented
+
+    def __and__(self, other: graph.Graph) -> Self:
+        return edits.intersection(self, other) if isinstance(other, graph.Graph) else NotImplemented
+
+    def __sub__(self, other: graph.Graph) -> Self:
+        return edits.difference(self, other) if isinstance(other, graph.Graph) else NotImplemented
+
+    def draw(self, path: str | PathLike[str]) -> None:
+        """Write a picture of the circuit."""
+        if (suffix := Path(path).suffix.lower()) not in PICTURES:
+            raise InputError(f"{path}: a picture's name ends in {' or '.join(PICTURES)}. Change it.")
+        write_bytes(Path(path), drawing.draw(self, self.name or Path(path).stem, suffix[1:]))
+
+    def _repr_svg_(self) -> str | None:
+        drawable = self.nodes is not None or self.edges is not None or (self.marks_circuit and self.shape)
+        return drawing.inline(self, self.name or repr(self)) if drawable else None

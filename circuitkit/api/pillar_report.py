@@ -1,36 +1,60 @@
-"""The two pillars, patching and ablation, and the report of one circuit on them."""
+"""The pillars that Python asks for, and the report of one circuit on them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from circuitkit.errors import InputError, choices, shown
 from circuitkit.interventions import INTERVENTIONS, PATCHING
+from circuitkit.pillars import AUDIT
 from circuitkit.report.report import Report
+from circuitkit.report.summary import Entry
 
 PILLARS = ("patching", "ablation")
 _ABLATIONS = [name for name, one in INTERVENTIONS.items() if one.pillar == "ablation"]
 
 
-def interventions_for(pillars: str | Sequence[str], ablation: str | None, default: str) -> list[str]:
-    chosen = [pillars] if isinstance(pillars, str) else list(pillars)
-    for pillar in chosen or [""]:
-        if pillar not in PILLARS:
-            raise InputError(f"unknown pillar {shown(pillar)}. {choices(str(pillar), PILLARS)}")
-    if ablation is not None and ablation not in _ABLATIONS:
-        raise InputError(f"{shown(ablation)} is not an ablation. Use one of: {', '.join(_ABLATIONS)}.")
-    if ablation is not None and "ablation" not in chosen:
+def chosen(
+    pillars: str | Sequence[str], intervention: str | Sequence[str] | None, default: str
+) -> tuple[list[str], list[str]]:
+    """The interventions, and the audit's tests.
+
+    Tests alone run under the interventions named, or patching.
+    """
+    names, known = _listed(pillars), [*PILLARS, *AUDIT]
+    for pillar in names or [""]:
+        if pillar not in [*known, "all"]:
+            raise InputError(f"unknown pillar {shown(pillar)}. {choices(str(pillar), [*known, 'all'])}")
+    names, given = known if "all" in names else names, [] if intervention is None else _listed(intervention)
+    for name in given:
+        if name not in _ABLATIONS and not (name == PATCHING.name and len(given) > 1):
+            raise InputError(f"{shown(name)} is not an ablation. Use one of: {', '.join(_ABLATIONS)}.")
+    if given and "patching" in names and "ablation" not in names:
         raise InputError("`intervention` picks the ablation, and that pillar is not asked for. Remove one.")
-    return [PATCHING.name] * ("patching" in chosen) + [ablation or default] * ("ablation" in chosen)
+    interventions = [PATCHING.name] * ("patching" in names) + (given or [default] * ("ablation" in names))
+    return list(dict.fromkeys(interventions)) or [PATCHING.name], [name for name in AUDIT if name in names]
+
+
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 class PillarReport(Report):
     """One circuit's report. What belongs to a pillar that was not run is None."""
 
-    def __init__(self, store: str, run_id: str) -> None:
+    def __init__(self, store: str, run_id: str, circuit: str, interventions: Sequence[str]) -> None:
         super().__init__(store, run_id=run_id)
-        [entry] = self._summary.entries
+        entry = next((one for one in self._summary.entries if one.names[3] == circuit), Entry((), 0))
+        ran = [name for name in interventions if name in entry.scores]
         self.scores: dict[str, dict[str, Any]] = entry.scores  # its rows of `scores`, by intervention
-        self.intervention = next((name for name in entry.scores if name in _ABLATIONS), None)
+        self.intervention = next((name for name in ran if name in _ABLATIONS), None)
         self.patching_score: float | None = entry.scores.get(PATCHING.name, {}).get("faithfulness")
         self.ablation_score: float | None = entry.scores.get(self.intervention or "", {}).get("faithfulness")
         self.verdict: str | None = entry.verdicts.get(self.intervention or "", {}).get("verdict")
+        self.audit = [row for name in ran for row in entry.audit[name]]  # its rows of `audit`
+        # For each circuit beside it, and each intervention, the row of `edits`.
+        self.edits = {one.names[3]: one.edits for one in self._summary.entries if one.edits}
+        headlines = {row["test"]: row["score"] for row in reversed(self.audit) if row["detail"] is None}
+        self.stability_score: float | None = headlines.get("stability")
+        self.robustness_score: float | None = headlines.get("robustness")
+        self.baseline_comparison: float | None = headlines.get("baselines")
+        self.generalization_score: float | None = headlines.get("generalization")

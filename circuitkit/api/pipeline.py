@@ -1,16 +1,18 @@
 """`Pipeline` and `evaluate_circuit`: one circuit from Python, on the same steps and store as a study."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 from circuitkit.api.config import Config
 from circuitkit.api.graph import Graph
-from circuitkit.api.pillar_report import PILLARS, PillarReport, interventions_for
+from circuitkit.api.pillar_report import PILLARS, PillarReport, chosen
 from circuitkit.devices import check_device
 from circuitkit.discovery.options import DEFAULT_METHOD
 from circuitkit.errors import InputError
+from circuitkit.files import digest
 from circuitkit.flows.executor import Submit, load_first_model
 from circuitkit.flows.study import evaluate
 from circuitkit.interventions import MEAN, MEAN_POSITIONAL
@@ -21,11 +23,11 @@ from circuitkit.store.places import resolve
 from circuitkit.store.statistics import STRONG
 from circuitkit.study.plan import Plan, make_plan, plan_discovery
 from circuitkit.study.request import Request
-from circuitkit.study.schema import CircuitEntry, ModelEntry, Study, TaskEntry
+from circuitkit.study.schema import CircuitEntry, ModelEntry, Split, Study, TaskEntry
 from circuitkit.study.tasks import built_in_task
 
 DEFAULT_SPARSITY = 0.3
-_PROMPTS, _CIRCUIT = "prompts", "circuit"  # the names of what is handed over in place of a file
+Circuit = str | PathLike[str] | Graph
 
 
 class Pipeline:
@@ -40,7 +42,7 @@ class Pipeline:
         self,
         model: str | PathLike[str] | Mapping[str, Any],
         task: Any = "ioi",
-        circuit: str | PathLike[str] | Graph | None = None,
+        circuit: Circuit | None = None,
         output_dir: str | PathLike[str] = "results",
         device: object = None,
         precision: object = None,
@@ -50,16 +52,16 @@ class Pipeline:
         name: str = "pipeline",
         seed: int = 0,
         quiet: bool = False,
+        split: Mapping[str, Any] | None = None,
     ) -> None:
         self._model = _with(ModelEntry, validate(ModelEntry, model), dtype=precision)
         self._tables: dict[str, Table] = {}
-        if not (isinstance(task, str | PathLike) or (isinstance(task, Mapping) and _names_a_file(task))):
-            self._tables[_PROMPTS], task = from_python(task), _PROMPTS
-        self._task = _with(TaskEntry, validate(TaskEntry, task), metric=metric, columns=columns)
+        self._task = _with(TaskEntry, self._task_entry(task, "prompts"), metric=metric, columns=columns)
+        self._split = validate(Split, split or {}).model_dump(exclude_defaults=True)
         self._device = None if device is None else str(device)
         check_device(self._device)
         self._folder, self._name, self._seed, self._quiet = Path.cwd(), name, seed, quiet
-        self._discovered: tuple[Graph, dict[str, Any]] | None = None
+        self._discovered: tuple[Graph, CircuitEntry] | None = None
         self._report: PillarReport | None = None
         location = resolve(output_dir)
         self.circuit, self.output_dir = circuit, location if "://" in location else Path(location)
@@ -100,58 +102,113 @@ class Pipeline:
         run = self._run(plan_discovery(self._request(), entry, for_evaluation=True))
         [found] = run.plan.findings
         [graph] = map(Graph.of, run.found_graphs(found).values())
-        self.circuit, self._discovered = graph, (graph, found.entry.model_dump(exclude_defaults=True))
+        self.circuit, self._discovered = graph, (graph, found.entry)
         return graph
 
     def evaluate(
         self,
         pillars: str | Sequence[str] = PILLARS,
         n_examples: int | None = None,
-        intervention: str | None = None,
+        intervention: str | Sequence[str] | None = None,
         *,
         mean: Mapping[str, str] | None = None,
         controls: int | None = None,
         knockouts: bool = False,
         curves: bool = False,
+        additions: bool = False,
+        beside: Mapping[str, Circuit] | None = None,
+        n_stability_runs: int | None = None,
+        target_task: Any = None,
+        robustness: Any = None,
+        fresh: bool = False,
     ) -> PillarReport:
-        """Score the circuit. `intervention` picks the ablation; the other options are a study's."""
+        """Score the circuit. `pillars` may also name tests of the audit, or be "all".
+
+        `intervention` picks the ablation, or several. `beside` names other circuits,
+        such as edits of this one,
+        to score on the same examples. `target_task` is for `generalization`. The other options are a study's.
+        """
         templated = built_in_task(self._task.path or self._task.name or "") is not None
-        interventions = interventions_for(
-            pillars, intervention, (MEAN_POSITIONAL if templated else MEAN).name
-        )
+        interventions, audit = chosen(pillars, intervention, (MEAN_POSITIONAL if templated else MEAN).name)
+        graphs: dict[str, Graph] = {}
+        entries = [
+            self._entry(self.circuit, None, graphs),
+            *(self._entry(c, n, graphs) for n, c in (beside or {}).items()),
+        ]
         request = self._request(
-            circuits=[self._circuit_entry()],
+            circuits=entries,
             interventions=interventions,
             n_examples=n_examples,
             mean=mean,
             controls=None if controls is None else {"random": controls},
             knockouts=knockouts,
+            additions=additions,
             curves=curves,
+            audit=audit,
+            n_stability_runs=n_stability_runs,
+            robustness=self._tasks(robustness, "robustness"),
+            generalization=self._tasks(target_task, "target"),
+            **self._holding_out([self.circuit, *(beside or {}).values()]),
         )
-        run = self._run(make_plan(request))
+        plan = make_plan(replace(request, graphs=graphs, chosen=intervention is None))
+        names = [name for name in plan.names if name not in (beside or {})]
+        if len(names) != 1:
+            raise InputError(
+                f"{self.circuit} has {len(names)} circuits, and a pipeline has one. Use `beside`, or a study."
+            )
+        plan.candidates = [
+            one if one.name in names else replace(one, base=names[0]) for one in plan.candidates
+        ]
+        run = self._run(plan, fresh)
         for failure in run.plan.failures:
             raise ArithmeticError(f"{failure['circuit']} under {failure['intervention']}: {failure['cause']}")
-        self._report = PillarReport(request.store, run.run_id)
+        self._report = PillarReport(request.store, run.run_id, names[0], interventions)
         return self._report
 
-    def _run(self, plan: Plan) -> Run:
-        load_first_model(run := Run(plan, self._device), self._quiet)
+    def _run(self, plan: Plan, fresh: bool = False) -> Run:
+        load_first_model(run := Run(plan, self._device, fresh), self._quiet)
         evaluate(run, Submit(), self._quiet)
         return run
 
-    def _circuit_entry(self) -> object:
-        if self.circuit is None:
+    def _entry(self, circuit: Circuit | None, name: str | None, graphs: dict[str, Graph]) -> object:
+        """A graph from no file is named by its content, so that a store's history tells graphs apart."""
+        if circuit is None:
             raise InputError("there is no circuit. Pass `circuit=...`, or call `discover()` first.")
-        if not isinstance(self.circuit, Graph):
-            return fspath(self.circuit)
-        if self._discovered and self._discovered[0] is self.circuit:
-            return self._discovered[1]
-        return _CIRCUIT
+        if not isinstance(circuit, Graph):
+            return {"path": fspath(circuit), "name": name}
+        if self._discovered and self._discovered[0] is circuit and not name:
+            return self._discovered[1].model_dump(exclude_defaults=True)
+        content = (
+            sorted(names) for names in (circuit.nodes, circuit.edges, circuit.removed) if names is not None
+        )
+        name = name or circuit.name or f"circuit-{digest(circuit.removed is None, *content)[:8]}"
+        graphs[key := f"graph {len(graphs)}"] = circuit
+        return {"path": key, "name": name}
+
+    def _holding_out(self, circuits: Sequence[object]) -> dict[str, object]:
+        """A graph made from the discovered one has seen its examples too, and is scored on the others."""
+        if self._discovered and self._discovered[1].held_out:
+            graph, entry = self._discovered
+            if any(isinstance(circuit, Graph) and circuit.scores is graph.scores for circuit in circuits):
+                return {"held_out": True, "split": {**self._split, "n_examples": entry.n_examples}}
+        return {}
+
+    def _tasks(self, given: Any, name: str) -> list[TaskEntry] | None:
+        """A task in any form that the pipeline takes, or a list of names, paths and keys."""
+        if given is None:
+            return None
+        several = isinstance(given, list | tuple) and all(map(_names_a_task, given))
+        return [self._task_entry(task, name) for task in (given if several else [given])]
+
+    def _task_entry(self, task: Any, name: str) -> TaskEntry:
+        if not _names_a_task(task):
+            self._tables[name], task = from_python(task), name
+        return validate(TaskEntry, task)
 
     def _request(self, **keys: object) -> Request:
-        study = validate(Study, {"model": [self._model], "task": [self._task], "seed": self._seed, **keys})
-        graphs = {_CIRCUIT: self.circuit} if isinstance(self.circuit, Graph) else {}
-        return Request(self._name, study, self._folder, resolve(self.output_dir), self._tables, graphs)
+        usual = {"model": [self._model], "task": [self._task], "seed": self._seed, "split": self._split}
+        study = validate(Study, usual | keys)
+        return Request(self._name, study, self._folder, resolve(self.output_dir), tables=self._tables)
 
 
 def evaluate_circuit(config: Mapping[str, Any]) -> PillarReport:
@@ -162,14 +219,16 @@ def evaluate_circuit(config: Mapping[str, Any]) -> PillarReport:
     pipe = Pipeline(
         keys.model, task, keys.circuit, keys.output_dir, keys.device, keys.precision, seed=keys.seed
     )
-    interventions_for(keys.eval.pillars, keys.eval.intervention, MEAN.name)  # refuse before discovery's work
+    chosen(keys.eval.pillars, keys.eval.intervention, MEAN.name)  # refuse before discovery's work
     if search:
         pipe.discover(**{key: value for key, value in search if key != "task" and value is not None})
     return pipe.evaluate(**dict(keys.eval))
 
 
-def _names_a_file(task: Mapping[str, Any]) -> bool:
-    """Whether this is a study's `task` keys, not a dict of columns."""
+def _names_a_task(task: Any) -> bool:
+    """Whether this is a name, a path or a study's `task` keys, and not the prompts themselves."""
+    if not isinstance(task, Mapping):
+        return isinstance(task, str | PathLike)
     return "clean" not in task and any(isinstance(task.get(key), str | PathLike) for key in ("path", "name"))
 
 

@@ -56,8 +56,12 @@ class Circuit:
             names += [f"{name}@{position}" for position in sorted(where.positions)] if where else [name]
         return names
 
+    def edge_list(self) -> list[tuple[int, int]]:
+        """(source, reader) pairs, by reader."""
+        return [(source, reader) for reader, mask in self.inputs().items() for source in members(mask)]
+
     def edge_names(self) -> list[str]:
-        return [self.shape.edge_name(s, r) for r, mask in self.inputs().items() for s in members(mask)]
+        return [self.shape.edge_name(*edge) for edge in self.edge_list()]
 
     @cached_property
     def key(self) -> str:

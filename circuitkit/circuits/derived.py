@@ -1,10 +1,11 @@
 """Circuits made from another, to give its score a context: random controls and knockouts."""
 
 import random
+from collections.abc import Mapping
 from itertools import accumulate
 
 from circuitkit.circuits.circuit import Circuit, of_edges, of_nodes, pruned
-from circuitkit.circuits.positions import EVERYWHERE, Where
+from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
 from circuitkit.circuits.shape import Shape, members
 
 
@@ -12,10 +13,32 @@ def _kept(circuit: Circuit) -> dict[int, Where]:
     return {node: circuit.places.get(node, EVERYWHERE) for node in members(circuit.nodes)}
 
 
-def without(circuit: Circuit, node: int) -> Circuit:
+def without(circuit: Circuit, *nodes: int) -> Circuit:
     if circuit.edges is None:
-        return of_nodes(circuit.shape, {n: where for n, where in _kept(circuit).items() if n != node})
-    return pruned(circuit.shape, {r: mask for r, mask in circuit.edges.items() if r // 3 != node})
+        return of_nodes(circuit.shape, {n: where for n, where in _kept(circuit).items() if n not in nodes})
+    return pruned(circuit.shape, {r: mask for r, mask in circuit.edges.items() if r // 3 not in nodes})
+
+
+def only(circuit: Circuit, *nodes: int) -> Circuit:
+    """These of its nodes as a node circuit, at their positions."""
+    return of_nodes(circuit.shape, {n: where for n, where in _kept(circuit).items() if n in nodes})
+
+
+def with_nodes(circuit: Circuit, added: Mapping[int, Where]) -> Circuit:
+    """In an edge circuit, a node comes with every edge between it and the circuit's nodes."""
+    shape, kept = circuit.shape, _kept(circuit)
+    both = of_nodes(shape, kept | {n: where.covering(kept.get(n, NOWHERE)) for n, where in added.items()})
+    if circuit.edges is None:
+        return both
+    new = sum(1 << node for node in added)
+    among = both.inputs().items()
+    return pruned(
+        shape, {r: mask if r // 3 in added else circuit.sources(r) | mask & new for r, mask in among}
+    )
+
+
+def without_edge(circuit: Circuit, source: int, reader: int) -> Circuit:
+    return pruned(circuit.shape, circuit.inputs() | {reader: circuit.sources(reader) & ~(1 << source)})
 
 
 def complement(circuit: Circuit) -> Circuit:

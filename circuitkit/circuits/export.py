@@ -1,5 +1,6 @@
 """A graph as our JSON or as EAP-IG's."""
 
+import math
 from typing import Any
 
 from circuitkit.circuits.circuit import empty
@@ -11,7 +12,11 @@ from circuitkit.errors import InputError
 def as_data(graph: Graph) -> dict[str, Any]:
     lists = {"nodes": graph.nodes, "edges": graph.edges, "removed": graph.removed}
     data: dict[str, Any] = {key: sorted(names) for key, names in lists.items() if names is not None}
-    if graph.shape and graph.d_model:
+    if graph.always:
+        data["always"] = sorted(graph.always)
+    if graph.groups:
+        data["groups"] = {name: sorted(nodes) for name, nodes in graph.groups.items()}
+    if graph.shape:
         data["model"] = describe_shape(graph.shape, graph.d_model)
     if graph.scores:
         data["scores"] = dict(graph.scores)
@@ -39,6 +44,8 @@ def _eap_ig(graph: Graph) -> dict[str, Any]:
     for name, score in graph.scores.items():
         check(name)
         scored[name]["score"] = score
+    for name in graph.always:
+        nodes[name]["score"] = math.nan
     return {"cfg": describe_shape(shape, graph.d_model), "nodes": nodes, "edges": edges}
 
 

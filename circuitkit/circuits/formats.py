@@ -16,7 +16,7 @@ from circuitkit.memo import remembered
 
 MAX_BYTES = 512 * MB
 MAX_LAYERS_OR_HEADS = 1024
-_KEYS = ("nodes", "edges", "removed", "scores", "model")
+_KEYS = ("nodes", "edges", "removed", "scores", "model", "always", "groups")
 _NOTES = ("name", "description", "source")
 _NEURONS = "this graph has neuron masks (`{}`), and circuitkit keeps whole nodes. Export it without them."
 # The parts of a line that contain separators without being two names.
@@ -26,7 +26,9 @@ _GLUED = re.compile(r"\(\s*\d+\s*,\s*\d+\s*\)|(?i:mlp\s+\d+|resid\s+(?:start|end
 def read_graph(path: Path) -> Graph:
     if path.suffix.lower() not in READERS:
         raise InputError(f"{path}: not a kind of circuit file. Use one of: {', '.join(READERS)}.")
-    return READERS[path.suffix.lower()](path)
+    graph = READERS[path.suffix.lower()](path)
+    object.__setattr__(graph, "name", path.stem)  # it is ours alone, and `replace` would check it again
+    return graph
 
 
 def _read_json(path: Path) -> Graph:
@@ -47,13 +49,15 @@ def _read_list(path: Path) -> Graph:
     with at(path):
         if not names:
             raise InputError('the file names no node. For the empty circuit, use JSON: {"nodes": []}.')
-        return _from_list(names)
+        return Graph.listing(names)
 
 
 def _read_torch(path: Path) -> Graph:
     content = read_bytes(path, MAX_BYTES)
     with at(path):
-        return from_data(remembered(["pt", hashlib.sha256(content).hexdigest()], lambda: _unpickle(content)))
+        return from_data(
+            remembered(["pt", 2, hashlib.sha256(content).hexdigest()], lambda: _unpickle(content))
+        )
 
 
 READERS: dict[str, Callable[[Path], Graph]] = {".json": _read_json, ".txt": _read_list, ".pt": _read_torch}
@@ -62,7 +66,7 @@ READERS: dict[str, Callable[[Path], Graph]] = {".json": _read_json, ".txt": _rea
 def from_data(data: Any) -> Graph:
     """A graph from parsed JSON."""
     if isinstance(data, list):
-        return _from_list(_names(data, "the list"))
+        return Graph.listing(_names(data, "the list"))
     if not isinstance(data, dict):
         raise InputError('expected {"nodes": [...]} or {"edges": [...]}. Write the circuit that way.')
     fields = {str(key).strip().lower(): value for key, value in data.items()}
@@ -76,11 +80,14 @@ def from_data(data: Any) -> Graph:
         raise InputError(f"unknown key {shown(key)}. {choices(key, _KEYS + _NOTES)}")
     nodes, edges, removed = (_names(fields[k], f"`{k}`") if k in fields else None for k in _KEYS[:3])
     shape, d_model = _shape(fields["model"], "model") if "model" in fields else (None, None)
-    return Graph(nodes, edges, _mapping(fields.get("scores", {}), "scores"), removed, shape, d_model)
-
-
-def _from_list(names: list[str]) -> Graph:
-    return Graph(edges=names) if any(map(is_edge, names)) else Graph(nodes=names)
+    groups = {
+        k: _names(v, f"the group {shown(k)}") for k, v in _mapping(fields.get("groups", {}), "groups").items()
+    }
+    scores, always = (
+        _mapping(fields.get("scores", {}), "scores"),
+        _names(fields.get("always", []), "`always`"),
+    )
+    return Graph(nodes, edges, scores, removed, shape, d_model, always=always, groups=groups)
 
 
 def _names(entries: Any, what: str) -> list[str]:
@@ -89,7 +96,9 @@ def _names(entries: Any, what: str) -> list[str]:
     names = []
     for number, entry in enumerate(entries, 1):
         if isinstance(entry, list) and len(entry) == 2:
-            entry = f"({entry[0]}, {entry[1]})"
+            if entry[0] == "pos_embeds":  # Edge Pruning's; learned positions are never ablated here
+                continue
+            entry = f"({entry[0]}, {entry[1]})" if str(entry[0]).isdigit() else f"{entry[0]}->{entry[1]}"
         if not isinstance(entry, str):
             raise InputError(f'entry {number} of {what} is {shown(entry)}. Write a name, such as "a9.h6".')
         names.append(entry)
@@ -102,13 +111,12 @@ def _mapping(value: Any, key: str) -> dict[str, Any]:
     return value
 
 
-def _shape(config: Any, key: str) -> tuple[Shape, int]:
+def _shape(config: Any, key: str) -> tuple[Shape, int | None]:
     try:
-        layers, heads, d_model = (int(config[name]) for name in ("n_layers", "n_heads", "d_model"))
-    except (KeyError, TypeError, ValueError, IndexError):
-        raise InputError(
-            f"`{key}` needs the whole numbers n_layers, n_heads and d_model. Add them."
-        ) from None
+        layers, heads = (int(config[name]) for name in ("n_layers", "n_heads"))
+        d_model = None if config.get("d_model") is None else int(config["d_model"])
+    except (KeyError, TypeError, ValueError, IndexError, OverflowError):
+        raise InputError(f"`{key}` needs the whole numbers n_layers and n_heads. Add them.") from None
     if not all(0 < count <= MAX_LAYERS_OR_HEADS for count in (layers, heads)):
         raise InputError(f"`{key}`: n_layers and n_heads must be from 1 to {MAX_LAYERS_OR_HEADS}.")
     return Shape(layers, heads, _flag(config, "parallel_attn_mlp", key, default=False)), d_model
@@ -124,17 +132,21 @@ def _flag(entry: Any, key: str, owner: str, default: bool | None = None) -> bool
 def _from_eap_ig(fields: dict[str, Any]) -> Graph:
     shape, d_model = _shape(fields["cfg"], "cfg")
     nodes, edges = (_mapping(fields.get(key), key) for key in ("nodes", "edges"))
+    nodes = {name: {"in_graph": node} if isinstance(node, bool) else node for name, node in nodes.items()}
     for name, node in nodes.items():
         if _mapping(node, name).get("neurons") is not None:
             raise InputError(_NEURONS.format(f"nodes.{name}.neurons"))
+    inner = {name: node for name, node in nodes.items() if name not in ("input", "logits")}
+    unscored = [name for name, node in inner.items() if str(node.get("score")).lower() == "nan"]
     kept = [name for name, edge in edges.items() if _flag(edge, "in_graph", name)]
-    scores = _scores(edges) or _scores({n: v for n, v in nodes.items() if n not in ("input", "logits")})
+    scores = _scores(edges) or _scores({name: node for name, node in inner.items() if name not in unscored})
+    always = unscored if scores and not is_edge(next(iter(scores))) else []
+    common: dict[str, Any] = {"scores": scores, "shape": shape, "d_model": d_model, "always": always}
     if kept:
-        return Graph(edges=kept, scores=scores, shape=shape, d_model=d_model)
-    kept = [n for n, v in nodes.items() if n not in ("input", "logits") and _flag(v, "in_graph", n)]
-    if kept:
-        return Graph(nodes=kept, scores=scores, shape=shape, d_model=d_model)
-    return Graph(edges=None if scores else [], scores=scores, shape=shape, d_model=d_model)
+        return Graph(edges=kept, **common)
+    if kept := [name for name, node in inner.items() if _flag(node, "in_graph", name)]:
+        return Graph(nodes=kept, **common)
+    return Graph(edges=None if scores else [], **common)
 
 
 def _scores(entries: dict[str, Any]) -> dict[str, Any]:
@@ -184,7 +196,7 @@ def _tensors_as_eap_ig(data: dict[str, Any]) -> dict[str, Any]:
         for reader, score, kept in zip(readers, scores, flags, strict=True):
             for name in edge_names(f"{source}->{reader}"):
                 start, end = shape.ends(name)
-                if kept or start < shape.n_visible(end // 3):  # the matrix has cells that are no edges
+                if start < shape.n_visible(end // 3):  # the other cells are no edges, and may be set
                     edges[name] = {"score": score, "in_graph": bool(kept)}
     nodes: dict[str, dict[str, Any]] = {
         name: {"in_graph": bool(kept)}
@@ -196,7 +208,7 @@ def _tensors_as_eap_ig(data: dict[str, Any]) -> dict[str, Any]:
     return {"cfg": describe_shape(shape, d_model), "nodes": nodes, "edges": edges}
 
 
-def describe_shape(shape: Shape, d_model: int) -> dict[str, Any]:
+def describe_shape(shape: Shape, d_model: int | None) -> dict[str, Any]:
     return {
         "n_layers": shape.n_layers,
         "n_heads": shape.n_heads,

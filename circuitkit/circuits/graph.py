@@ -31,6 +31,9 @@ class Graph:
     shape: Shape | None = None  # of the model it was made for, where that is known
     d_model: int | None = None
     unpruned: tuple[int, int] | None = field(default=None, compare=False)  # a selection's nodes and edges
+    always: Collection[str] = ()  # nodes that were not scored, which every selection keeps
+    groups: Mapping[str, Collection[str]] = field(default_factory=dict, compare=False)  # named sets of nodes
+    name: str | None = field(default=None, compare=False)  # the stem of its file
 
     def __post_init__(self) -> None:
         lists = [names for names in (self.nodes, self.edges, self.removed) if names is not None]
@@ -46,6 +49,9 @@ class Graph:
             object.__setattr__(self, "removed", frozenset(map(node_name, self.removed)))
             if {"input", "logits"} & set(self.removed):
                 raise InputError("a node circuit always keeps `input` and `logits`. Do not list them.")
+        object.__setattr__(self, "always", frozenset(map(node_name, self.always)))
+        groups = {name: frozenset(map(node_name, nodes)) for name, nodes in self.groups.items()}
+        object.__setattr__(self, "groups", groups)
         if not isinstance(self.scores, MappingProxyType):
             object.__setattr__(self, "scores", MappingProxyType(_checked(self.scores)))
 
@@ -68,6 +74,11 @@ class Graph:
         same = object.__new__(cls)
         vars(same).update(vars(graph))
         return same
+
+    @classmethod
+    def listing(cls, names: Collection[str]) -> Self:
+        """Of edges if the names are edges, else of nodes."""
+        return cls(edges=names) if any(map(is_edge, names)) else cls(nodes=names)
 
     @property
     def marks_circuit(self) -> bool:
@@ -123,11 +134,11 @@ class Graph:
     def keeping(self, names: Iterable[str]) -> Self:
         """These of the scored names as the circuit, pruned."""
         if not self.scores_edges:
-            return replace(self, nodes=list(names), edges=None, removed=None)
+            return replace(self, nodes=[*names, *self.always], edges=None, removed=None, name=None)
         chosen = list(names)
-        shape = self.shape or _smallest_shape(chosen)
+        shape = self.shape or smallest_shape(chosen)
         kept = of_edges(shape, map(shape.edge, chosen)).edge_names()
-        return replace(self, nodes=None, edges=kept, removed=None, unpruned=edge_list_size(chosen))
+        return replace(self, nodes=None, edges=kept, removed=None, unpruned=edge_list_size(chosen), name=None)
 
     def _check_size(self, n: int) -> None:
         if not 0 <= n <= len(self.scores):
@@ -139,7 +150,8 @@ class Graph:
         """The pruned circuit on a model of this shape."""
         if self.shape not in (None, shape) or self.d_model not in (None, d_model):
             raise InputError(
-                f"this graph was made for another model ({self.shape}, width {self.d_model}); this one has "
+                f"this graph was made for another model ({self.shape}, width {self.d_model or 'unknown'}); "
+                "this one has "
                 f"{shape}, width {d_model}. Use the model that it was made for."
             )
         if self.edges is not None:
@@ -176,8 +188,8 @@ def _checked(scores: Mapping[str, float]) -> dict[str, float]:
             value = float(score)
         except (TypeError, ValueError):
             value = math.nan
-        if not math.isfinite(value):
-            raise InputError(f"the score of {shown(text)} is {shown(score)}. Give a finite number.")
+        if math.isnan(value):  # an infinite score, as ACDC gives a kept edge, ranks first
+            raise InputError(f"the score of {shown(text)} is {shown(score)}. Give a number.")
         for name in edge_names(text) if is_edge(text) else [node_name(text)]:
             if name in checked:
                 raise InputError(f"`{name}` is scored twice. Keep one score.")
@@ -187,7 +199,7 @@ def _checked(scores: Mapping[str, float]) -> dict[str, float]:
     return {name: value for name, value in checked.items() if name not in ("input", "logits")}
 
 
-def _smallest_shape(edges: list[str]) -> Shape:
+def smallest_shape(edges: list[str]) -> Shape:
     text = " ".join(edges)
     layers, heads = (max(map(int, re.findall(p, text)), default=0) for p in (r"[am](\d+)", r"h(\d+)"))
     return Shape(layers + 1, heads + 1)

@@ -1,13 +1,14 @@
 """`circuitkit check`: how a study is read and what is cached. It loads no weights and writes nothing."""
 
 from argparse import Namespace
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from rich.table import Table
 
 from circuitkit.prompts.tokens import Tokens
 from circuitkit.report.terminal import console, new_table, plain
 from circuitkit.steps.run import Run, is_whole
+from circuitkit.study.models import Model
 from circuitkit.study.plan import make_plan
 from circuitkit.study.request import open_study
 from circuitkit.study.setting import Setting
@@ -29,14 +30,16 @@ def check(arguments: Namespace) -> None:
     for model in plan.models:
         cached = defaultdict(list)
         for result in run.wanted(model):
-            if result.variant.role != "empty":
+            if result.key and result.variant.role != "empty":
                 cached[result.candidate].append(is_whole(result, run.stored))
         screen.print(plain(f"Circuits on {model.label}"), style="bold")
         screen.print(_circuits(cached))
         if len(cached) > N_CIRCUITS:
             screen.print(f"... and {len(cached) - N_CIRCUITS:,} more.")
-        if not all(map(run.is_found, run.findings(model))):
+        if not all(run.has("graphs", key) for found in run.findings(model) for key in run.graph_keys(found)):
             screen.print("Discovery has yet to run; the circuits that it finds are not counted.")
+        if plan.request.study.pillars:
+            screen.print(_costs(run, model))
         flags = [flag for some in cached.values() for flag in some]
         screen.print(
             plain(f"{sum(flags):,} of {len(flags):,} results are cached in {run.folder.location}."), ""
@@ -60,6 +63,22 @@ def _examples(setting: Setting) -> Table:
         for name, text in parts.items():
             if text:
                 table.add_row(str(example.row) * (name == "clean"), name, plain(text))
+    return table
+
+
+def _costs(run: Run, model: Model) -> Table:
+    """What each pillar and test adds. A result that two of them share counts for the first."""
+    wanted, lacking, passes = Counter[str](), Counter[str](), Counter[str]()
+    for one in {one.key: one for one in reversed(run.wanted(model)) if one.key}.values():
+        wanted[role := one.variant.role] += 1
+        if not is_whole(one, run.stored):
+            lacking[role] += 1
+            passes[role] += sum(map(len, one.setting.blocks(one.intervention)))
+    table = new_table("for", "results", "to compute", "circuit runs on a prompt")
+    for role in reversed(wanted):
+        table.add_row(role, f"{wanted[role]:,}", f"{lacking[role]:,}", f"{passes[role]:,}")
+    table.add_row("all", f"{wanted.total():,}", f"{lacking.total():,}", f"{passes.total():,}")
+    table.caption = "Each circuit run costs 0.1 to 1 plain forward passes of the model on that prompt."
     return table
 
 

@@ -3,21 +3,26 @@
 import os
 import shutil
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from circuitkit import data
-from circuitkit.api.graph import Graph
+from circuitkit.api.graph import PICTURES, Graph
 from circuitkit.errors import InputError
+from circuitkit.files import write_text
+from circuitkit.study.request import store_of
 
 
-def output_file(text: str, suffix: str | None = None) -> Path:
+def output_file(text: str, *suffixes: str) -> Path:
     """Checked before any work is done for it."""
     path = Path(text).expanduser()
     nearest = next(folder for folder in path.absolute().parents if folder.exists())
     if path.is_dir() or not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise InputError(f"{path} cannot be written. Name a file in a folder that you can write to.")
-    if suffix and path.suffix.lower() != suffix:
-        raise InputError(f"{path}: the file is written as {suffix[1:].upper()}. End its name in {suffix}.")
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise InputError(
+            f"{path}: this kind of file cannot be written. End its name in {' or '.join(suffixes)}."
+        )
     return path
 
 
@@ -36,7 +41,30 @@ def init(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    path = Path(arguments.circuit)
-    graph = Graph.from_file(path if path.is_file() else data.files("circuits").get(arguments.circuit, path))
-    graph.to_json(out := output_file(arguments.out, ".json"), arguments.format, arguments.model)
+    path, out = (
+        Path(arguments.circuit),
+        output_file(arguments.out, ".json", *PICTURES) if arguments.out else None,
+    )
+    if arguments.store:
+        names = {key: getattr(arguments, key) for key in ("study", "task", "model", "run")}
+        graph = Graph.from_store(store_of(arguments.store), arguments.circuit, **names)
+        graph = (
+            graph if out and out.suffix.lower() in PICTURES else replace(graph, scores={})
+        )  # short, to edit
+    elif arguments.study or arguments.task or arguments.run:
+        raise InputError("`--study`, `--task` and `--run` choose among stored circuits. Add `--store`.")
+    else:
+        graph = Graph.from_file(
+            path if path.is_file() else data.files("circuits").get(arguments.circuit, path)
+        )
+    if out and out.suffix.lower() in PICTURES:
+        if arguments.format != "circuitkit":
+            raise InputError("`--format` is for JSON. Remove it, or end `--out` in .json.")
+        graph.draw(out)
+    else:
+        text = graph.json(arguments.format, None if arguments.store else arguments.model)
+        if not out:
+            print(text, end="")
+            return
+        write_text(out, text)
     print(f"Wrote {out}")

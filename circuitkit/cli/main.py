@@ -9,9 +9,10 @@ from importlib import import_module
 from typing import Any
 
 from circuitkit import __version__
-from circuitkit.errors import InputError
+from circuitkit.errors import InputError, printable
 
-_STUDY = "a study file, or a built-in study: ioi, greater-than"
+_STUDY = "a study file, or a built-in study: ioi, ioi-audit, greater-than"
+_STORE = "a folder of results, s3://bucket/prefix, or a study file, for its store"
 
 
 def _count(text: str) -> int:
@@ -25,7 +26,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         prog="circuitkit",
         description="Measure how faithfully a circuit carries a language model's behaviour.",
         epilog="Start with `circuitkit run ioi`, or `circuitkit init my-study`. The exit status is 0 on "
-        "success, 2 for bad input, and 1 otherwise.",
+        "success, 2 for bad input, 3 when an expectation is not met, and 1 otherwise.",
     )
     parser.add_argument("--version", action="version", version=f"circuitkit {__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
@@ -40,20 +41,17 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     def on_study(name: str, handler: str, text: str, computes: bool = True) -> Any:
         sub = command(name, handler, text)
         sub.add_argument("study", metavar="STUDY", help=_STUDY)
-        sub.add_argument(
-            "--store", metavar="DIR", help="the folder of results (default: the study's `store`)"
-        )
+        sub.add_argument("--store", metavar="DIR", help=f"{_STORE} (default: the study's `store`)")
         if computes:
             sub.add_argument(
                 "--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda if there is one)"
             )
         return sub
 
-    def on_store(name: str, handler: str, text: str) -> Any:
+    def on_store(name: str, handler: str, text: str, default: str | None = "results") -> Any:
         sub = command(name, handler, text)
-        sub.add_argument(
-            "--store", metavar="DIR", default="results", help="the folder of results (default: results)"
-        )
+        usual = default or "the study's, or results"
+        sub.add_argument("--store", metavar="DIR", default=default, help=f"{_STORE} (default: {usual})")
         return sub
 
     run = on_study("run", "studies:run", "score a study's circuits, computing only what the store lacks")
@@ -82,20 +80,40 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
     init = command("init", "files:init", "write a working study to edit")
     init.add_argument("folder", metavar="DIR", nargs="?", default=".", help="where (default: here)")
-    export = command("export", "files:export", "convert a circuit file to our JSON or to EAP-IG's")
-    export.add_argument("circuit", metavar="CIRCUIT", help="a circuit file, or a built-in circuit")
-    export.add_argument("--out", metavar="FILE", required=True, help="the JSON file to write")
+    export = command("export", "files:export", "write a circuit as our JSON, as EAP-IG's, or as a picture")
+    export.add_argument("circuit", metavar="CIRCUIT", help="a file, a built-in circuit, or one in `--store`")
+    export.add_argument(
+        "--out", metavar="FILE", help="a .json, .svg, .pdf or .png to write (default: stdout)"
+    )
     export.add_argument(
         "--format", choices=("circuitkit", "eap-ig"), default="circuitkit", help="default: ours"
     )
     export.add_argument("--model", help="the model that it is for; EAP-IG's format needs one")
+    export.add_argument("--store", metavar="DIR", help=f"take the circuit of this name from {_STORE}")
+    for name in ("study", "task"):
+        export.add_argument(f"--{name}", metavar="NAME", help=f"its {name}, if the store has it in several")
 
     sql = on_store("sql", "stores:sql", "query the results with DuckDB")
     sql.add_argument(
         "query", metavar="QUERY", help="SQL over the views scores, pillars, examples, history, runs..."
     )
-    sql.add_argument("--format", choices=("table", "csv", "json"), default="table", help="default: table")
-    _report_arguments(on_store("report", "stores:report", "show the latest scores, or write them as a page"))
+    diff = on_store("diff", "stores:diff", "list the scores that changed between two runs, and why", None)
+    diff.add_argument("study", metavar="STUDY", help="a study file, or a study's name in the store")
+    diff.add_argument("runs", metavar="RUN", nargs="*", help="two run ids (default: the last two)")
+    for sub in (sql, diff):
+        sub.add_argument("--format", choices=("table", "csv", "json"), default="table", help="default: table")
+    _report_arguments(
+        report := on_store("report", "stores:report", "show the latest scores, or write them as a page")
+    )
+    for sub in (sql, report, export):
+        sub.add_argument("--run", metavar="RUN_ID", help="this run, in place of each study's latest")
+    merge = on_store("merge", "stores:merge", "add other stores' runs and results to a store")
+    merge.add_argument("sources", metavar="SOURCE", nargs="+", help=_STORE)
+    remove = on_store(
+        "remove", "stores:remove", "delete a study's runs, and the results that only they use", None
+    )
+    remove.add_argument("study", metavar="STUDY", help="a study file, or a study's name in the store")
+    remove.add_argument("--yes", action="store_true", help="do not ask")
     on_store("compact", "stores:compact", "merge a store's small result files")
     on_store("clean", "stores:clean", "delete a store's cached activations, and no result")
     return parser
@@ -116,6 +134,11 @@ def _discover_arguments(sub: Any) -> None:
 def _report_arguments(sub: Any) -> None:
     sub.add_argument("--html", metavar="FILE", help="also write one self-contained page")
     sub.add_argument("--svg", metavar="DIR", help="also write the page's plots")
+    sub.add_argument("--figures", metavar="DIR", help="also write the page's plots as SVG, PDF and PNG")
+    for name, text in (("columns", "of a Markdown or LaTeX table"), ("interventions", "only these")):
+        sub.add_argument(
+            f"--{name}", metavar="A,B", type=lambda names: names.split(","), default=[], help=text
+        )
     sub.add_argument(
         "--format", choices=("table", "markdown", "latex"), default="table", help="default: table"
     )
@@ -156,7 +179,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2
     except OSError as error:
         print(

@@ -33,6 +33,10 @@ def _table(names: list[str], rows: Rows) -> None:
         screen.print(f"... and {more:,} more rows. `--format csv` gives them all.")
 
 
+def write(cursor: Any, format: str) -> None:
+    WRITERS[format]([column[0] for column in cursor.description], iter(cursor.fetchone, None))
+
+
 def _csv(names: list[str], rows: Rows) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(_cell, names))

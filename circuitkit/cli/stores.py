@@ -1,55 +1,118 @@
-"""The commands on a store: sql, report, compact and clean."""
+"""The commands on a store: sql, diff, report, merge, remove, compact and clean."""
 
 import sys
 from argparse import Namespace
+from pathlib import Path
 
 import duckdb
 
 from circuitkit.cli.files import output_file
-from circuitkit.cli.rows import WRITERS
+from circuitkit.cli.rows import write
 from circuitkit.errors import InputError
 from circuitkit.files import MB
+from circuitkit.report.changes import DIFF, two_runs
 from circuitkit.report.report import Report
+from circuitkit.store import transfer
+from circuitkit.store.folder import Folder
 from circuitkit.store.store import Store, read
+from circuitkit.study.request import is_study_file, open_study, store_of
+
+
+def _store(text: str) -> Store:
+    return Store(store_of(text))
+
+
+def _study_in_store(arguments: Namespace) -> tuple[str, str]:
+    """A study's name, and its store's location."""
+    if is_study_file(arguments.study) and Path(arguments.study).expanduser().exists():
+        request = open_study(arguments.study, arguments.store)
+        return request.name, Store(request.store).location
+    return arguments.study, _store(arguments.store or "results").location
 
 
 def sql(arguments: Namespace) -> None:
     def run(database: duckdb.DuckDBPyConnection) -> None:
-        try:
-            if not database.extract_statements(arguments.query):
-                raise InputError('the query is empty. Try "FROM scores".')
-            cursor = database.execute(arguments.query)
-            WRITERS[arguments.format](
-                [column[0] for column in cursor.description], iter(cursor.fetchone, None)
-            )
-        except (duckdb.ProgrammingError, duckdb.DataError, duckdb.NotSupportedError) as error:
-            raise InputError(
-                f"{error}\n`SHOW TABLES` lists the views, and `DESCRIBE scores` the columns."
-            ) from None
+        if not database.extract_statements(arguments.query):
+            raise InputError('the query is empty. Try "FROM scores".')
+        write(database.execute(arguments.query), arguments.format)
 
     try:
-        read(Store(arguments.store).location, run)
+        read(_store(arguments.store).location, run, [arguments.run] if arguments.run else [])
+    except (duckdb.ProgrammingError, duckdb.DataError, duckdb.NotSupportedError) as error:
+        raise InputError(
+            f"{error}\n`SHOW TABLES` lists the views, and `DESCRIBE scores` the columns."
+        ) from None
     except duckdb.IOException as error:
         raise InputError(f"{error}\nCheck the files that the query names.") from None
 
 
+def diff(arguments: Namespace) -> None:
+    study, store = _study_in_store(arguments)
+    runs = two_runs(store, study, arguments.runs)
+    print(f"From {runs[0]} to {runs[1]}", file=sys.stderr)
+    read(store, lambda database: write(database.execute(DIFF, runs), arguments.format), runs)
+
+
 def report(arguments: Namespace) -> None:
-    shown = Report(arguments.store, study=arguments.study, circuits=arguments.circuit, limit=arguments.limit)
+    if arguments.columns and arguments.format == "table":
+        raise InputError("`--columns` is for `--format markdown` or `latex`. Add one, or remove it.")
+    chosen = {
+        "circuits": arguments.circuit,
+        "interventions": arguments.interventions,
+        "limit": arguments.limit,
+    }
+    shown = Report(store_of(arguments.store), study=arguments.study, run_id=arguments.run, **chosen)
+    table = None if arguments.format == "table" else getattr(shown, arguments.format)(arguments.columns)
     if arguments.html:
         shown.save_html(output_file(arguments.html))
         print(f"Wrote {arguments.html}", file=sys.stderr)
-    if arguments.svg:
-        print(f"Wrote {len(shown.save_svg(arguments.svg))} plots to {arguments.svg}", file=sys.stderr)
-    if arguments.format == "table":
+    for folder, save in ((arguments.svg, shown.save_svg), (arguments.figures, shown.save_figures)):
+        if folder:
+            print(f"Wrote {len(save(folder))} files to {folder}", file=sys.stderr)
+    if table is None:
         shown.show()
     else:
-        print(shown.markdown() if arguments.format == "markdown" else shown.latex(), end="")
+        print(table, end="")
+
+
+def merge(arguments: Namespace) -> None:
+    sources, target = (
+        [_store(text).location for text in arguments.sources],
+        Folder(store_of(arguments.store), True),
+    )
+    target.check_writable()
+    if target.location in sources:
+        raise InputError(f"{target.location} is both a source and the `--store`. Name it once.")
+    for source in sources:
+        n_runs, n_results = transfer.merge(Folder(source), target)
+        print(f"From {source}: {n_runs:,} runs and {n_results:,} results were new.")
+
+
+def remove(arguments: Namespace) -> int:
+    study, store = _study_in_store(arguments)
+    going = transfer.plan_removal(Folder(store), study)
+    print(
+        f"This deletes the study `{study}` from {store}: {len(going.runs):,} runs, and the "
+        f"{len(going.results):,} "
+        f"results and {len(going.files):,} other files that no other run uses."
+    )
+    if not arguments.yes:
+        if not sys.stdin.isatty():
+            raise InputError("nothing is deleted. To confirm, pass `--yes`.")
+        if input("Delete them? [y/N] ").strip().lower() not in ("y", "yes"):
+            print("Nothing is deleted.")
+            return 1
+    if transfer.plan_removal(folder := Folder(store), study) != going:
+        raise InputError("the store has changed meanwhile, and nothing is deleted. Run the command again.")
+    transfer.remove(folder, going)
+    print("Deleted.")
+    return 0
 
 
 def compact(arguments: Namespace) -> None:
-    before, after = Store(arguments.store).compact()
+    before, after = _store(arguments.store).compact()
     print(f"Result files: {before:,} before, {after:,} now.")
 
 
 def clean(arguments: Namespace) -> None:
-    print(f"Freed {Store(arguments.store).clean() / MB:,.1f} MB.")
+    print(f"Freed {_store(arguments.store).clean() / MB:,.1f} MB.")

@@ -24,7 +24,7 @@ def _order(arguments: Namespace, **others: str) -> Order:
 def run(arguments: Namespace) -> int:
     finished = launch(_order(arguments))
     Report(finished.folder.location, run_id=finished.run_id).show()
-    return int(bool(finished.plan.failures))
+    return 3 if finished.record["alerts"] else int(bool(finished.plan.failures))
 
 
 def schedule(arguments: Namespace) -> None:

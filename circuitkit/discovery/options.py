@@ -73,6 +73,10 @@ class Options(Selection):
         return {key: getattr(self, key) or default for key, default in self.method.options.items()}
 
     @property
+    def marks_circuit(self) -> bool:
+        return bool(self.picks)
+
+    @property
     def finds_nodes(self) -> bool:
         if self.level or self.nodes or self.edges:
             return self.level == "node" if self.level else bool(self.nodes)

@@ -86,16 +86,19 @@ def score_baselines(
     examples: Sequence[Example],
     metric: Metric,
     budget: int | None = None,
-    advance: Callable[[int], None] = lambda n_examples: None,
+    seen: Callable[[list[Example], Tensor], None] = lambda batch, streams: None,
 ) -> Tensor:
-    """[2, example]: the unmodified model on the clean and on the corrupt prompts."""
+    """[2, example]: the unmodified model on the clean and on the corrupt prompts.
+
+    `seen` is shown each batch's last streams [example, d_model] on the clean ones.
+    """
 
     def score(batch: list[Example]) -> Tensor:
         read = metric(weights, batch)
         sides = ([example.clean for example in batch], [example.corrupt for example in batch])
-        values = torch.stack([read(dense.last_stream(weights, prompts)) for prompts in sides]).cpu()
-        advance(len(batch))
-        return values
+        streams = [dense.last_stream(weights, prompts) for prompts in sides]
+        seen(batch, streams[0])
+        return torch.stack([read(stream) for stream in streams]).cpu()
 
     return _collect(weights, examples, score, 0, budget)
 

@@ -9,6 +9,7 @@ import torch
 
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.shape import Shape
+from circuitkit.engine import ops
 from circuitkit.engine.attribution import edge_scores
 from circuitkit.engine.means import Means, MeanSums
 from circuitkit.engine.replacement import Replacer
@@ -17,6 +18,7 @@ from circuitkit.engine.weights import Weights
 from circuitkit.interventions import PATCHING
 from circuitkit.prompts.example import Example
 
+TOP_TOKENS = 5
 Array = Any  # of NumPy
 
 
@@ -41,6 +43,40 @@ class Session:
     def baselines(self, examples: Sequence[Example]) -> Array:
         """[2, example]: clean and corrupt."""
         return score_baselines(self.weights, examples, self.metric, self.budget).double().numpy()
+
+    def predictions(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        """Each example's baselines, its likeliest next tokens, and its best correct answer's rank, from 1."""
+        rows: dict[int, dict[str, Any]] = {}
+
+        def seen(batch: list[Example], streams: torch.Tensor) -> None:
+            for example, logits in zip(batch, ops.logits(self.weights, streams).cpu(), strict=True):
+                top = logits.softmax(0).topk(min(TOP_TOKENS, len(logits)))
+                rank = (
+                    1 + int((logits > logits[list(example.correct)].max()).sum()) if example.correct else None
+                )
+                rows[id(example)] = {
+                    "top_tokens": top.indices.tolist(),
+                    "top_probabilities": top.values.tolist(),
+                }
+                rows[id(example)]["answer_rank"] = rank
+
+        values = score_baselines(self.weights, examples, self.metric, self.budget, seen).T.tolist()
+        return [
+            rows[id(e)] | {"y_clean": y[0], "y_corrupt": y[1]} for e, y in zip(examples, values, strict=True)
+        ]
+
+    def weight_norms(self) -> list[float]:
+        """The Frobenius norm of each head's four matrices, and of each MLP's, in the order of the nodes."""
+        norms = []
+        for layer in self.weights.layers:
+            attention, mlp = layer.attention, layer.mlp
+            for head, out in enumerate(attention.w_out):
+                parts = [out, *(attention.w_qkv[attention.projection(kind, head)] for kind in range(3))]
+                norms.append(math.hypot(*(float(part.float().norm()) for part in parts)))
+            norms.append(
+                math.hypot(*(float(x.weight.float().norm()) for x in (mlp.up, mlp.down, mlp.gate) if x))
+            )
+        return norms
 
     def mean_sums(self, prompts: Sequence[Example]) -> MeanSums:
         return MeanSums(self.weights, prompts)

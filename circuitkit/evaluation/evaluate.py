@@ -106,7 +106,18 @@ def _encoded(
 
     batches, row = [], 0
     for batch in dataloader:
-        clean, corrupt, labels = (batch, batch, None) if isinstance(batch[0], str) else batch
+        if _texts(batch) and not paired and (name != "dataloader" or not isinstance(batch, tuple)):
+            batch = (batch, batch, None)
+        if (
+            isinstance(batch, str)
+            or len(batch) != 3
+            or not (_texts(batch[0]) and (not paired or _texts(batch[1])))
+        ):
+            raise InputError(
+                f"`{name}` yields {shown(batch)}, which is not a batch. Yield (clean_texts, corrupt_texts, "
+                "labels), with a list of texts for each of the first two."
+            )
+        clean, corrupt, labels = batch
         examples = []
         for pair in zip(clean, corrupt if paired else clean, strict=True):
             with at(f"{name}, example {row}"):
@@ -116,6 +127,14 @@ def _encoded(
     if not batches:
         raise InputError(f"`{name}` yields nothing. Give it at least one batch.")
     return batches
+
+
+def _texts(value: Any) -> bool:
+    return (
+        isinstance(value, Iterable)
+        and not isinstance(value, str)
+        and {isinstance(x, str) for x in value} == {True}
+    )
 
 
 def _check_positions(circuit: Circuit, examples: list[Example]) -> None:

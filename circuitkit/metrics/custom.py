@@ -18,14 +18,31 @@ from circuitkit.errors import InputError
 from circuitkit.metrics import functions
 from circuitkit.metrics.sources import Source, find_source
 from circuitkit.metrics.spec import MetricSpec
+from circuitkit.metrics.watch import Note, Watch, forget_modules
 from circuitkit.prompts.example import Example
 
 
-def metric_function(spec: MetricSpec) -> Metric:
+def metric_function(spec: MetricSpec, note: Note | None = None) -> Metric:
+    """`note` is told of each file that a user's metric reads, and that its key does not yet know of."""
     if spec.source is None:
         built_in: Metric = getattr(functions, spec.name)
         return built_in
-    return partial(_users_metric, spec.name, _import(spec.name, spec.source))
+    function, watch = _import(spec.name, spec.source)
+    known = {path: now for path, _, now in spec.source.files}
+
+    def watched(*arguments: object) -> object:
+        with watch.watching():
+            values = function(*arguments)
+        for path, content in watch.files.items():
+            if path not in known and note:
+                note(path, known.setdefault(path, content))
+            elif known.get(path, content) != content:
+                raise InputError(
+                    f"{path}, which `{spec.name}` reads, changed while the study ran. Run it again."
+                )
+        return values
+
+    return partial(_users_metric, spec.name, watched)
 
 
 def per_example(values: object, n_examples: int, name: str) -> Tensor:
@@ -39,21 +56,21 @@ def per_example(values: object, n_examples: int, name: str) -> Tensor:
 
 
 @lru_cache(maxsize=16)
-def _import(name: str, source: Source) -> Callable[..., Any]:
+def _import(name: str, source: Source) -> tuple[Callable[..., Any], Watch]:
     """Import afresh: a notebook or a worker may hold an older version than the one in the cache key."""
     if find_source(name, Path(source.root)).digest != source.digest:
         raise InputError(f"the source of the metric `{name}` changed while the study ran. Run it again.")
     module, _, function = name.partition(":")
+    forget_modules([*source.modules, *source.imports])
     for stale in source.modules:
         sys.modules.pop(stale, None)
     importlib.invalidate_caches()
     sys.path.insert(0, source.root)
     prefix = sys.pycache_prefix
     try:
-        with tempfile.TemporaryDirectory() as empty:
+        with tempfile.TemporaryDirectory() as empty, (watch := Watch(source)).watching():
             sys.pycache_prefix = empty  # a .pyc file misses an edit made within the same second
-            found: Callable[..., Any] = getattr(importlib.import_module(module), function)
-            return found
+            return getattr(importlib.import_module(module), function), watch
     except (ImportError, AttributeError) as error:
         raise InputError(f"the metric `{name}` cannot be imported: {error}. Correct it.") from None
     finally:

@@ -3,12 +3,13 @@
 import ast
 import hashlib
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from circuitkit.errors import InputError, shown
 from circuitkit.files import MB, digest, read_bytes
+from circuitkit.memo import file_hash
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,20 @@ class Source:
     root: str  # the folder that the module is imported from
     modules: tuple[str, ...]  # the metric's own, and those beside it that it imports
     digest: str
+    imports: tuple[str, ...] = ()  # the other modules that they name
+    # The files that it has been seen to read, from `root`: each one's hash when first seen, and now.
+    files: tuple[tuple[str, str, str], ...] = ()
+
+    @property
+    def changes(self) -> list[str]:
+        """Part of the cache key. It is empty until a file changes, since a first run knows of none."""
+        return [f"{path} {now}" for path, first, now in self.files if now != first]
+
+    def reading(self, first_seen: Mapping[str, str]) -> "Source":
+        files = (
+            (path, first, file_hash(Path(self.root, path))) for path, first in sorted(first_seen.items())
+        )
+        return replace(self, files=tuple(files))
 
 
 def find_source(name: str, folder: Path) -> Source:
@@ -31,9 +46,9 @@ def find_source(name: str, folder: Path) -> Source:
             f"metric {shown(name)}: there is no module `{module}`. Put it beside the study file."
         )
     installed = root != folder and root.name in ("site-packages", "dist-packages")
-    hashes, waiting = {}, [module]
+    hashes, waiting, named = {}, [module], set()
     while waiting:
-        current = waiting.pop()
+        named.add(current := waiting.pop())
         near = not installed or current.partition(".")[0] == module.partition(".")[0]
         if current not in hashes and near and (path := _file(root, current)):
             content = read_bytes(path, 16 * MB)
@@ -43,7 +58,8 @@ def find_source(name: str, folder: Path) -> Source:
                 raise InputError(f"{path} defines no `{function}`. Correct the metric's name.")
             package = current if path.name == "__init__.py" else current.rpartition(".")[0]
             waiting += [current.rpartition(".")[0], *_imports(tree, package)]
-    return Source(str(root.resolve()), tuple(hashes), digest(hashes.pop(module), sorted(hashes.items())))
+    modules, others = tuple(hashes), tuple(sorted(named - {*hashes, ""}))
+    return Source(str(root.resolve()), modules, digest(hashes.pop(module), sorted(hashes.items())), others)
 
 
 def _file(root: Path, module: str) -> Path | None:
@@ -78,3 +94,7 @@ def _imports(tree: ast.Module, package: str) -> Iterator[str]:
             parents = package.split(".")[: package.count(".") + 2 - node.level] if node.level else []
             base = ".".join(filter(None, [*parents, node.module]))
             yield from (base, *(f"{base}.{alias.name}".lstrip(".") for alias in node.names))
+
+
+def imported_by(path: Path, package: str) -> Iterator[str]:
+    return _imports(_parse(path, read_bytes(path, 16 * MB)), package)

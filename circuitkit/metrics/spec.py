@@ -15,21 +15,24 @@ class MetricSpec:
     needs: tuple[str, ...] = ANSWERS  # roles of columns, besides the prompts
     lower_is_better: bool = False
     differentiable: bool = True
+    chance: float | None = None  # its value where the model prefers neither answer
     source: Source | None = None  # of a user's own function
 
     @property
     def key(self) -> list[str]:
-        return [self.name.partition(":")[2], self.source.digest] if self.source else [self.name]
+        if self.source is None:
+            return [self.name]
+        return [self.name.partition(":")[2], self.source.digest, *self.source.changes]
 
 
 BUILT_IN = {
     spec.name: spec
     for spec in (
-        MetricSpec("logit_diff"),
-        MetricSpec("prob_diff"),
-        MetricSpec("accuracy", differentiable=False),
+        MetricSpec("logit_diff", chance=0),
+        MetricSpec("prob_diff", chance=0),
+        MetricSpec("accuracy", differentiable=False, chance=0.5),
         MetricSpec("kl", needs=(), lower_is_better=True),
-        MetricSpec("greater_than", needs=("year",)),
+        MetricSpec("greater_than", needs=("year",), chance=0),
     )
 }
 

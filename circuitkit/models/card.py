@@ -11,7 +11,7 @@ from circuitkit.circuits.shape import Shape
 from circuitkit.errors import InputError
 from circuitkit.memo import remembered
 from circuitkit.models.families import check_type, family
-from circuitkit.models.locate import Located, files_of
+from circuitkit.models.locate import Located, check_unchanged, files_of
 from circuitkit.models.quiet import quiet_libraries
 from circuitkit.prompts.tokens import Tokens
 
@@ -64,6 +64,7 @@ def _read(model: Located) -> dict[str, Any]:
         ) from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError("it has no tokenizer files. Save the tokenizer in the model's folder.")
+    check_unchanged(model)
     parallel = getattr(config, "use_parallel_residual", False)
     return {
         "shape": [config.num_hidden_layers, config.num_attention_heads, parallel],

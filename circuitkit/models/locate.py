@@ -1,15 +1,13 @@
 """From a model's name to the exact weights that it means, without importing torch."""
 
-import hashlib
 import json
 from dataclasses import dataclass
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from circuitkit.errors import InputError, shown
 from circuitkit.files import digest
-from circuitkit.memo import remembered
+from circuitkit.memo import file_hash
 
 _MODEL_FILES = (".safetensors", ".bin", ".model")
 _SETTINGS = ("config.json", "merges.txt", "vocab.json", "token", "special_tokens", "added_tokens", ".index.")
@@ -53,18 +51,18 @@ def files_of(model: Located, with_weights: bool) -> tuple[str, str | None]:
     return model.source, model.commit
 
 
-def _folder_identity(folder: Path) -> str:
-    def content(path: Path) -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+def check_unchanged(model: Located) -> None:
+    """After reading a folder: what was read must be what was hashed."""
+    if model.commit is None and _folder_identity(Path(model.source)) != model.identity:
+        raise InputError(f"the files in {model.source} changed while the study ran. Run it again.")
 
-    hashes = {}
-    for path in sorted(folder.iterdir()):
-        if path.is_file() and (path.suffix in _MODEL_FILES or any(part in path.name for part in _SETTINGS)):
-            stat = path.stat()
-            key = ["file", str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
-            hashes[path.name] = remembered(key, partial(content, path))
-    return digest(hashes)
+
+def _folder_identity(folder: Path) -> str:
+    files = (path for path in sorted(folder.iterdir()) if path.is_file())
+    ours = (
+        path for path in files if path.suffix in _MODEL_FILES or any(part in path.name for part in _SETTINGS)
+    )
+    return digest({path.name: file_hash(path) for path in ours})
 
 
 def _repository(name: str) -> str:

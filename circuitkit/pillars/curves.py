@@ -51,4 +51,4 @@ SELECT study, model, task, circuit, intervention,
 FROM strips GROUP BY ALL ORDER BY ALL;
 """
 
-CURVES = Pillar("curves", 4, _derive, _SQL)
+CURVES = Pillar("curves", 4, _derive, _SQL, on_scores=True)

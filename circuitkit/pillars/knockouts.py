@@ -16,6 +16,11 @@ def _derive(subject: Subject) -> Iterator[Variant]:
 
 _SQL = """
 CREATE VIEW knockouts AS FROM _changes('knockout');
+
+CREATE VIEW knockout_examples AS
+SELECT study, model, task, circuit, intervention, variant AS node, example, y_clean, y_corrupt,
+    y_second AS y_circuit, y_first AS y_knockout, y_first - y_second AS change
+FROM _beside_own('knockout') ORDER BY study, ordinal, example;
 """
 
 KNOCKOUTS = Pillar("knockouts", 2, _derive, _SQL)

@@ -15,10 +15,10 @@ ROLES = {
     "corrupt": ("corrupt", "corrupted", "patch_prefix"),
     "correct": ("correct", "answers", "clean_answer", "correct_idx", "clean_answer_idx"),
     "incorrect": (
-        *("incorrect", "wrong_answers", "patch_answer", "corrupted_answer"),
-        *("incorrect_idx", "corrupted_answer_idx"),
+        *("incorrect", "wrong_answers", "patch_answer", "corrupted_answer", "corrupted_answers"),
+        *("incorrect_idx", "corrupted_answer_idx", "corrupted_answers_idx"),
     ),
-    "year": ("year", "label", "correct"),
+    "year": ("year", "label", "correct", "correct_idx"),
 }
 
 

@@ -5,6 +5,7 @@ import io
 from collections.abc import Collection
 
 from circuitkit.errors import InputError, at, shown
+from circuitkit.prompts.columns import ROLES
 from circuitkit.prompts.table import Cell, Row, Table, check_count, column_name, column_names
 
 SEPARATORS = ",;\t|"
@@ -45,7 +46,7 @@ def parse(source: str, text: str, wanted: Collection[str]) -> Table:
         ) from None
     except InputError as error:
         raise InputError(f"{source}, line {line}: {error}") from None
-    _check_padding(source, dict(zip(names[:needed], header, strict=False)), rows)
+    _check_padding(source, dict(zip(names[:needed], header, strict=False)), rows, wanted)
     return Table(source, names[:needed], rows)
 
 
@@ -73,7 +74,7 @@ def _find_header(source: str, lines: io.StringIO, wanted: Collection[str]) -> tu
     )
 
 
-def _check_padding(source: str, header: dict[str, str], rows: list[Row]) -> None:
+def _check_padding(source: str, header: dict[str, str], rows: list[Row], wanted: Collection[str]) -> None:
     """Spaces typed round every separator cannot be told from spaces that belong to the prompts."""
     for edge in (slice(None, 1), slice(-1, None)):
         padded = [name for name, text in header.items() if text[edge].isspace()]
@@ -83,3 +84,15 @@ def _check_padding(source: str, header: dict[str, str], rows: list[Row]) -> None
                 "and a space in a prompt or an answer changes its tokens. Remove the spaces that are not "
                 "data."
             )
+    first, *others = header
+    spaced = (all(str(row.cells[name]).startswith(" ") for name in others) for row in rows)
+    if (
+        rows
+        and {*wanted, *ROLES["corrupt"]} & set(others)
+        and not str(rows[0].cells[first])[:1].isspace()
+        and all(spaced)
+    ):
+        raise InputError(
+            f"{source}, {rows[0].place}: in every row a space follows each separator, and a space before a "
+            "prompt changes its tokens. Remove the spaces that are not data."
+        )

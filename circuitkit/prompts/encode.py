@@ -1,18 +1,19 @@
 """From a table's rows to examples, catching the mistakes that silently spoil a score."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from circuitkit.errors import InputError, at, shown
 from circuitkit.prompts import columns
 from circuitkit.prompts.example import Example
-from circuitkit.prompts.table import Row, Table, is_blank
+from circuitkit.prompts.table import Cell, NotText, Row, Table, is_blank, places
 from circuitkit.prompts.tokens import Tokens
 
 _SPACE_ADDED = "have an answer with no leading space, so one is added; `task.literal_answers` turns this off"
 _SEVERAL = "have an answer of several tokens, of which the first is scored"
 _TRAILING = "have a prompt that ends in a space, which most tokenizers expect to begin the answer instead"
+_ONE_SIDED = "have one prompt that begins with a space and one that does not, as after a space beside a comma"
 _IDENTICAL = "have the same clean and corrupt prompt"
 
 
@@ -23,7 +24,8 @@ class Encoder:
     tokens: Tokens
     prepend_bos: bool = True
     literal_answers: bool = False
-    _noticed: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
+    _noticed: dict[str, dict[str, Row]] = field(default_factory=lambda: defaultdict(dict))
+    _read: set[int] = field(default_factory=set)
 
     def check_ids(self) -> None:
         """Over the whole file: the first rows of another model's file may happen to fit this vocabulary."""
@@ -33,23 +35,44 @@ class Encoder:
                     with at(f"{self.table.source}, {row.place}"):
                         columns.token_ids(row.cells.get(column, ""), column, self.tokens.vocab)
 
-    def examples(self, numbers: Iterable[int], warn: Callable[[str], None]) -> list[Example]:
-        self._noticed.clear()
+    def examples(self, numbers: Iterable[int]) -> list[Example]:
         examples = []
         for number in numbers:
             row = self.table.rows[number]
             with at(f"{self.table.source}, {row.place}"):
                 examples.append(self._example(number, row))
-        for what, places in self._noticed.items():
-            first = next(iter(places))
-            warn(f"{self.table.source}: {len(places)} of {len(examples)} rows (first: {first}) {what}.")
+            self._read.add(number)
         return examples
+
+    def notice(self, what: str, row: Row) -> None:
+        self._noticed[what][row.place] = row
+
+    def warnings(self) -> Iterator[str]:
+        """Of all the rows that have been read, however often."""
+        for what, rows in self._noticed.items():
+            count = f"{len(rows)} of {len(self._read)} rows"
+            yield f"{self.table.source}: {count} ({places(rows.values())}) {what}."
+
+    def _cell(self, row: Row, column: str) -> Cell:
+        cell = row.cells.get(column, "")
+        if any(isinstance(part, NotText) for part in (cell if isinstance(cell, tuple) else [cell])):
+            inner = [name for name in row.cells if name.startswith(f"{column}.")]
+            fix = (
+                f"Map one of its fields in `task.columns`: {', '.join(inner)}."
+                if inner
+                else "Write it as text."
+            )
+            raise InputError(f"`{column}` holds {shown(cell)}, which is not text. {fix}")
+        return cell
 
     def _example(self, number: int, row: Row) -> Example:
         clean = self._prompt(row, "clean")
         corrupt = self._prompt(row, "corrupt") if "corrupt" in self.roles else clean
         if clean == corrupt and "corrupt" in self.roles:
-            self._noticed[_IDENTICAL][row.place] = None
+            self.notice(_IDENTICAL, row)
+        sides = [str(row.cells.get(self.roles.get(role, ""), "")) for role in ("clean", "corrupt")]
+        if "corrupt" in self.roles and sides[0].startswith(" ") != sides[1].startswith(" "):
+            self.notice(_ONE_SIDED, row)
         correct: tuple[int, ...] = ()
         incorrect: tuple[int, ...] = ()
         if "year" in self.roles:
@@ -57,6 +80,12 @@ class Encoder:
         elif "correct" in self.roles:
             correct, incorrect = self._answers(row, "correct"), self._answers(row, "incorrect")
             for token in set(correct) & set(incorrect):
+                if not self.tokens.text(token).strip(' "'):
+                    raise InputError(
+                        f"both answers begin with {self.tokens.text(token)!r}, as they do when a space "
+                        "follows "
+                        "each separator. Remove the spaces that are not data."
+                    )
                 raise InputError(
                     "a correct and an incorrect answer begin with the same token, "
                     f"{self.tokens.text(token)!r}, and only the first token is scored. Use answers that "
@@ -74,7 +103,7 @@ class Encoder:
 
     def _prompt(self, row: Row, role: str) -> tuple[int, ...]:
         column = self.roles[role]
-        cell = row.cells.get(column, "")
+        cell = self._cell(row, column)
         if is_blank(cell):
             raise InputError(f"`{column}` is empty. Fill it in, or remove the row.")
         if columns.holds_ids(column):
@@ -82,7 +111,7 @@ class Encoder:
         elif isinstance(cell, str):
             ids = self.tokens.prompt(cell, self.prepend_bos)
             if cell.endswith((" ", "\xa0")):
-                self._noticed[_TRAILING][row.place] = None
+                self.notice(_TRAILING, row)
         else:
             raise InputError(f"`{column}` is a list. Give the prompt as one text.")
         if len(ids) > self.tokens.context:
@@ -103,7 +132,7 @@ class Encoder:
 
     def _answers(self, row: Row, role: str) -> tuple[int, ...]:
         column = self.roles[role]
-        cell = row.cells.get(column, "")
+        cell = self._cell(row, column)
         if columns.holds_ids(column):
             return self._in_vocabulary(columns.token_ids(cell, column, self.tokens.vocab), column)
         last = str(row.cells[self.roles["clean"]])[-1]
@@ -111,11 +140,11 @@ class Encoder:
         for text in columns.answer_texts(cell):
             joined = last.isspace() or text[:1].isspace() or (last.isdigit() and text.isdigit())
             if text and not (joined or self.literal_answers):
-                self._noticed[_SPACE_ADDED][row.place] = None
+                self.notice(_SPACE_ADDED, row)
                 text = f" {text}"
             ids = self._in_vocabulary(self.tokens.continuation(text), column)
             if len(ids) > 1:
-                self._noticed[_SEVERAL][row.place] = None
+                self.notice(_SEVERAL, row)
             firsts.append(ids[0])
         return self._in_vocabulary(tuple(firsts), column)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from circuitkit.errors import InputError, at, shown
 from circuitkit.files import MB, parse_json, read_bytes, read_text
-from circuitkit.prompts import delimited
+from circuitkit.prompts import delimited, workbook
 from circuitkit.prompts.table import Row, Table, check_count, column_name, from_python, from_records
 
 MAX_BYTES = 256 * MB
@@ -78,4 +78,5 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys((".csv", ".tsv", ".txt"), _read_delimited),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), _read_json),
     ".parquet": _read_parquet,
+    ".xlsx": lambda path, encoding, wanted: workbook.parse(str(path), read_bytes(path, MAX_BYTES), wanted),
 }

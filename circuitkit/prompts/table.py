@@ -1,15 +1,25 @@
 """Prompts as a table of text, whatever they were read from."""
 
 import json
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from circuitkit.errors import InputError, shown
 
 MAX_ROWS = 1_000_000
+MAX_NESTING = 8
 Cell = str | tuple[str, ...]
+
+
+class NotText(str):
+    """How an object, a date or a truth value prints.
+
+    It can group rows, and cannot be a prompt or an answer.
+    """
 
 
 @dataclass(frozen=True)
@@ -60,7 +70,8 @@ def from_records(source: str, records: Iterable[tuple[str, Any]]) -> Table:
         try:
             if not isinstance(record, Mapping):
                 raise InputError(f"{shown(record)} is no row. Give an object of column names and values.")
-            cells = dict(zip(column_names(record), map(_cell, record.values()), strict=True))
+            fields = list(_fields(record))
+            cells = dict(zip(column_names(n for n, _ in fields), (cell for _, cell in fields), strict=True))
             if not all(map(is_blank, cells.values())):
                 rows.append(Row(place, cells))
             check_count(len(rows))
@@ -92,15 +103,41 @@ def _transposed(source: str, columns: Mapping[Any, Any]) -> list[Mapping[Any, An
     return [{name: values[label] for name, values in keyed.items()} for label in labels]
 
 
+def _fields(record: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Cell]]:
+    """A nested field is also a column of its own, `outer.inner`."""
+    for name, value in record.items():
+        yield f"{prefix}{name}", _cell(value)
+        if isinstance(value, Mapping) and depth < MAX_NESTING:
+            yield from _fields(value, f"{prefix}{name}.", depth + 1)
+
+
 def _cell(value: Any) -> Cell:
     value = value.tolist() if hasattr(value, "tolist") else value
     return tuple(map(_text, value)) if isinstance(value, list | tuple) else _text(value)
 
 
 def _text(value: Any) -> str:
-    text = "" if value is None else str(value)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas's mark of a gap
+        return ""
+    plain = isinstance(value, str | int | float | Decimal) and not isinstance(value, bool)
+    text = value if isinstance(value, str) else str(value)
+    if not plain or value in (math.inf, -math.inf):
+        text = NotText(text)
     try:
         text.encode()
     except UnicodeError:
         raise InputError(f"{shown(text)} holds half of a Unicode character. Correct the text.") from None
     return text
+
+
+def places(rows: Iterable[Row]) -> str:
+    """`lines 2-5, 9`: every one of them, in order."""
+    named, runs = [row.place.split() for row in rows], list[list[int]]()
+    for number in sorted({int(number) for _, number in named}):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    several = len(runs) > 1 or runs[0][0] != runs[0][1]
+    return f"{named[0][0]}{'s' * several} " + ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in runs)

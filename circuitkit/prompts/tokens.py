@@ -1,6 +1,12 @@
 """A model's tokenizer, reduced to what we ask of it: no padding, no truncation, no added tokens."""
 
+from itertools import accumulate
+
 from tokenizers import Tokenizer
+
+from circuitkit.errors import InputError
+
+PIECE, MAX_CHARACTERS = 50_000, 4_000_000
 
 
 class Tokens:
@@ -13,6 +19,14 @@ class Tokens:
         self._continuations: dict[str, tuple[int, ...]] = {}
 
     def encode(self, text: str) -> tuple[int, ...]:
+        """Tokenizing takes 150 bytes a character, so a long text is first counted piece by piece."""
+        if len(text) > PIECE:
+            counts = accumulate(len(self.encode(text[i : i + PIECE])) for i in range(0, len(text), PIECE))
+            if len(text) > MAX_CHARACTERS or any(count > 2 * self.context for count in counts):
+                raise InputError(
+                    f"a text of {len(text):,} characters is far longer than the model's context of "
+                    f"{self.context:,} tokens. Shorten it."
+                )
         return tuple(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def prompt(self, prompt: str | tuple[int, ...], prepend_bos: bool) -> tuple[int, ...]:

@@ -1,9 +1,12 @@
-"""Plots as SVG panels, each narrow enough to read on a phone."""
+"""Figures: each can be drawn as SVG for the page, and as PDF or PNG for a paper."""
 
 import io
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -12,37 +15,60 @@ from matplotlib.figure import Figure
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.store.statistics import MODERATE, STRONG
 
-WIDTH = 4.4  # inches
+WIDTH, WIDE = 4.4, 8.6  # inches. The first is narrow enough to read on a phone.
 COLOURS = {name: one.colour for name, one in INTERVENTIONS.items()}
 INK, GREY = "#1c2430", "#66707d"
+_STYLE = {
+    **{"svg.fonttype": "none", "pdf.fonttype": 42, "text.parse_math": False, "text.usetex": False},
+    **{"font.size": 9, "axes.titlesize": 9, "axes.titlelocation": "left", "text.color": INK},
+    **{"axes.spines.top": False, "axes.spines.right": False, "axes.edgecolor": GREY},
+    **{"legend.frameon": False, "legend.fontsize": 8, "figure.titlesize": 10, "figure.titleweight": "bold"},
+}
+_UNDATED = {
+    "svg": dict.fromkeys(("Date", "Creator", "Format", "Type")),
+    "pdf": {"CreationDate": None},
+    "png": {},
+}
 
 
 @dataclass(frozen=True)
 class Panel:
-    name: str  # its file's stem: never a user's text
+    name: str  # its file's stem
     title: str
-    svg: str
+    render: Callable[[str], bytes]  # takes svg, pdf or png
+    wide: bool = False
+
+    @cached_property
+    def svg(self) -> str:
+        svg = self.render("svg").decode()
+        return svg[svg.index("<svg") :]
 
 
-def panel(name: str, title: str, height: float, draw: Callable[[Axes], None]) -> Panel:
-    style = {
-        **{"svg.fonttype": "none", "svg.hashsalt": name, "text.parse_math": False, "text.usetex": False},
-        **{"font.size": 9, "axes.titlesize": 10, "axes.titleweight": "bold", "axes.titlelocation": "left"},
-        **{"axes.spines.top": False, "axes.spines.right": False, "axes.edgecolor": GREY, "text.color": INK},
-        **{"legend.frameon": False, "legend.fontsize": 8},
-    }
-    with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph")  # the viewer draws the text, with its own fonts
-        figure = Figure(figsize=(WIDTH, height), layout="constrained")
-        axes = figure.subplots()
-        axes.set_title(title)
-        draw(axes)
-        output = io.StringIO()
+def panel(
+    name: str, title: str, height: float, draw: Callable[[Any], None], columns: int = 0, wide: bool = False
+) -> Panel:
+    """`draw` is given the axes or, with `columns`, a row of them that share both scales."""
+    size = (WIDE if wide else WIDTH, height + 0.17 * title.count("\n"))
+    return Panel(name, title.replace("\n", ": "), partial(_render, name, title, size, draw, columns), wide)
+
+
+def _render(
+    name: str, title: str, size: tuple[float, float], draw: Callable[[Any], None], columns: int, format: str
+) -> bytes:
+    with matplotlib.rc_context(_STYLE | {"svg.hashsalt": name}), warnings.catch_warnings():  # type: ignore[arg-type]
+        if format == "svg":
+            warnings.filterwarnings("ignore", "Glyph")  # the viewer draws the text, with its own fonts
+        figure = Figure(figsize=size, layout="constrained")
+        figure.suptitle(title, x=0.01, ha="left")
+        row = figure.subplots(1, columns or 1, sharex=True, sharey=True, squeeze=False)[0]
+        draw(row if columns else row[0])
         figure.savefig(
-            output, format="svg", dpi=150, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+            output := io.BytesIO(),
+            format=format,
+            dpi=150 if format == "svg" else 300,
+            metadata=_UNDATED[format],
         )
-    svg = output.getvalue()
-    return Panel(name, title, svg[svg.index("<svg") :])
+    return output.getvalue()
 
 
 def shade_bands(axes: Axes) -> None:
@@ -63,7 +89,17 @@ def name_rows(axes: Axes, names: list[str]) -> None:
     axes.tick_params(axis="y", length=0)
 
 
-def label(text: str, limit: int = 58) -> str:
+def label(text: str, limit: int = 48) -> str:
     """A user's name, on one line and short enough for a panel. The table has it whole."""
     text = "".join(character if character.isprintable() else " " for character in text)
     return text if len(text) <= limit else f"{text[: limit // 2 - 1]}\u2026{text[-(limit // 2) :]}"
+
+
+def file_stem(text: str, taken: set[str]) -> str:
+    """A user's name as part of a file's, unlike any in `taken`, to which it is added."""
+    first = stem = re.sub(r"[^\w.]+", "-", text).strip("-.")[:50] or "circuit"
+    number = 1
+    while stem.casefold() in taken:
+        stem = f"{first}-{(number := number + 1)}"
+    taken.add(stem.casefold())
+    return stem

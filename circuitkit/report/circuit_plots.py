@@ -2,59 +2,167 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PatchCollection
 from matplotlib.colors import CenteredNorm
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import MaxNLocator
 
-from circuitkit.report import words
-from circuitkit.report.canvas import COLOURS, GREY, INK, Panel, name_rows, panel, shade_bands
+from circuitkit.circuits.graph import Graph
+from circuitkit.interventions import in_order
+from circuitkit.pillars import AUDIT
+from circuitkit.report import drawing, words
+from circuitkit.report.canvas import (
+    COLOURS,
+    GREY,
+    INK,
+    Panel,
+    file_stem,
+    label,
+    name_rows,
+    panel,
+    shade_bands,
+)
 from circuitkit.report.details import Featured
 from circuitkit.report.summary import Row
 from circuitkit.store.statistics import STRONG
 
-MAX_KNOCKOUTS = 12
+MAX_NODES = 12
 
 
-def circuit_panels(number: int, one: Featured, model: Row) -> Iterator[Panel]:
-    entry, main = one.entry, one.entry.main["intervention"]
-    knockouts = [row for row in one.main("knockouts") if row["change"] is not None]
-    height = min(2 + 0.14 * model["n_layers"], 7)
-    plots = [("map", "The circuit", height, partial(_map, one.rows["circuit"][0]["nodes"], knockouts, model))]
-    if strongest := [row for row in knockouts if row["node"] != "complement"][:MAX_KNOCKOUTS]:
-        title = f"Largest knockouts, {main}"
-        plots.append(("knockouts", title, 1 + 0.22 * len(strongest), partial(_knockouts, strongest)))
-    if spread := [row for name in entry.scores for row in one.rows["spread"] if row["intervention"] == name]:
-        plots.append(("spread", "Examples", 1.1 + 0.3 * len(spread), partial(_spread, spread)))
-    if controls := [row for row in entry.controls.values() if row["faithfulness"] is not None]:
-        plots.append(("controls", "Controls", 1.3 + 0.3 * len(controls), partial(_controls, controls)))
-    for ranking, area in (("signed", "cpr"), ("absolute", "cmd")) if one.rows["curves"] else ():
-        points = [row for row in one.rows["curves"] if row["ranking"] == ranking]
-        plots.append(
-            (
-                f"curve-{ranking}",
-                f"Ranked by {ranking} score",
-                3.1,
-                partial(_curve, points, entry.areas, area),
-            )
+class CircuitPanels(NamedTuple):
+    whole: list[Panel]
+    under: dict[str, list[Panel]]  # by intervention
+    audit: list[Panel]
+
+    @property
+    def all(self) -> list[Panel]:
+        return [*self.whole, *(panel for panels in self.under.values() for panel in panels), *self.audit]
+
+
+def circuit_panels(stem: str, one: Featured, model: Row) -> CircuitPanels:
+    """Each is named after the circuit, and titled with it."""
+    entry, nodes = one.entry, one.rows["circuit"][0]["nodes"]
+    panels = CircuitPanels([], {name: [] for name in entry.scores}, [])
+
+    def add(to: list[Panel], name: str, title: str, height: float, draw: Any, wide: bool = False) -> None:
+        to.append(panel(f"{stem}-{name}", f"{label(entry.label)}\n{title}", height, draw, wide=wide))
+
+    def add_map(to: list[Panel], name: str, title: str, changes: list[Row]) -> None:
+        height = min(2 + 0.14 * model["n_layers"], 9)
+        add(to, name, title, height, partial(_map, nodes, changes, model), model["n_heads"] > 16)
+
+    def add_rows(
+        to: list[Panel], name: str, title: str, found: list[Row], name_from: str, value: str, meaning: str
+    ) -> None:
+        if found:
+            add(to, name, title, 1 + 0.22 * len(found), partial(_intervals, found, name_from, value, meaning))
+
+    for name, under in panels.under.items():
+        knockouts = [row for row in one.under(name, "knockouts") if row["node"] != "complement"]
+        additions = one.under(name, "additions") if entry.scores[name]["meaningful"] else []
+        knockouts = knockouts if entry.scores[name]["meaningful"] else []
+        if knockouts or additions:
+            add_map(under, f"map-{name}", f"Each node's effect, {name}", [*additions, *knockouts])
+        add_rows(
+            under,
+            f"additions-{name}",
+            f"Best additions, {name}",
+            additions[:MAX_NODES],
+            "node",
+            "change",
+            "change in F with the node",
         )
+        add_rows(
+            under,
+            f"knockouts-{name}",
+            f"Largest knockouts, {name}",
+            knockouts[:MAX_NODES],
+            "node",
+            "change",
+            "change in F without the node",
+        )
+        groups = [
+            r
+            for r in entry.audit.get(name, ())
+            if r["test"] == "completeness" and r["detail"] and r["score"] is not None
+        ]
+        add_rows(
+            panels.audit,
+            f"completeness-{name}",
+            f"Completeness, {name}",
+            groups,
+            "detail",
+            "score",
+            "gap in F, circuit to model",
+        )
+        others = [
+            r
+            for r in entry.audit.get(name, ())
+            if "tasks" in AUDIT[r["test"]].needs and r["detail"] and r["ci_low"] is not None
+        ]
+        add_rows(
+            panels.audit,
+            f"transfer-{name}",
+            f"On other tasks, {name}",
+            others,
+            "detail",
+            "score",
+            "F there over F here",
+        )
+    add_map(panels.whole, "map", "Its nodes", [])
+    if spread := [row for name in entry.scores for row in one.under(name, "spread")]:
+        add(panels.whole, "spread", "Examples", 1.1 + 0.3 * len(spread), partial(_spread, spread))
+    for column in dict.fromkeys(row["name"] for row in one.rows["by_column"]):
+        found = [row for row in one.rows["by_column"] if row["name"] == column]
+        height = 1.3 + len(found) * (0.08 + 0.12 / len(entry.scores))
+        add(
+            panels.whole,
+            f"by-{file_stem(column, set())}",
+            f"F by {label(column, 30)}",
+            height,
+            partial(_by_value, found),
+        )
+    if controls := [row for name, row in entry.controls.items() if entry.scores[name]["meaningful"]]:
+        add(panels.whole, "controls", "Controls", 1.3 + 0.3 * len(controls), partial(_controls, controls))
+    panels.whole.extend(curve_panels(stem, entry.label, one.rows["curves"], entry.areas))
     if len({row["run_id"] for row in one.rows["history"]}) > 1:
-        plots.append(("history", "Across runs", 2.6, partial(_history, one.rows["history"])))
-    for name, title, height, draw in plots:
-        yield panel(f"circuit-{number}-{name}", title, height, draw)
+        add(panels.whole, "history", "F over time", 2.6, partial(_history, one.rows["history"]))
+    if len({row["other"] for row in one.rows["models"]}) > 1:
+        add(panels.whole, "models", "F over models and checkpoints", 3, partial(_models, one.rows["models"]))
+    scores = {row["edge"]: row["score"] for row in one.rows["edges"] if row["score"] is not None}
+    graph = (
+        Graph(edges=[row["edge"] for row in one.rows["edges"]], scores=scores)
+        if one.rows["edges"]
+        else Graph(nodes)
+    )
+    panels.whole.append(
+        Panel(
+            f"{stem}-graph",
+            f"{entry.label}: the circuit",
+            partial(drawing.draw, graph, label(entry.label)),
+            True,
+        )
+    )
+    return panels
 
 
-def _map(nodes: list[str], knockouts: list[Row], model: Row, axes: Axes) -> None:
+def curve_panels(stem: str, name: str, curves: list[Row], areas: dict[str, Row]) -> Iterator[Panel]:
+    for ranking, area in (("signed", "cpr"), ("absolute", "cmd")) if curves else ():
+        draw = partial(_curve, [row for row in curves if row["ranking"] == ranking], areas, area)
+        yield panel(f"{stem}-curve-{ranking}", f"{label(name)}\nRanked by {ranking} score", 3.1, draw)
+
+
+def _map(nodes: list[str], effects: list[Row], model: Row, axes: Axes) -> None:
     n_layers, n_heads = model["n_layers"], model["n_heads"]
-    changes = {row["node"]: row["change"] for row in knockouts if row["node"] != "complement"}
+    changes = {row["node"]: row["change"] for row in effects}
     scale = ScalarMappable(CenteredNorm(0, max(map(abs, changes.values()), default=0) or 1), "RdBu")
-    mlp = n_heads + 0.5
+    mlp = n_heads + 0.7
 
     def cells(places: list[tuple[float, int]], **style: Any) -> None:
         axes.add_collection(
@@ -68,33 +176,66 @@ def _map(nodes: list[str], knockouts: list[Row], model: Row, axes: Axes) -> None
     everything = [(x, y) for x in (*range(n_heads), mlp) for y in range(n_layers)]
     cells(everything, facecolor="#eef0f3", rasterized=len(everything) > 500)
     kept = list(dict.fromkeys(name.partition("@")[0] for name in nodes))
+    if others := [name for name in changes if name not in kept]:
+        cells(list(map(place, others)), facecolor=[scale.cmap(scale.norm(changes[name])) for name in others])
     colours = [scale.cmap(scale.norm(changes[name])) if name in changes else "#7fb2d6" for name in kept]
-    cells(list(map(place, kept)), facecolor=colours, edgecolor=INK, linewidth=0.6)
+    cells(list(map(place, kept)), facecolor=colours, edgecolor=INK, linewidth=1)
     if placed := [place(name) for name in nodes if "@" in name]:
         xs, ys = zip(*placed, strict=True)
         axes.scatter(xs, ys, s=7, c=INK, edgecolors="white", linewidths=0.4)
-    heads = range(0, n_heads - n_heads // 12, math.ceil(n_heads / 12))
-    axes.set_xticks([*heads, mlp], [*map(str, heads), "MLP"], size=8)
-    axes.set_yticks(range(0, n_layers, math.ceil(n_layers / 16)))
+    axes.set_xticks(
+        [*range(n_heads), mlp], [*map(str, range(n_heads)), "MLP"], size=7 if n_heads <= 32 else 5
+    )
+    axes.set_yticks(range(n_layers), map(str, range(n_layers)), size=7)
     axes.set(xlim=(-0.6, mlp + 0.6), ylim=(-0.6, n_layers - 0.4), ylabel="layer")
-    axes.set_xlabel("head" + " (dot: kept at some positions)" * bool(placed))
+    axes.set_xlabel(
+        "head (outlined: in the circuit" + "; dot: at some positions" * bool(placed) + ")", size=8
+    )
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0)
     if changes:
-        axes.figure.colorbar(scale, ax=axes, label="change in F without it", shrink=0.8)
+        axes.figure.colorbar(scale, ax=axes, label="change in F: taken out, or put in", shrink=0.8)
 
 
-def _knockouts(knockouts: list[Row], axes: Axes) -> None:
-    colour = COLOURS[knockouts[0]["intervention"]]
-    for y, row in enumerate(knockouts):
-        if math.isfinite(row["ci_low"]):
+def _intervals(rows: list[Row], name: str, value: str, meaning: str, axes: Axes) -> None:
+    colour = COLOURS[rows[0]["intervention"]]
+    for y, row in enumerate(rows):
+        if math.isfinite(row["ci_low"] + row["ci_high"]):
             axes.plot([row["ci_low"], row["ci_high"]], [y, y], color=colour, linewidth=2)
         else:
             axes.axhline(y, color=colour, linestyle="--", linewidth=1)
-        axes.plot(row["change"], y, "o", color=colour, markersize=4)
+        axes.plot(row[value], y, "o", color=colour, markersize=4)
     axes.axvline(0, color=GREY, linewidth=0.8)
-    name_rows(axes, [row["node"] for row in knockouts])
-    axes.set_xlabel("change in F without the node")
+    name_rows(axes, [label(row[name], 24) for row in rows])
+    axes.set_xlabel(meaning)
+
+
+def _by_value(rows: list[Row], axes: Axes) -> None:
+    """A value whose examples do not show the behaviour has no point."""
+    values, names = (
+        list(dict.fromkeys(row["value"] for row in rows)),
+        in_order(row["intervention"] for row in rows),
+    )
+    for number, name in enumerate(names):
+        own = [
+            row
+            for row in rows
+            if row["intervention"] == name and row["band"] and math.isfinite(row["ci_low"])
+        ]
+        ys = [values.index(row["value"]) + 0.7 * ((number + 0.5) / len(names) - 0.5) for row in own]
+        axes.plot(
+            [row["faithfulness"] for row in own], ys, "o", color=COLOURS[name], markersize=3, label=name
+        )
+        axes.hlines(
+            ys, [row["ci_low"] for row in own], [row["ci_high"] for row in own], COLOURS[name], linewidth=1
+        )
+    counts = {row["value"]: row["n_examples"] for row in rows}
+    name_rows(axes, [f"{label(value, 16)} ({counts[value]})" for value in values])
+    low, high = axes.get_xlim()
+    points = [row["faithfulness"] for row in rows if row["band"] and math.isfinite(row["ci_low"])]
+    axes.set(xlabel="F", xlim=(max(low, min([0, *points]) - 0.5), min(high, max([1, *points]) + 0.5)))
+    shade_bands(axes)
+    axes.figure.legend(loc="outside lower center", ncols=4, columnspacing=0.5, handletextpad=0)
 
 
 def _spread(spread: list[Row], axes: Axes) -> None:
@@ -145,16 +286,36 @@ def _curve(points: list[Row], areas: dict[str, Row], area: str, axes: Axes) -> N
     axes.figure.legend(loc="outside lower center", ncols=2)
 
 
-def _history(history: list[Row], axes: Axes) -> None:
-    runs = list(dict.fromkeys(row["run_id"] for row in history))
-    for name, colour in COLOURS.items():
-        if own := [row for row in history if row["intervention"] == name]:
-            x = [runs.index(row["run_id"]) + 1 for row in own]
-            axes.plot(x, [row["faithfulness"] for row in own], "o-", color=colour, markersize=3, label=name)
+def _lines(rows: list[Row], x: Callable[[Row], Any], axes: Axes) -> None:
+    for name in in_order(row["intervention"] for row in rows):
+        own = [row for row in rows if row["intervention"] == name]
+        xs, colour = list(map(x, own)), COLOURS[name]
+        axes.plot(xs, [row["faithfulness"] for row in own], "o-", color=colour, markersize=3, label=name)
+        axes.fill_between(
+            xs,
+            [row["ci_low"] for row in own],
+            [row["ci_high"] for row in own],
+            color=colour,
+            alpha=0.15,
+            lw=0,
+        )
     axes.axhline(STRONG, color=GREY, linewidth=0.6, linestyle=":")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(
-        ylabel="F",
-        xlabel=f"runs from {history[0]['started_at']:%Y-%m-%d} to {history[-1]['started_at']:%Y-%m-%d}",
-    )
+    axes.set_ylabel("F")
     axes.figure.legend(loc="outside lower center", ncols=4, columnspacing=1)
+
+
+def _history(history: list[Row], axes: Axes) -> None:
+    _lines(history, lambda row: row["started_at"], axes)
+    axes.xaxis.set_major_locator(ticks := AutoDateLocator(maxticks=7))
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(ticks))
+    counts = sorted({row["n_examples"] for row in history})
+    axes.set_xlabel("UTC" + f"; over {counts[0]} to {counts[-1]} examples" * (len(counts) > 1), loc="left")
+
+
+def _models(scores: list[Row], axes: Axes) -> None:
+    """In the study's order. Checkpoints of one model are named by their revisions."""
+    models = list(dict.fromkeys(row["other"] for row in scores))
+    _lines(scores, lambda row: models.index(row["other"]), axes)
+    one_model = len({name.partition("@")[0] for name in models}) == 1
+    names = [label(name.rpartition("@" if one_model else "/")[2], 20) for name in models]
+    axes.set_xticks(range(len(models)), names, rotation=30, ha="right", size=8)

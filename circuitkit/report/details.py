@@ -1,50 +1,94 @@
 """What the page shows beyond the table. These queries follow `summarize`, on its connection."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from duckdb import DuckDBPyConnection
 
-from circuitkit.report.summary import KEY, Entry, Row, Summary, asked_for, names_of
+from circuitkit.report.summary import KEY, Entry, Row, Summary, names_of
 from circuitkit.store.store import rows
 
-N_FEATURED, N_WORST, N_RUNS, N_BINS = 3, 5, 30, 40
+N_FEATURED, N_WORST, N_RUNS, N_BINS, MAX_VALUES = 3, 5, 400, 40, 16
 
+# From here on, the views have the featured circuits alone.
 # An example's share is on the scale of F, which is their mean; `loss` is what the circuit costs it.
-_SHARES = f"""
+_FEATURED = f"""
+CREATE TEMP TABLE featured_rows AS FROM manifest_rows SEMI JOIN featured USING ({KEY})
+WHERE intervention IN (FROM interventions) OR nodes IS NOT NULL;
+CREATE OR REPLACE VIEW _wanted WITH (defer_binding) AS FROM featured_rows;
 CREATE TEMP TABLE shares AS
-SELECT {KEY}, intervention, v.prompts, example, v.y_clean, v.y_corrupt, v.y_circuit,
-    (v.y_circuit - v.y_corrupt) / (s.y_clean - s.y_corrupt) AS share,
-    (v.y_clean - v.y_circuit) / (s.y_clean - s.y_corrupt) AS loss
-FROM (FROM _values SEMI JOIN featured USING ({KEY}) WHERE role = 'circuit') v
-JOIN own s USING ({KEY}, intervention) WHERE s.status IN ('ok', 'inverted')
+SELECT {KEY}, intervention, v.prompts, example, v.y_clean, v.y_corrupt, v.y_circuit, v.lower_is_better,
+    v.degenerate_below, s.y_clean - s.y_corrupt AS gap, (v.y_circuit - v.y_corrupt) / gap AS share,
+    (v.y_clean - v.y_circuit) / gap AS loss
+FROM (FROM _values WHERE role = 'circuit') v JOIN own_scores s USING ({KEY}, intervention) WHERE meaningful
 """
+# A query, and the role that the study must have for it to give anything.
 _QUERIES = {
-    "spread": f"""
-        SELECT {KEY}, intervention, quantile_cont(share, [0.05, 0.25, 0.5, 0.75, 0.95]) AS quantiles
+    "spread": (
+        f"""SELECT {KEY}, intervention, quantile_cont(share, [0.05, 0.25, 0.5, 0.75, 0.95]) AS quantiles
         FROM shares GROUP BY ALL""",
-    "worst": f"""
-        FROM shares JOIN _stored_prompts USING (prompts, example)
-        QUALIFY row_number() OVER (PARTITION BY {KEY}, intervention ORDER BY loss DESC, example) <= {N_WORST}
+        "circuit",
+    ),
+    "worst": (
+        f"""WITH worst AS (
+            FROM shares
+            QUALIFY row_number() OVER (PARTITION BY {KEY}, intervention ORDER BY loss DESC, example) <=
+            {N_WORST}
+        ), mends AS (
+            SELECT {KEY}, intervention, example, arg_max(if(role = 'addition', '+', '-') || variant,
+                v.y_circuit / gap)
+                AS mend, arg_max(v.y_circuit, v.y_circuit / gap) AS y_mended
+            FROM _values v JOIN worst w USING ({KEY}, intervention, example)
+            WHERE role IN ('addition', 'knockout') AND variant <> 'complement' AND v.y_circuit / gap >
+                w.y_circuit / gap
+            GROUP BY ALL
+        )
+        FROM worst JOIN _stored_prompts USING (prompts, example) LEFT JOIN mends USING ({KEY}, intervention,
+            example)
         ORDER BY loss DESC, example""",
-    "circuit": f"FROM circuits SEMI JOIN featured USING ({KEY})",
-    "history": f"""
-        FROM history SEMI JOIN featured USING ({KEY})
-        WHERE started_at <= (SELECT max(started_at) FROM _stored_latest)
+        "circuit",
+    ),
+    "by_column": (
+        f"""WITH cells AS (
+            SELECT {KEY}, intervention, lower_is_better, degenerate_below, y_clean, y_corrupt, y_circuit,
+                unnest(map_keys(columns)) AS name, unnest(map_values(columns)) AS value
+            FROM shares JOIN _stored_prompts USING (prompts, example)
+        )
+        FROM _scored_by('cells') WHERE NOT starts_with(name, 'pos_')
+        WINDOW same AS (PARTITION BY {KEY}, intervention, name)
+        QUALIFY count(*) OVER same BETWEEN 2 AND {MAX_VALUES} AND avg(n_examples) OVER same >= 2
+        ORDER BY name, try_cast(value AS DOUBLE), value""",
+        "circuit",
+    ),
+    "circuit": ("FROM circuits", "circuit"),
+    "edges": (f"FROM edges SEMI JOIN (FROM circuits WHERE kind = 'edges') USING ({KEY})", "circuit"),
+    "history": (
+        f"""FROM history SEMI JOIN featured USING ({KEY})
+        WHERE started_at <= (SELECT max(started_at) FROM _stored_latest) AND band IS NOT NULL AND
+            isfinite(ci_low)
         QUALIFY dense_rank() OVER (PARTITION BY {KEY} ORDER BY started_at DESC) <= {N_RUNS}
         ORDER BY started_at""",
-    "knockouts": f"FROM knockouts SEMI JOIN featured USING ({KEY}) ORDER BY abs(change) DESC",
-    "curves": f"FROM curves SEMI JOIN featured USING ({KEY}) ORDER BY share",
+        "circuit",
+    ),
+    "models": (
+        f"""SELECT study, featured.model, task, circuit, s.model AS other, s.* EXCLUDE ({KEY})
+        FROM featured JOIN own_scores s USING (study, task, circuit) WHERE s.meaningful ORDER BY s.ordinal""",
+        "circuit",
+    ),
+    "knockouts": ("FROM knockouts WHERE change IS NOT NULL ORDER BY abs(change) DESC", "knockout"),
+    "additions": ("FROM additions WHERE change IS NOT NULL ORDER BY change DESC", "addition"),
+    "curves": (f"FROM curves SEMI JOIN featured USING ({KEY}) ORDER BY share", "curve"),
 }
 _POINTS = """
 SELECT intervention, list(patching_score) AS patching, list(ablation_score) AS ablation,
     histogram(verdict) AS counts
-FROM verdicts WHERE verdict IS NOT NULL GROUP BY ALL
+FROM verdicts WHERE NOT unbounded GROUP BY ALL
 """
 _BINS = f"""
 WITH ranges AS (
     SELECT intervention, faithfulness, least(min(faithfulness) OVER same, 0) AS low,
         (greatest(max(faithfulness) OVER same, 1) - low) / {N_BINS} AS width
-    FROM own WHERE band IS NOT NULL WINDOW same AS (PARTITION BY intervention)
+    FROM own_scores WHERE meaningful WINDOW same AS (PARTITION BY intervention)
 )
 SELECT intervention, width, low + width * least(floor((faithfulness - low) / width), {N_BINS - 1}) AS start,
     count(*) AS n
@@ -56,37 +100,57 @@ SELECT study, task, metric, list(DISTINCT kind ORDER BY kind) AS kinds,
     list(DISTINCT mean_set ORDER BY mean_set) FILTER (mean_set IS NOT NULL) AS mean_sets,
     list(DISTINCT found ORDER BY found) FILTER (found IS NOT NULL) AS found,
     bool_or(contains(array_to_string(nodes, ' '), '@')) AS placed
-FROM _wanted WHERE role = 'circuit' AND study IN (FROM studies) GROUP BY ALL ORDER BY study, task
+FROM _wanted WHERE role = 'circuit' GROUP BY ALL ORDER BY study, task
+"""
+_MATRIX = """
+FROM own_scores SEMI JOIN shown USING (study, model, circuit)
+QUALIFY count(DISTINCT task) OVER (PARTITION BY study) > 1 ORDER BY study, ordinal
+"""
+_MISSED = """
+FROM predictions WHERE study IN (FROM studies) AND answer_rank > 1
+QUALIFY row_number() OVER (PARTITION BY study, model, task ORDER BY answer_rank DESC, example) <= 3
+ORDER BY study, model, task, answer_rank DESC
 """
 
 
 @dataclass
 class Featured:
     entry: Entry
-    rows: dict[str, list[Row]] = field(default_factory=lambda: {name: [] for name in _QUERIES})
+    rows: dict[str, list[Row]] = field(default_factory=lambda: defaultdict(list))
 
-    def main(self, name: str) -> list[Row]:
-        """The rows for its main intervention."""
-        return [row for row in self.rows[name] if row["intervention"] == self.entry.main["intervention"]]
+    def under(self, intervention: str, name: str) -> list[Row]:
+        return [row for row in self.rows[name] if row["intervention"] == intervention]
 
 
 @dataclass
 class Details:
     summary: Summary
-    featured: list[Featured]
     points: list[Row]  # patching against each ablation
     bins: list[Row]  # a histogram of F
     choices: list[Row]  # for the methods
+    matrix: list[Row]  # the shown circuits on every task, where there are several
+    missed: list[Row]  # the prompts on which the model ranks the answer lowest
+    curves: list[Row]  # of the graphs that mark no circuit
+    featured: list[Featured] = field(default_factory=list)
+    changes: list[Row] = field(default_factory=list)  # since each study's previous run
 
 
 def detail(database: DuckDBPyConnection, summary: Summary, all_shown: bool) -> Details:
+    unmarked = (
+        rows(database, f"FROM curves ANTI JOIN ranked USING ({KEY}) ORDER BY share")
+        if summary.unmarked
+        else []
+    )
+    points, bins, chosen, matrix, missed = (
+        rows(database, q) for q in (_POINTS, _BINS, _CHOICES, _MATRIX, _MISSED)
+    )
     leading = {entry.names for entry in sorted(summary.entries, key=lambda entry: entry.rank)[:N_FEATURED]}
     featured = {e.names: Featured(e) for e in summary.entries if all_shown or e.names in leading}
     ranks = [one.entry.rank for one in featured.values()]
     database.execute("CREATE TEMP TABLE featured AS FROM shown WHERE rank IN $1::BIGINT[]", [ranks])
-    database.execute(_SHARES)
-    for name, query in _QUERIES.items():
-        if name not in ("knockouts", "curves") or asked_for(summary.runs, name):
-            for row in rows(database, query):
-                featured[names_of(row)].rows[name].append(row)
-    return Details(summary, list(featured.values()), *(rows(database, q) for q in (_POINTS, _BINS, _CHOICES)))
+    database.execute(_FEATURED)
+    roles = {role for (role,) in database.execute("SELECT DISTINCT role FROM _wanted").fetchall()}
+    for name, (query, role) in _QUERIES.items():
+        for row in rows(database, query) if role in roles else ():
+            featured[names_of(row)].rows[name].append(row)
+    return Details(summary, points, bins, chosen, matrix, missed, unmarked, list(featured.values()))

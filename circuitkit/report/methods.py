@@ -33,6 +33,12 @@ def paragraph(run: Row, choices: Row) -> str:
             f"Each circuit is compared with {words.counted(study['controls']['random'], 'random circuit')} "
             "of its kind and size; p is (1 + those at least as faithful) / (1 + their number)."
         )
+    if study.get("audit") or study.get("robustness") or study.get("generalization"):
+        sentences.append(
+            "The audit's tests follow Wang et al. 2022, Shi et al. 2024 and Hanna et al. 2024, with the "
+            "rules and "
+            "departures that circuitkit's manual lists."
+        )
     versions = run["versions"]
     sentences.append(
         f"Results are from circuitkit {versions['circuitkit']} with torch {versions['torch']} (run "

@@ -1,15 +1,14 @@
 """Plots of all the circuits."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from matplotlib.axes import Axes
 
 from circuitkit.report import words
-from circuitkit.report.canvas import COLOURS, GREY, Panel, label, name_rows, panel, shade_bands
+from circuitkit.report.canvas import COLOURS, GREY, INK, Panel, label, name_rows, panel, shade_bands
 from circuitkit.report.details import Details
-from circuitkit.report.summary import Entry, Row
+from circuitkit.report.summary import Entry, Row, Summary
 from circuitkit.store.statistics import STRONG
 
 MAX_ROWS = 12
@@ -23,26 +22,15 @@ _CORNERS = {
 
 def score_panels(details: Details) -> Iterator[Panel]:
     summary = details.summary
-    leading = sorted(entry.rank for entry in summary.entries)[:MAX_ROWS]
-    shown = [entry for entry in summary.entries if entry.rank in leading]
-    reach = [
-        score[end]
-        for entry in shown
-        for score in entry.scores.values()
-        for end in ("ci_low", "faithfulness", "ci_high")
-        if score["band"] and math.isfinite(score[end])
-    ]
-    for name in summary.interventions:
-        entries = [entry for entry in shown if name in entry.scores]
-        if entries:
-            title = name + (
-                f": {len(entries)} of {summary.n_circuits:,}" if len(leading) < summary.n_circuits else ""
-            )
-            draw = partial(_intervals, entries, name, reach)
-            yield panel(f"scores-{name}", title, 0.9 + 0.36 * len(entries), draw)
+    if summary.entries:
+        shown = f": {len(summary.entries)} of {summary.n_circuits:,} circuits" * (
+            len(summary.entries) < summary.n_circuits
+        )
+        height, draw = 1.4 + 0.22 * len(summary.entries), partial(_side_by_side, summary)
+        yield panel("scores", f"Faithfulness{shown}", height, draw, len(summary.interventions), wide=True)
     for name in summary.interventions if summary.n_circuits > MAX_ROWS else ():
-        bins = [row for row in details.bins if row["intervention"] == name]
-        yield panel(f"distribution-{name}", f"{name}: all circuits", 2, partial(_histogram, bins, name))
+        if bins := [row for row in details.bins if row["intervention"] == name]:
+            yield panel(f"distribution-{name}", f"{name}: all circuits", 2, partial(_histogram, bins, name))
 
 
 def verdict_panels(details: Details) -> Iterator[Panel]:
@@ -55,24 +43,42 @@ def verdict_panels(details: Details) -> Iterator[Panel]:
             )
 
 
-def _intervals(entries: list[Entry], intervention: str, reach: list[float], axes: Axes) -> None:
-    """The axis spans `reach`, so that all interventions are on one scale."""
-    axes.set_xlim(min([0, *reach]) - 0.05, max([1, *reach]) + 0.05)
-    for y, entry in enumerate(entries):
-        score = entry.scores[intervention]
-        note = f"  {words.faithfulness(score)}" if score["band"] else f"  ({score['status']})"
-        axes.text(0.01, y - 0.2, label(entry.label, 46) + note, size=8, transform=axes.get_yaxis_transform())
-        if not score["band"]:
-            continue
-        if math.isfinite(score["ci_low"]):
-            axes.plot([score["ci_low"], score["ci_high"]], [y, y], color=COLOURS[intervention], linewidth=2)
-        else:
-            axes.axhline(y, color=COLOURS[intervention], linestyle="--", linewidth=1)
-        axes.plot(score["faithfulness"], y, "o", color=COLOURS[intervention], markersize=5)
-    name_rows(axes, [""] * len(entries))
-    axes.set_ylim(len(entries) - 0.6, -0.7)
-    axes.set_xlabel("F")
-    shade_bands(axes)
+def _side_by_side(summary: Summary, row: Sequence[Axes]) -> None:
+    """A row for each circuit, and a column for each intervention."""
+    entries, keys = summary.entries, {}
+    for axes, name in zip(row, summary.interventions, strict=True):
+        axes.set_title(name)
+        for y, (entry, score) in enumerate((entry, entry.scores.get(name)) for entry in entries):
+            if not (score and score["meaningful"]):
+                text = "missing" if not score else "no behaviour" if score["band"] else score["status"]
+                axes.text(
+                    0.03, y, text, size=7, color=GREY, va="center", transform=axes.get_yaxis_transform()
+                )
+                continue
+            if random := entry.controls.get(name, {}).get("random_scores"):
+                [keys["random circuits"]] = axes.plot(
+                    random, [y] * len(random), "|", color=GREY, alpha=0.5, markersize=6
+                )
+            if words.beside_empty(score):
+                [keys["the empty circuit"]] = axes.plot(score["empty_score"], y, "x", color=INK, markersize=4)
+            axes.plot([score["ci_low"], score["ci_high"]], [y, y], color=COLOURS[name], linewidth=2)
+            axes.plot(score["faithfulness"], y, "o", color=COLOURS[name], markersize=4)
+    for axes in row:
+        axes.set_xlabel("F")
+        axes.tick_params(axis="y", length=0)
+        shade_bands(axes)
+    counts = (
+        "/".join(dict.fromkeys(str(s["n_examples"]) for s in entry.scores.values())) for entry in entries
+    )
+    name_rows(
+        row[0],
+        [
+            label(e.label, 36) + f" (n = {n})" * summary.mixes_counts
+            for e, n in zip(entries, counts, strict=True)
+        ],
+    )
+    if keys:
+        row[0].figure.legend(keys.values(), keys, loc="outside lower center", ncols=2)
 
 
 def _histogram(bins: list[Row], intervention: str, axes: Axes) -> None:
@@ -115,7 +121,7 @@ def _verdicts(points: Row, named: list[Entry], axes: Axes) -> None:
             transform=axes.transAxes,
         )
     ordered = sorted(
-        (e for e in named if words.verdict(e.verdicts.get(intervention))),
+        (e for e in named if words.verdict(e, intervention)),
         key=lambda e: -e.verdicts[intervention]["ablation_score"],
     )
     for number, entry in enumerate(ordered):

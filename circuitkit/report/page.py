@@ -5,11 +5,13 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from circuitkit.pillars import AUDIT
 from circuitkit.report import methods, words
-from circuitkit.report.canvas import Panel
-from circuitkit.report.circuit_plots import circuit_panels
+from circuitkit.report.canvas import Panel, file_stem
+from circuitkit.report.circuit_plots import CircuitPanels, circuit_panels, curve_panels
 from circuitkit.report.details import Details
 from circuitkit.report.overview_plots import score_panels, verdict_panels
+from circuitkit.report.summary import names_of
 
 
 @dataclass(frozen=True)
@@ -17,11 +19,13 @@ class Page:
     details: Details
     scores: list[Panel]
     verdicts: list[Panel]
-    circuits: list[list[Panel]]  # for each featured circuit
+    curves: list[Panel]  # of the graphs that mark no circuit
+    circuits: dict[tuple[str, ...], CircuitPanels]  # for each featured circuit
 
     @property
     def panels(self) -> list[Panel]:
-        return [*self.scores, *self.verdicts, *(panel for panels in self.circuits for panel in panels)]
+        own = (panel for panels in self.circuits.values() for panel in panels.all)
+        return [*self.scores, *self.verdicts, *self.curves, *own]
 
     def html(self, whole: bool) -> str:
         """A whole document, or the part that a notebook embeds."""
@@ -31,7 +35,7 @@ class Page:
         loader = FileSystemLoader(Path(__file__).parent)
         environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
         return environment.get_template("page.html").render(
-            page=self, summary=details.summary, methods=paragraphs, words=words, whole=whole
+            page=self, summary=details.summary, methods=paragraphs, words=words, tests=AUDIT, whole=whole
         )
 
 
@@ -39,8 +43,15 @@ def draw(details: Details) -> Page:
     models = {
         (run["study"], model["model"]): model for run in details.summary.runs for model in run["models"]
     }
-    circuits = [
-        list(circuit_panels(number, one, models[one.entry.names[0], one.entry.names[1]]))
-        for number, one in enumerate(details.featured, 1)
-    ]
-    return Page(details, list(score_panels(details)), list(verdict_panels(details)), circuits)
+    taken, curves = {"scores", "verdicts", "distribution"}, list[Panel]()
+    circuits = {
+        one.entry.names: circuit_panels(
+            file_stem(one.entry.label, taken), one, models[one.entry.names[0], one.entry.names[1]]
+        )
+        for one in details.featured
+    }
+    for names in dict.fromkeys(map(names_of, details.summary.unmarked)):
+        areas = {row["intervention"]: row for row in details.summary.unmarked if names_of(row) == names}
+        points = [row for row in details.curves if names_of(row) == names]
+        curves += curve_panels(file_stem(names[3], taken), names[3], points, areas)
+    return Page(details, list(score_panels(details)), list(verdict_panels(details)), curves, circuits)

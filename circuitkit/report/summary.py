@@ -1,14 +1,16 @@
 """What every form of the report shows, as DuckDB aggregates it."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from duckdb import DuckDBPyConnection
 
 from circuitkit.errors import InputError, choices, shown
 from circuitkit.interventions import INTERVENTIONS, PATCHING, in_order
+from circuitkit.pillars import AUDIT
 from circuitkit.store.store import rows
 
 Row = dict[str, Any]
@@ -16,20 +18,35 @@ NAMES = ("study", "model", "task", "circuit")
 KEY = ", ".join(NAMES)
 
 # A circuit ranks by F under patching or, in a study without it, by its mean over the ablations.
+# An F with an unbounded interval means nothing, and ranks last.
 _TABLES = f"""
-CREATE TEMP TABLE listed AS FROM _wanted;
-CREATE OR REPLACE VIEW _wanted AS FROM listed;
+CREATE TEMP TABLE manifest_rows AS FROM _wanted WHERE study IN (FROM studies);
+CREATE OR REPLACE VIEW _wanted WITH (defer_binding) AS FROM manifest_rows;
 CREATE TEMP TABLE block_sums AS FROM _blocks;
-CREATE OR REPLACE VIEW _blocks AS FROM block_sums;
-CREATE TEMP TABLE own AS FROM _score_columns('_scores') WHERE study IN (FROM studies);
-CREATE TEMP TABLE verdicts AS FROM pillars WHERE study IN (FROM studies);
+CREATE OR REPLACE VIEW _blocks WITH (defer_binding) AS FROM block_sums;
+CREATE TEMP TABLE score_rows AS FROM _scores;
+CREATE OR REPLACE VIEW _scores WITH (defer_binding) AS FROM score_rows;
+CREATE TEMP TABLE own_scores AS
+SELECT *, coalesce(band IS NOT NULL AND isfinite(ci_low), false) AS meaningful FROM _score_columns('_scores')
+WHERE intervention IN (FROM interventions);
+CREATE TEMP TABLE verdicts AS FROM pillars WHERE intervention IN (FROM interventions);
 CREATE TEMP TABLE ranked AS
-SELECT *, row_number() OVER (ORDER BY score DESC NULLS LAST, study, ordinal) AS rank FROM (
-    SELECT {KEY}, min(ordinal) AS ordinal, bool_and(band IS NOT DISTINCT FROM 'strong') AS always_strong,
+SELECT *, row_number() OVER (ORDER BY meaningful DESC, score DESC NULLS LAST, study, ordinal) AS rank FROM (
+    SELECT {KEY}, min(ordinal) AS ordinal, bool_and(meaningful AND band = 'strong') AS always_strong,
+        bool_or(meaningful) AS meaningful,
         coalesce(max(faithfulness) FILTER (intervention = '{PATCHING.name}'), avg(faithfulness)) AS score
-    FROM own GROUP BY ALL
+    FROM own_scores GROUP BY ALL
 )
 """
+
+
+class Choice(NamedTuple):
+    """What a report is asked to show. An empty list is all."""
+
+    study: str | None
+    circuits: Sequence[str]
+    interventions: Sequence[str]
+    limit: int
 
 
 @dataclass
@@ -43,11 +60,26 @@ class Entry:
     verdicts: dict[str, Row] = field(default_factory=dict)
     controls: dict[str, Row] = field(default_factory=dict)
     areas: dict[str, Row] = field(default_factory=dict)
+    edits: dict[str, Row] = field(default_factory=dict)
+    audit: dict[str, list[Row]] = field(default_factory=lambda: defaultdict(list))
 
     @property
     def main(self) -> Row:
         """Its score under patching, or under the first ablation."""
         return self.scores.get(PATCHING.name) or next(iter(self.scores.values()))
+
+    @property
+    def worst_first(self) -> list[str]:
+        return sorted(
+            self.scores,
+            key=lambda name: (not self.scores[name]["meaningful"], self.scores[name]["faithfulness"] or 0),
+        )
+
+    @property
+    def card(self) -> list[Row]:
+        """The headline of each test of the audit, under each intervention."""
+        headlines = (row for found in self.audit.values() for row in found if row["detail"] is None)
+        return sorted(headlines, key=lambda row: list(AUDIT).index(row["test"]))
 
 
 @dataclass
@@ -56,44 +88,66 @@ class Summary:
     entries: list[Entry]  # those shown
     n_circuits: int
     n_always_strong: int
-    strong: dict[str, tuple[int, int]]  # intervention -> how many circuits are strong, of how many
+    n_meaningless: int
+    strong: dict[str, int]  # intervention -> how many circuits are strong
     failures: list[Row]
+    alerts: list[Row]
+    performance: list[Row]
+    unmarked: list[Row]  # the areas of scored graphs that mark no circuit
 
     @property
     def interventions(self) -> list[str]:
         return in_order(self.strong)
 
+    @property
+    def mixes_counts(self) -> bool:
+        """Whether scores that stand side by side are over different numbers of examples."""
+        counts = {
+            (*entry.names[:3], s["n_examples"]) for entry in self.entries for s in entry.scores.values()
+        }
+        return len(counts) > len({entry.names[:3] for entry in self.entries})
 
-def summarize(
-    database: DuckDBPyConnection, study: str | None, circuits: Sequence[str], limit: int
-) -> Summary:
-    """Leaves the temporary tables `own`, `verdicts` and `shown` for the page's queries."""
+
+def summarize(database: DuckDBPyConnection, choice: Choice) -> Summary:
+    """Leaves the temporary tables `own_scores`, `verdicts`, `ranked` and `shown` for the page's queries."""
     runs = rows(database, "FROM runs WHERE run_id IN (SELECT run_id FROM _stored_latest) ORDER BY study")
-    if not runs:
+    if not (runs := [run for run in runs if run["command"] == "run"]):
         raise InputError("the store has no finished run. Run a study first; the view `runs` lists attempts.")
-    _check_names("study", [study] if study else [], [run["study"] for run in runs])
-    runs = [run for run in runs if study in (None, run["study"])]
+    _check_names("study", [choice.study] if choice.study else [], [run["study"] for run in runs])
+    runs = [run for run in runs if choice.study in (None, run["study"])]
     for run in runs:
         run.update({name: json.loads(run[name]) for name in ("versions", "resolved")})
     database.execute("CREATE TEMP TABLE studies AS SELECT unnest($1)", [[run["study"] for run in runs]])
-    database.execute(_TABLES)
-    _check_names(
-        "circuit", circuits, [row["circuit"] for row in rows(database, "SELECT circuit FROM ranked")]
+    database.execute(
+        "CREATE TEMP TABLE interventions AS SELECT unnest($1)", [[*(choice.interventions or INTERVENTIONS)]]
     )
+    database.execute(_TABLES)
+    for kind, asked in (("intervention", choice.interventions), ("circuit", choice.circuits)):
+        known = asked and rows(database, f"SELECT DISTINCT {kind} FROM _wanted ORDER BY ALL")
+        _check_names(kind, asked, [row[kind] for row in known or ()])
     database.execute(
         "CREATE TEMP TABLE shown AS FROM ranked WHERE len($1::VARCHAR[]) = 0 OR circuit IN $1::VARCHAR[] "
         "ORDER BY rank LIMIT $2",
-        [list(circuits), limit],
+        [list(choice.circuits), choice.limit],
     )
-    [totals] = rows(database, "SELECT count(*) AS n, count(*) FILTER (always_strong) AS strong FROM ranked")
-    strong = "SELECT intervention, count(*) FILTER (band = 'strong'), count(*) FROM own GROUP BY ALL"
+    totals = "SELECT count(*), count(*) FILTER (always_strong), count(*) FILTER (NOT meaningful) FROM ranked"
+    [(n_circuits, n_always_strong, n_meaningless)] = database.execute(totals).fetchall()
+    strong = (
+        "SELECT intervention, count(*) FILTER (meaningful AND band = 'strong') FROM own_scores GROUP BY ALL"
+    )
+    roles = {role for (role,) in database.execute("SELECT DISTINCT role FROM _wanted").fetchall()}
+    ours = "WHERE study IN (FROM studies)"
     return Summary(
         runs,
-        _entries(database, runs, "rank" if totals["n"] > limit else "study, ordinal"),
-        totals["n"],
-        totals["strong"],
-        {name: (high, total) for name, high, total in database.execute(strong).fetchall()},
-        rows(database, "FROM failures WHERE study IN (FROM studies) ORDER BY cause LIKE 'values %', circuit"),
+        _entries(database, roles, "rank" if n_circuits > choice.limit else "study, ordinal"),
+        n_circuits,
+        n_always_strong,
+        n_meaningless,
+        dict(database.execute(strong).fetchall()),
+        rows(database, f"FROM failures {ours} ORDER BY cause LIKE 'values %', circuit"),
+        rows(database, "FROM alerts WHERE run_id IN $1", [run["run_id"] for run in runs]),
+        rows(database, f"FROM performance {ours}"),
+        rows(database, f"FROM areas ANTI JOIN ranked USING ({KEY})") if "curve" in roles else [],
     )
 
 
@@ -104,24 +158,30 @@ def _check_names(kind: str, asked: Sequence[str], known: list[str]) -> None:
             raise InputError(f"the store has no {kind} {shown(name)}. {hint}")
 
 
-def _entries(database: DuckDBPyConnection, runs: list[Row], order: str) -> list[Entry]:
+def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[Entry]:
     listed = rows(database, f"FROM shown ORDER BY {order}")
     entries = {(names := names_of(row)): Entry(names, row["rank"]) for row in listed}
-    views = {"scores": "own", "verdicts": "verdicts"}
-    views |= {"controls": "controls"} if asked_for(runs, "controls") else {}
-    views |= {"areas": "areas"} if asked_for(runs, "curves") else {}
-    for attribute, view in views.items():
-        found = rows(database, f"FROM {view} SEMI JOIN shown USING ({KEY})")
-        for row in sorted(found, key=lambda row: list(INTERVENTIONS).index(row["intervention"])):
-            getattr(entries[names_of(row)], attribute)[row["intervention"]] = row
+    edited = rows(database, "SELECT 1 FROM _wanted WHERE tags['base'] IS NOT NULL LIMIT 1")
+    views = {"own_scores": True, "verdicts": True, "controls": "control" in roles, "areas": "curve" in roles}
+    views |= {"edits": bool(edited), "audit": bool(roles & AUDIT.keys())}
+    for view in (view for view, wanted in views.items() if wanted):
+        query = (
+            f"FROM {view} WHERE ({KEY}) IN (SELECT ({KEY}) FROM shown) AND intervention IN (FROM "
+            "interventions)"
+        )
+        if view == "audit":  # a join would lose its order
+            query = "FROM audit WHERE list_contains((SELECT list(i) FROM interventions t(i)), intervention)"
+        for row in sorted(
+            rows(database, query), key=lambda row: list(INTERVENTIONS).index(row["intervention"])
+        ):
+            if (entry := entries.get(names_of(row))) and view == "audit":
+                entry.audit[row["intervention"]].append(row)
+            elif entry:
+                getattr(entry, view.removeprefix("own_"))[row["intervention"]] = row
     varying = [i for i in range(3) if len({names[i] for names in entries}) > 1]
     for names, entry in entries.items():
         entry.label = names[3] + (f" ({', '.join(names[i] for i in varying)})" if varying else "")
     return list(entries.values())
-
-
-def asked_for(runs: list[Row], key: str) -> bool:
-    return any(run["resolved"].get(key) for run in runs)
 
 
 def names_of(row: Row) -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 import io
 import re
-from collections import defaultdict
 
 from rich import box
 from rich.console import Console
@@ -12,8 +11,8 @@ from rich.text import Text
 from circuitkit.report import words
 from circuitkit.report.summary import Entry, Summary
 
-_COLOURS = {"strong": "green", "moderate": "yellow", "low": "red", None: "magenta"}
-MAX_FAILURES = 10
+_COLOURS = {"strong": "green", "moderate": "yellow", "low": "red", "pass": "green", "fail": "red"}
+MAX_PROBLEMS = 20
 
 
 def plain(value: object) -> Text:
@@ -37,72 +36,91 @@ def new_table(*headers: str) -> Table:
 
 
 def show(summary: Summary, screen: Console) -> None:
-    groups = defaultdict(list)
+    performance = {(row["study"], row["model"], row["task"]): row for row in summary.performance}
+    groups: dict[tuple[str, ...], list[Entry]] = (
+        {} if summary.entries else {names: [] for names in performance}
+    )
     for entry in summary.entries:
-        groups[entry.names[:3]].append(entry)
+        groups.setdefault(entry.names[:3], []).append(entry)
     for (study, model, task), entries in groups.items():
-        score = entries[0].main
         screen.print(plain(f"{study}: {model} on {task}"), style="bold")
-        baselines = (
-            f"{words.number(score['y_clean'], 3)} clean, {words.number(score['y_corrupt'], 3)} corrupt"
-        )
         screen.print(
-            plain(f"{score['metric']}: {baselines}, over {words.counted(score['n_examples'], 'example')}")
+            plain(words.performance(performance.get((study, model, task)) or entries[0].main)), end="\n\n"
         )
-        screen.print()
-        screen.print(_table(entries, summary.interventions, score["n_examples"]))
+        for entry in (entry for entry in entries if entry.card):
+            screen.print(plain(f"Audit of {entry.names[3]}"), style="bold")
+            screen.print(_card(entry), "")
+        if entries:
+            sizes = {score["n_examples"] for entry in entries for score in entry.scores.values()}
+            overall = performance.get((study, model, task), entries[0].main)["n_examples"]
+            screen.print(_table(entries, summary.interventions, sizes != {overall}))
         for entry in entries:
             if entry.main["found"]:
                 screen.print(plain(f"{entry.names[3]}: {entry.main['found']}."))
+            if entry.edits:
+                screen.print(plain(f"{entry.names[3]}: {words.edit(entry)}"))
         screen.print()
-    if summary.entries:
+    for area in summary.unmarked:
+        areas = f"CPR {words.number(area['cpr'])}, CMD {words.number(area['cmd'])}"
         screen.print(
-            "F with its 95% interval, its band, and the verdict of patching with that "
-            f"ablation.\n{words.UNCERTAIN}",
-            style="dim",
+            plain(f"{words.place(area)}: {areas}. It marks no circuit, so it has curves and no score.")
         )
+    if summary.entries:
+        legend = "F with its 95% interval, its band, and the verdict of patching with that ablation."
+        screen.print(f"{legend}\n{words.UNCERTAIN}", style="dim")
     if note := words.shortened(summary):
-        screen.print(f"{words.finding(summary)[0]} {note}")
-    for failure in summary.failures[:MAX_FAILURES]:
-        place = ", ".join(
-            filter(None, (failure[name] for name in ("model", "task", "circuit", "intervention")))
-        )
-        screen.print(plain(f"Failed: {place or failure['study']}: {failure['cause']}"), style="red")
-    if len(summary.failures) > MAX_FAILURES:
-        screen.print(f"The view `failures` lists all {len(summary.failures):,}.", style="red")
+        screen.print(plain(f"{words.finding(summary)[0]} {note}"))
+    problems = {
+        "failures": [f"Failed: {words.place(row)}: {row['cause']}" for row in summary.failures],
+        "alerts": [f"Expectation not met: {words.alert(row)}" for row in summary.alerts],
+    }
+    for view, lines in problems.items():
+        for line in lines[:MAX_PROBLEMS]:
+            screen.print(plain(line), style="red")
+        if len(lines) > MAX_PROBLEMS:
+            screen.print(f"The view `{view}` lists all {len(lines):,}.", style="red")
     for run in summary.runs:
         counts = f"{run['computed']:,} computed, {run['cached']:,} cached"
         if derived := run["derived_computed"] + run["derived_cached"]:
-            counts += (
-                f"; {run['derived_computed']:,} of {derived:,} controls, knockouts and curve points computed"
-            )
+            counts += f"; {run['derived_computed']:,} of {derived:,} derived circuits' results computed"
         screen.print(plain(f"Run {run['run_id']} of {run['study']}: {counts}."), style="dim")
 
 
-def _table(entries: list[Entry], interventions: list[str], n_examples: int) -> Table:
+def _card(entry: Entry) -> Table:
+    table = new_table("test", "intervention", "outcome", "score", "")
+    for row in entry.card:
+        outcome = Text(row["outcome"], _COLOURS.get(row["outcome"], ""))
+        table.add_row(
+            row["test"], row["intervention"], outcome, plain(words.test_score(row)), plain(row["note"])
+        )
+    return table
+
+
+def _table(entries: list[Entry], interventions: list[str], with_counts: bool) -> Table:
     interventions = [name for name in interventions if any(name in entry.scores for entry in entries)]
     table = new_table("circuit", *interventions)
     for entry in entries:
         name = Text("\n").join(
             [plain(entry.names[3]), Text(words.size(entry.main).replace(" (", "\n("), "dim")]
         )
-        table.add_row(name, *(_cell(entry, intervention, n_examples) for intervention in interventions))
+        table.add_row(name, *(_cell(entry, intervention, with_counts) for intervention in interventions))
     return table
 
 
-def _cell(entry: Entry, intervention: str, n_examples: int) -> Text:
+def _cell(entry: Entry, intervention: str, with_count: bool) -> Text:
     if (score := entry.scores.get(intervention)) is None:
         return Text("missing")
-    lines = [
-        Text.assemble((words.faithfulness(score), "bold"), " ", words.interval(score)),
-        Text(words.band(score), _COLOURS[score["band"]]),
-    ]
-    if verdict := words.verdict(entry.verdicts.get(intervention)):
-        lines.append(Text(verdict))
-    if score["n_examples"] != n_examples:
-        lines.append(Text(words.counted(score["n_examples"], "example")))
-    if (control := entry.controls.get(intervention)) and control["p_value"] is not None:
-        lines.append(Text(f"random {words.number(control['random_mean'])}, p = {control['p_value']:.2g}"))
+    lines = [words.verdict(entry, intervention), words.beside_empty(score)]
+    if with_count:
+        lines.append(words.counted(score["n_examples"], "example"))
+    if (
+        (control := entry.controls.get(intervention))
+        and control["p_value"] is not None
+        and score["meaningful"]
+    ):
+        lines.append(f"random {words.number(control['random_mean'])}, p = {control['p_value']:.2g}")
     if area := entry.areas.get(intervention):
-        lines.append(Text(f"CPR {words.number(area['cpr'])}, CMD {words.number(area['cmd'])}"))
-    return Text("\n").join(lines)
+        lines.append(f"CPR {words.number(area['cpr'])}, CMD {words.number(area['cmd'])}")
+    first = Text.assemble((words.faithfulness(score), "bold"), " ", words.interval(score))
+    band = Text(words.band(score), _COLOURS[score["band"]] if score["meaningful"] else "magenta")
+    return Text("\n").join([first, band, *map(Text, filter(None, lines))])

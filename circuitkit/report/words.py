@@ -4,46 +4,58 @@ import math
 from collections.abc import Iterable
 
 from circuitkit.report.summary import Entry, Row, Summary
-from circuitkit.store.statistics import MODERATE, STRONG
+from circuitkit.store.statistics import EMPTY_MATTERS, MODERATE, STRONG
 
 HIGH, MIDDLING = f"{STRONG:.2f}", f"{MODERATE:.2f}"
 UNCERTAIN = f"? marks a band or verdict with an interval on both sides of {HIGH}."
+NO_BEHAVIOUR = "these prompts do not show the behaviour"
+NOTABLE = 0.05  # a change in F worth a sentence
 
 
 def number(value: float | None, digits: int = 2) -> str:
     return "none" if value is None else f"{value:z.{digits}f}"
 
 
-def interval(row: Row) -> str:
+def interval(row: Row, digits: int = 2) -> str:
     if row["ci_low"] is None:
         return ""
-    return (
-        f"[{number(row['ci_low'])}, {number(row['ci_high'])}]"
-        if math.isfinite(row["ci_low"])
-        else "[unbounded]"
-    )
+    low, high = (number(row[end], digits) for end in ("ci_low", "ci_high"))
+    return f"[{low}, {high}]" if math.isfinite(row["ci_low"]) else "[unbounded]"
+
+
+def change(row: Row, column: str = "change") -> str:
+    return "none" if row[column] is None else f"{row[column]:+z.3f} {interval(row, 3)}".strip()
 
 
 def faithfulness(score: Row) -> str:
     """With a third digit or more where two would seem to contradict the band."""
-    value = score["faithfulness"]
-    digits = 2
+    value, digits = score["faithfulness"], 2
     while (
         value is not None
         and digits < 6
-        and any(value < edge <= round(value, digits) for edge in (MODERATE, STRONG))
+        and any(value < x <= round(value, digits) for x in (MODERATE, STRONG))
     ):
         digits += 1
     return number(value, digits)
 
 
 def band(score: Row) -> str:
+    if score["band"] and not score["meaningful"]:
+        return NO_BEHAVIOUR
     status = [] if score["status"] == "ok" else [score["status"]]
     return ", ".join([score["band"] + "?" * score["uncertain"], *status] if score["band"] else status)
 
 
-def verdict(row: Row | None) -> str:
-    return row["verdict"] + "?" * row["uncertain"] if row and row["verdict"] else ""
+def verdict(entry: Entry, intervention: str) -> str:
+    """The tables and the headline both take it from here."""
+    row = entry.verdicts.get(intervention)
+    return row["verdict"] + "?" * row["uncertain"] if row and row["verdict"] and not row["unbounded"] else ""
+
+
+def beside_empty(score: Row) -> str:
+    if not score["meaningful"] or (score["empty_score"] or 0) < EMPTY_MATTERS:
+        return ""
+    return f"empty circuit {number(score['empty_score'])}, above it {number(score['above_empty'])}"
 
 
 def size(score: Row) -> str:
@@ -65,8 +77,51 @@ def shortened(summary: Summary) -> str:
     """Says so if the table leaves circuits out."""
     if len(summary.entries) == summary.n_circuits:
         return ""
-    shown = len(summary.entries)
-    return f"{shown:,} of {summary.n_circuits:,} circuits are shown; the view `scores` has them all."
+    return (
+        f"{len(summary.entries):,} of {summary.n_circuits:,} circuits are shown; the view `scores` has them "
+        "all."
+    )
+
+
+def performance(row: Row) -> str:
+    means = f"{number(row['y_clean'], 3)} clean, {number(row['y_corrupt'], 3)} corrupt"
+    text = f"{row['metric']}: {means}, over {counted(row['n_examples'], 'example')}"
+    if row.get("median_rank") is not None:
+        text += f". The answer is the top token on {row['top_1']:.0%} of them"
+        text += f", with a median rank of {row['median_rank']:g}"
+    return f"{text}."
+
+
+def edit(entry: Entry) -> str:
+    differences = [f"{change(row, 'difference')} under {name}" for name, row in entry.edits.items()]
+    return (
+        f"Against {next(iter(entry.edits.values()))['base']}, F differs by {listed(differences)}."
+        if differences
+        else ""
+    )
+
+
+def place(row: Row) -> str:
+    return (
+        ", ".join(filter(None, (row[name] for name in ("model", "task", "circuit", "intervention"))))
+        or row["study"]
+    )
+
+
+def alert(row: Row) -> str:
+    value = "no score" if row["value"] is None else f"{row['value']:.4g}"
+    return f"{row['expectation']}: {place(row)}: {value}"
+
+
+def responsible(knockouts: list[Row], additions: list[Row]) -> str:
+    """The nodes whose return or removal surely raises F, and by most."""
+    sentences = []
+    for verb, found in (("Putting back", additions), ("Removing", knockouts)):
+        clear = (r for r in found if r["ci_low"] > 0 and r["change"] >= NOTABLE and r["node"] != "complement")
+        if best := sorted(clear, key=lambda row: -row["change"])[:3]:
+            gains = listed(f"{row['node']} by {change(row)}" for row in best)
+            sentences.append(f"{verb} one node raises F: {gains}.")
+    return " ".join(sentences)
 
 
 def finding(summary: Summary) -> list[str]:
@@ -78,46 +133,72 @@ def finding(summary: Summary) -> list[str]:
         for entry in summary.entries:
             alike.setdefault(_judgement(entry), []).append(entry.label)
         headline = (
-            f"{listed(labels)} {'are' if labels[1:] else 'is'} {judgement}."
-            for judgement, labels in alike.items()
+            f"{listed(labels)} {'are' if labels[1:] else 'is'} {text}." for text, labels in alike.items()
         )
         return [" ".join(headline), *map(_account, summary.entries)]
+    if summary.n_meaningless == summary.n_circuits:
+        return [
+            f"None of {summary.n_circuits:,} circuits is "
+            f"{_judgement(summary.entries[0]).removeprefix('not ')}."
+        ]
     best = min(summary.entries, key=lambda entry: entry.rank)
-    counts = listed(f"{summary.strong[name][0]:,} under {name}" for name in summary.interventions)
+    counts = listed(f"{summary.strong[name]:,} under {name}" for name in summary.interventions)
     return [
         f"Of {summary.n_circuits:,} circuits, {summary.n_always_strong:,} "
-        f"{'is' if summary.n_always_strong == 1 else 'are'} faithful under every intervention tried.",
+        f"{'is' if summary.n_always_strong == 1 else 'are'} strong under every intervention tried.",
         f"Circuits with F of at least {HIGH}: {counts}.",
         ("The highest score: " if best.rank == 1 else "") + _account(best),
     ]
 
 
 def _judgement(entry: Entry) -> str:
-    judged = {name: score for name, score in entry.scores.items() if score["band"]}
-    if not judged:
-        return f"not judged: the status is {entry.main['status']}"
-    strong = [name for name, score in judged.items() if score["band"] == "strong"]
-    if len(strong) in (0, len(judged)):
-        scope = (
-            f"{'every' if strong else 'any'} intervention tried"
-            if len(entry.scores) == len(judged) > 1
-            else listed(judged)
+    """Its verdicts; or, with one pillar only, its bands."""
+    if not any(score["meaningful"] for score in entry.scores.values()):
+        return "not judged: " + (
+            NO_BEHAVIOUR if entry.main["band"] else f"the status is {entry.main['status']}"
         )
-        return f"{'' if strong else 'not '}faithful under {scope}"
-    return f"faithful under {listed(strong)} only"
+    verdicts = {name: text for name in entry.scores if (text := verdict(entry, name))}
+    bands = {name: band(score) for name, score in entry.scores.items() if score["meaningful"]}
+    alike: dict[str, list[str]] = {}
+    for name, text in (verdicts or bands).items():
+        alike.setdefault(text, []).append(name)
+    return listed(f"{text} ({', '.join(names)})" for text, names in alike.items())
 
 
 def _account(entry: Entry) -> str:
-    scores = (f"{faithfulness(score)} {interval(score)} under {name}" for name, score in entry.scores.items())
-    text = f"{entry.label}, with {size(entry.main)}, has F = {listed(scores)}."
-    if close := [name for name, score in entry.scores.items() if score["uncertain"]]:
-        text += f" Under {listed(close)} the interval includes {HIGH}, so the verdict is uncertain."
+    scores = {name: score for name, score in entry.scores.items() if score["meaningful"]}
+    if not scores:
+        means = f"{number(entry.main['y_clean'], 3)} clean and {number(entry.main['y_corrupt'], 3)} corrupt"
+        return f"{entry.label} has no meaningful F: the model's own values are {means}."
+    mixed = len({score["n_examples"] for score in scores.values()}) > 1
+    parts = (
+        f"{faithfulness(score)} {interval(score)} under {name}" + f" (n = {score['n_examples']})" * mixed
+        for name, score in scores.items()
+    )
+    sentences = [f"{entry.label}, with {size(entry.main)}, has F = {listed(parts)}.", edit(entry)]
+    if close := [name for name, score in scores.items() if score["uncertain"]]:
+        sentences.append(f"Under {listed(close)} the interval includes {HIGH}, so the verdict is uncertain.")
+    for name, score in scores.items():
+        if beside_empty(score):
+            empty, above = number(score["empty_score"]), number(score["above_empty"])
+            sentences.append(
+                f"Under {name} the empty circuit has F = {empty}; with that as 0, this one has {above}."
+            )
     if entry.main["status"] == "inverted":
-        text += " The corrupt prompts score better than the clean ones, so read F with care."
+        sentences.append("The corrupt prompts score better than the clean ones, so read F with care.")
     control = entry.controls.get(entry.main["intervention"])
     if control and control["p_value"] is not None:
-        text += (
-            f" Under {control['intervention']}, {counted(control['n_random'], 'random circuit')} of its size "
+        sentences.append(
+            f"Under {control['intervention']}, {counted(control['n_random'], 'random circuit')} of its size "
             f"average {number(control['random_mean'])} (p = {control['p_value']:.2g})."
         )
-    return text
+    return " ".join(filter(None, sentences))
+
+
+def test_score(row: Row) -> str:
+    """Of a row of `audit`."""
+    if row["score"] is None:
+        return ""
+    return f"{number(row['score'])} {interval(row)}".strip() + (
+        f", p = {row['p_value']:.2g}" if row["p_value"] else ""
+    )

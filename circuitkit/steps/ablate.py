@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -17,10 +17,12 @@ from circuitkit.interventions import INTERVENTIONS
 from circuitkit.progress import advance
 from circuitkit.prompts.example import Example
 from circuitkit.steps.job import SAVE_SECONDS, Job
+from circuitkit.steps.reuse import Earlier, Reuse, Sources, known_values
 from circuitkit.steps.run import Run
 from circuitkit.store import results, schemas
 from circuitkit.store.folder import Folder
 from circuitkit.study.models import Model
+from circuitkit.study.wanted import Wanted
 
 # A job is large enough to make orchestration cheap, and small enough to compile and hold at once.
 MAX_CIRCUITS, MAX_NODES, MAX_BLOCKS = 1000, 16_000, 16
@@ -35,26 +37,45 @@ class Ablate(Job):
     blocks: dict[int, list[Example]]
     baselines: dict[int, tuple[float, float]]  # by row
     means: str | None
+    reuse: list[Reuse]
 
     def do(self, folder: Folder) -> Any:
-        session, output = self.session(), _Output(self, folder)
-        means = folder.read_array("cache/means", self.means) if self.means else None
-        replacer = session.replacer(
-            self.name, means and (means[0], means[1]["groups"]), self.context.process_weights
-        )
+        output, keys, session, replacer = _Output(self, folder), list(self.circuits), None, None
         saved = results.Stored(results.written_by(folder, "results", self.writer)).blocks
-        # A GPU needs every block at once to be busy; a CPU is as fast on one.
-        for numbers in [list(self.blocks)] if session.on_gpu else [[number] for number in self.blocks]:
-            examples = [example for number in numbers for example in self.blocks[number]]
-            keys = [key for key in self.circuits if not saved[key].issuperset(numbers)]
-            advance((len(self.circuits) - len(keys)) * len(examples))
-            while keys:
-                circuits = [self.circuits[key] for key in keys]
-                values = session.score(examples, circuits, replacer, advance, output.seconds_left())
-                output.add(keys[: len(values)], numbers, values)
-                keys = keys[len(values) :]
+        examples = [(number, example) for number, block in self.blocks.items() for example in block]
+        values = known_values(folder, self.reuse, keys, [example.row for _, example in examples])
+        unknown = numpy.isnan(values).any(0)
+        if unknown.any():
+            session, means = self.session(), self.means and folder.read_array("cache/means", self.means)
+            stored = (means[0], means[1]["groups"]) if means else None
+            replacer = session.replacer(self.name, stored, self.context.process_weights)
+        # A GPU needs every block at once to be busy; a CPU is as fast on one block's worth of examples.
+        for numbers in self._rounds(
+            examples, unknown, math.inf if session and session.on_gpu else schemas.BLOCK
+        ):
+            columns = [i for i, (number, _) in enumerate(examples) if number in numbers]
+            new = [i for i in columns if unknown[i]]
+            left = [k for k, key in enumerate(keys) if not saved[key].issuperset(numbers)]
+            advance(len(keys) * len(columns) - len(left) * len(new))
+            while done := left:
+                if session and new:
+                    circuits, some = [self.circuits[keys[k]] for k in left], [examples[i][1] for i in new]
+                    scored = session.score(some, circuits, replacer, advance, output.seconds_left())
+                    values[numpy.ix_(done := left[: len(scored)], new)] = scored
+                output.add([keys[k] for k in done], numbers, values[numpy.ix_(done, columns)])
+                left = left[len(done) :]
         output.save()
         return session
+
+    def _rounds(
+        self, examples: list[tuple[int, Example]], unknown: Any, enough: float
+    ) -> Iterator[list[int]]:
+        counts, numbers = Counter(n for (n, _), new in zip(examples, unknown, strict=True) if new), []
+        for number in self.blocks:
+            numbers.append(number)
+            if sum(counts[n] for n in numbers) >= enough or number == max(self.blocks):
+                yield numbers
+                numbers = []
 
 
 class _Output:
@@ -93,16 +114,27 @@ def jobs(run: Run, model: Model) -> Iterator[Ablate]:
         context, blocks = run.context(model, setting.task), setting.blocks(name)
         means = setting.keys.means if INTERVENTIONS[name].means else None
         if not lacking:
-            yield Ablate(context, name, "", 0, {}, {}, {}, None)
+            yield Ablate(context, name, "", 0, {}, {}, {}, None, [])
         elif (stored := run.baselines(setting)) and (means is None or run.has("cache/means", means)):
-            alike: dict[tuple[int, ...], dict[str, Circuit]] = defaultdict(dict)
+            earlier = Earlier(run.folder, run.stored, setting)
+            alike: dict[Any, dict[str, tuple[Wanted, Sources]]] = defaultdict(dict)
             for one in lacking:
-                alike[run.stored.lacking(one.key, len(blocks))][one.key] = one.variant.circuit
-            for numbers, circuits in alike.items():
+                assert one.variant.circuit
+                sources = earlier.sources(one)
+                reused = sources and (tuple(dict(sources)), frozenset(one.variant.circuit.positions))
+                alike[run.stored.lacking(one.key, len(blocks)), reused][one.key] = one, sources
+            for (numbers, _), group in alike.items():
+                circuits = {
+                    key: one.variant.circuit for key, (one, _) in group.items() if one.variant.circuit
+                }
                 for chosen, part in _shares(numbers, circuits, run.n_workers):
                     rows = [example.row for number in chosen for example in blocks[number]]
+                    reuse = list(earlier.reuse([group[key] for key in part]))
+                    run.new_values.update(
+                        dict.fromkeys(part, sum(all(r not in x.rows for x in reuse) for r in rows))
+                    )
                     baselines = {row: (stored[row]["y_clean"], stored[row]["y_corrupt"]) for row in rows}
-                    work = (part, {number: blocks[number] for number in chosen}, baselines, means)
+                    work = (part, {number: blocks[number] for number in chosen}, baselines, means, reuse)
                     yield Ablate(context, name, digest([*part], chosen), len(part) * len(rows), *work)
 
 

@@ -1,4 +1,4 @@
-"""The model's own value on each clean and corrupt prompt."""
+"""The model's own value on each clean and corrupt prompt, and what it predicts."""
 
 import time
 from collections.abc import Iterator
@@ -30,10 +30,8 @@ class Baselines(Job):
         rows, since, step = [], time.monotonic(), MAX_EXAMPLES if session.on_gpu else BLOCK
         for start in range(0, len(keys), step):
             some = keys[start : start + step]
-            clean, corrupt = session.baselines([self.examples[key] for key in some])
-            rows += [
-                {"key": k, "y_clean": a, "y_corrupt": b} for k, a, b in zip(some, clean, corrupt, strict=True)
-            ]
+            found = session.predictions([self.examples[key] for key in some])
+            rows += [{"key": key, **row} for key, row in zip(some, found, strict=True)]
             advance(len(some))
             if time.monotonic() - since > SAVE_SECONDS or start + step >= len(keys):
                 results.write_baselines(folder, rows, self.writer)
@@ -42,10 +40,13 @@ class Baselines(Job):
 
 
 def jobs(run: Run, model: Model) -> Iterator[Baselines]:
-    needed = {setting for (setting, _), lacking in run.lacking(model).items() if lacking}
-    files = run.folder.survey("baselines") if needed and not run.fresh else {}
-    have = set(results.stored_baselines(files, finite=True))
-    for setting in dict.fromkeys(setting for setting, _ in run.lacking(model)):
+    needed = run.needing_baselines(model)
+    have = set(
+        results.stored_baselines(
+            run.folder.survey("baselines") if needed and not run.fresh else {}, finite=True
+        )
+    )
+    for setting in run.settings(model):
         examples = dict(zip((row.key for row in setting.keys.rows), setting.examples, strict=True))
         keys = [key for key in examples if key not in have] if setting in needed else []
         keys.sort(key=lambda key: (len(examples[key].clean), examples[key].clean))

@@ -1,6 +1,8 @@
 """Discovery: each example's scores in parts, then their mean as a graph, then the size for a target."""
 
+import random
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -66,6 +68,10 @@ class Average(Job):
         total, counts = numpy.zeros(len(names)), numpy.array(self.counts, "float64")
         for key, (examples, some) in self.parts.items():
             total[slice(*some)] += counts[slice(*examples)] @ folder.read_array("cache/parts", key)[0]
+        if not numpy.isfinite(total).all():
+            raise InputError(
+                f"{self.context.task}: some scores are NaN or infinite. Check the metric, or use float32."
+            )
         total *= (-1 if self.context.metric.lower_is_better else 1) / counts.sum()
         graph = Graph(
             scores=dict(zip(names, total.tolist(), strict=True)), shape=self.shape, d_model=self.d_model
@@ -110,6 +116,15 @@ class ReachTarget(Job):
         return session
 
 
+@dataclass(frozen=True)
+class WeightNorms(Job):
+    step = "discover"
+
+    def do(self, folder: Folder) -> Any:
+        folder.write_json("graphs", self.key, {"norms": (session := self.session()).weight_norms()})
+        return session
+
+
 def checked_faithfulness(task: str, baselines: Any, values: Any) -> list[float]:
     scores = statistics.scores(baselines, values)
     if any(score["status"] in ("degenerate", "error") for score in scores):
@@ -137,7 +152,7 @@ def _parts(found: Finding) -> Parts:
 
 def scoring_jobs(run: Run, model: Model) -> Iterator[ScoreParts]:
     for found in {found.key: found for found in run.findings(model)}.values():
-        entry, parts = found.entry, {} if run.has("graphs", found.key) else _parts(found)
+        entry, parts = found.entry, _parts(found) if _to_average(run, found) else {}
         stored = {} if run.fresh else run.folder.survey("cache/parts", parts)
         keys = [key for key in parts if stored.get(key, {"broken": True})["broken"]]
         step = min(PARTS_A_JOB, -(-len(keys) // run.n_workers)) or 1
@@ -149,13 +164,30 @@ def scoring_jobs(run: Run, model: Model) -> Iterator[ScoreParts]:
             )
 
 
-def averaging_jobs(run: Run, model: Model) -> Iterator[Average]:
+def _to_average(run: Run, found: Finding) -> list[str]:
+    return [key for key in (found.key, *found.resample_keys(run.study)) if not run.has("graphs", key)]
+
+
+def averaging_jobs(run: Run, model: Model) -> Iterator[Job]:
+    """A resample draws as many examples, with replacement, from the scores that each example already has."""
     for found in {found.key: found for found in run.findings(model)}.values():
-        if not (run.has("graphs", found.key) or run.has_failed(model, found.task)):
-            how = (model.card.shape, model.card.d_model, found.entry.finds_nodes, _parts(found))
+        n, how = len(found.examples), (model.card.shape, model.card.d_model, found.entry.finds_nodes)
+        for key in () if run.has_failed(model, found.task) else _to_average(run, found):
+            drawn = Counter(range(n) if key == found.key else random.Random(key).choices(range(n), k=n))
             yield Average(
-                run.context(model, found.task), "graph", found.key, 1, *how, [1] * len(found.examples)
+                run.context(model, found.task),
+                "graph",
+                key,
+                1,
+                *how,
+                _parts(found),
+                [drawn[i] for i in range(n)],
             )
+    if run.study.needs("norms") and run.plan.command == "run":
+        context = run.context(model, run.plan.settings[0].task)
+        yield WeightNorms(
+            context, "weight norms", model.norms_key, int(not run.has("graphs", model.norms_key))
+        )
 
 
 def sizing_jobs(run: Run, model: Model) -> Iterator[ReachTarget]:

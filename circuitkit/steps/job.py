@@ -1,12 +1,14 @@
 """A job is one call of a step. It is plain data with all that a worker needs, and it writes its own files."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 from circuitkit.files import digest
 from circuitkit.metrics.spec import MetricSpec
 from circuitkit.models.locate import Located
 from circuitkit.store.folder import Folder
+from circuitkit.store.reads import note_read
 
 if TYPE_CHECKING:
     from circuitkit.engine.session import Session
@@ -65,4 +67,9 @@ class Job:
 
         context = self.context
         weights = resident(context.located, context.dtype, context.device)
-        return Session(weights, metric_function(context.metric), context.budget)
+        note = (
+            partial(note_read, Folder(context.store), context.metric.key[1])
+            if context.metric.source
+            else None
+        )
+        return Session(weights, metric_function(context.metric, note), context.budget)

@@ -14,9 +14,10 @@ from circuitkit.errors import cause_of
 from circuitkit.interrupts import interruptible
 from circuitkit.steps.review import review
 from circuitkit.steps.run import Run, is_whole
+from circuitkit.steps.tables import tables
 from circuitkit.store import upkeep
 from circuitkit.store.manifests import write_manifest
-from circuitkit.store.records import Fields, Record, read_records, scored_runs
+from circuitkit.store.records import Fields, Record
 from circuitkit.store.results import stored_results
 from circuitkit.store.views import write_script
 from circuitkit.study.wanted import Wanted, manifest_rows, names_in
@@ -26,15 +27,15 @@ _LIBRARIES = ("torch", "transformers", "transformer-lens", "prefect", "duckdb", 
 
 @contextmanager
 def recorded(run: Run) -> Iterator[None]:
-    earlier = scored_runs(read_records(run.folder), run.plan.request.name)
-    _warn_of_moved_revisions(run, earlier)
+    _warn_of_moved_revisions(run)
     run.folder.create()
     record = Record(run.folder, run.run_id, **_description(run))
     with record.beating():
         try:
             with interruptible():
                 yield
-                closing = _close(run, record, earlier) if run.plan.command == "run" else {}
+                closing = tables(run)
+                closing |= _close(run, record.fields | closing) if run.plan.command == "run" else {}
                 record.end("partial" if run.plan.failures else "finished", device=_devices(run), **closing)
                 run.record = record.fields
         except BaseException as error:
@@ -64,6 +65,7 @@ def _description(run: Run) -> Fields:
     ]
     return {
         "study": plan.request.name,
+        "source": plan.request.source,
         "command": plan.command,
         "resolved": run.study.model_dump(mode="json") | {"store": plan.request.store},
         "versions": _versions(),
@@ -73,8 +75,8 @@ def _description(run: Run) -> Fields:
     }
 
 
-def _warn_of_moved_revisions(run: Run, earlier: list[Fields]) -> None:
-    before = {model["model"]: model["revision"] for record in earlier for model in record["models"]}
+def _warn_of_moved_revisions(run: Run) -> None:
+    before = {model["model"]: model["revision"] for record in run.earlier for model in record["models"]}
     for model in run.plan.models:
         if (old := before.get(model.label, new := model.located.identity)) != new:
             run.plan.warn(
@@ -83,28 +85,28 @@ def _warn_of_moved_revisions(run: Run, earlier: list[Fields]) -> None:
             )
 
 
-def _close(run: Run, record: Record, earlier: list[Fields]) -> Fields:
+def _close(run: Run, record: Fields) -> Fields:
     folder, wanted = run.folder, [one for model in run.plan.models for one in run.wanted(model)]
-    settings = dict.fromkeys(one.setting for one in wanted)
-    uses = [folder.keep("prompts", setting.texts_key, setting.texts.copy) for setting in settings]
-    rows, last = list(manifest_rows(run.study, wanted)), earlier[-1]["manifest"] if earlier else None
-    fields: Fields = {
+    rows, last = list(manifest_rows(run.study, wanted)), run.earlier[-1]["manifest"] if run.earlier else None
+    fields = {
         "manifest": write_manifest(folder, rows, last, lambda n: names_in(wanted[n])),
-        "uses": uses,
+        **_counts(run, wanted),
     }
     if lost := upkeep.repair(folder, run.plan.request.name):
         run.plan.warn(f"The manifests of these runs are gone, so they leave `history`: {', '.join(lost)}.")
     write_script(folder)
-    fields |= _counts(run, wanted)
-    return fields | review(run, record.fields | fields | {"status": "finished"})
+    previous = next((r["run_id"] for r in reversed(run.earlier) if r["run_id"] not in lost), None)
+    return fields | review(run, record | fields | {"status": "finished"}, previous)
 
 
 def _counts(run: Run, wanted: list[Wanted]) -> dict[str, Any]:
     stored, counts = stored_results(run.folder), Counter[str]()
-    for one in wanted:
+    for one in (one for one in wanted if one.key):
         if not (is_whole(one, stored) or run.plan.failures):
             raise RuntimeError(f"result files disappeared from {run.folder.location} during the run")
         if is_whole(one, stored) and one.variant.role != "empty":
             derived = "" if one.variant.role == "circuit" else "derived_"
             counts[derived + ("cached" if is_whole(one, run.stored) else "computed")] += 1
-    return {name: counts[name] for name in ("computed", "cached", "derived_computed", "derived_cached")}
+            counts[derived + "examples_computed"] += run.new_values[one.key]
+    names = ("computed", "cached", "derived_computed", "derived_cached", "examples_computed")
+    return {name: counts[name] for name in names}

@@ -1,37 +1,91 @@
-"""Reading a run's scores as it ends, for those that would mislead."""
+"""Reading a run's scores as it ends: for those that would mislead, and against the study's expectations."""
 
-from duckdb import DuckDBPyConnection
+import duckdb
 
+from circuitkit.metrics.spec import BUILT_IN
 from circuitkit.steps.run import Run
 from circuitkit.store.records import Fields
+from circuitkit.store.statistics import EMPTY_MATTERS
 from circuitkit.store.store import read, rows
+from circuitkit.study.expectations import Scores, breaches, usable_scores
 from circuitkit.study.plan import Plan
 
-_UNUSUAL = """
-SELECT model, task, status, any_value(metric) AS metric, any_value(y_clean) AS y_clean,
-    any_value(y_corrupt) AS y_corrupt, if(status = 'error', circuit, NULL) AS circuit,
-    if(status = 'error', intervention, NULL) AS intervention
-FROM _scores WHERE status <> 'ok' GROUP BY ALL ORDER BY ALL
+FAR_RANK = 10
+_SCORES = f"""
+SELECT model, task, status, any_value(metric) AS metric, any_value(y_clean ORDER BY ordinal) AS y_clean,
+    any_value(y_corrupt ORDER BY ordinal) AS y_corrupt, bool_or(isinf(ci_low)) AS unbounded,
+    list({{'circuit': circuit, 'intervention': intervention}}) FILTER (status = 'error') AS broken,
+    list(DISTINCT format('{{:.2f}} under {{}}', faithfulness, intervention))
+        FILTER (role = 'empty' AND isfinite(ci_low) AND faithfulness >= {EMPTY_MATTERS}) AS empties
+FROM _scores WHERE role IN ('circuit', 'empty') OR status = 'error' GROUP BY ALL ORDER BY ALL
 """
-_CONSEQUENCES = {
-    "degenerate": "The baselines are degenerate: F is set to 0, with no band or verdict.",
-    "inverted": "The baselines are inverted: check that the columns are not swapped.",
-}
 
 
-def review(run: Run, record: Fields) -> Fields:
-    """`record` is as it will be written. Returns what to add to it."""
-    read(run.folder.location, lambda database: _note_unusual(run.plan, database), [run.run_id], record)
-    return {}
+def review(run: Run, record: Fields, previous: str | None) -> Fields:
+    """`record` is as it will be written, and `previous` the study's last run. Returns what to add to it."""
+    plan, before = run.plan, {}
+    if previous and any(one.max_drop is not None for one in run.study.expect):
+        before = dict(read(run.folder.location, usable_scores, [previous]))
+
+    def queries(database: duckdb.DuckDBPyConnection) -> list[Fields]:
+        _note_unusual(plan, database)
+        _note_performance(plan, database)
+        return _alerts(plan, database, before) if run.study.expect else []
+
+    return {"alerts": read(run.folder.location, queries, [run.run_id], record)}
 
 
-def _note_unusual(plan: Plan, database: DuckDBPyConnection) -> None:
-    for row in rows(database, _UNUSUAL):
-        if row["status"] == "error":
+def _note_unusual(plan: Plan, database: duckdb.DuckDBPyConnection) -> None:
+    for row in rows(database, _SCORES):
+        for place in {(one["circuit"], one["intervention"]): one for one in row["broken"] or ()}.values():
             cause = "a value is NaN or infinite, so there is no score. Check the metric, or use float32."
-            plan.fail(cause, **{name: row[name] for name in ("model", "task", "circuit", "intervention")})
-        else:
-            means = f"{row['metric']} is {row['y_clean']:.4g} on the clean prompts and {row['y_corrupt']:.4g}"
+            plan.fail(cause, model=row["model"], task=row["task"], **place)
+        if row["status"] == "error":
+            continue
+        where = f"{row['model']}, {row['task']}:"
+        means = (
+            f"{where} {row['metric']} is {row['y_clean']:.4g} on the clean prompts and {row['y_corrupt']:.4g}"
+        )
+        means += " on the corrupt ones."
+        if row["status"] == "degenerate":
+            plan.warn(f"{means} The baselines are degenerate: F is set to 0, with no band or verdict.")
+        elif row["status"] == "inverted":
+            plan.warn(f"{means} The baselines are inverted: check that the columns are not swapped.")
+        if row["unbounded"] and row["status"] != "degenerate":
             plan.warn(
-                f"{row['model']}, {row['task']}: {means} on the corrupt ones. {_CONSEQUENCES[row['status']]}"
+                f"{means} That is within noise: these prompts do not show the behaviour, so F means nothing."
             )
+        if row["empties"]:
+            plan.warn(
+                f"{where} the empty circuit, which does nothing, has F = "
+                f"{', '.join(sorted(row['empties']))}. Read "
+                "`above_empty` beside F. Pairs that also appear with their sides swapped are a usual cause."
+            )
+
+
+def _note_performance(plan: Plan, database: duckdb.DuckDBPyConnection) -> None:
+    for row in rows(database, "FROM performance"):
+        where, spec = f"{row['model']}, {row['task']}:", BUILT_IN.get(row["metric"])
+        if spec and spec.chance is not None and row["y_clean"] < spec.chance:
+            plan.warn(
+                f"{where} on the clean prompts the model prefers the incorrect answer ({spec.name} is "
+                f"{row['y_clean']:.3g}). Token ids made for another model, such as GPT-2's on Pythia, are a "
+                "usual cause."
+            )
+        elif (row["median_rank"] or 0) > FAR_RANK:
+            plan.warn(
+                f"{where} the model may not do this task. The correct answer's median rank is "
+                f"{row['median_rank']:,.0f}, and it is the top token on {row['top_1']:.0%} of the clean "
+                "prompts."
+            )
+
+
+def _alerts(plan: Plan, database: duckdb.DuckDBPyConnection, before: Scores) -> list[Fields]:
+    now, alerts = {**dict.fromkeys(plan.score_names), **usable_scores(database)}, list[Fields]()
+    for one in plan.request.study.expect:
+        try:
+            alerts += breaches(one, database, now, before)
+        except duckdb.Error as error:  # it bound, and failed on these values: that is no pass
+            plan.fail(f"the expectation `{one.label}` failed: {error}")
+            alerts.append({"expectation": one.label})
+    return alerts

@@ -3,7 +3,8 @@
 Nothing here writes or imports torch.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from circuitkit.circuits.formats import from_data
@@ -13,13 +14,14 @@ from circuitkit.files import MB
 from circuitkit.steps.job import Context
 from circuitkit.store import results
 from circuitkit.store.folder import Folder
-from circuitkit.store.records import Fields, new_run_id
+from circuitkit.store.records import Fields, new_run_id, read_records, scored_runs
 from circuitkit.study.finding import Finding
 from circuitkit.study.models import Model
 from circuitkit.study.plan import Plan
+from circuitkit.study.request import check_name_is_free
 from circuitkit.study.setting import Setting
 from circuitkit.study.tasks import Task
-from circuitkit.study.wanted import Candidate, Wanted, fit, wanted_results
+from circuitkit.study.wanted import Candidate, Wanted, empty_results, fit, wanted_results
 
 
 class Run:
@@ -36,8 +38,12 @@ class Run:
         self.run_id, self.n_workers = run_id or new_run_id(), 1
         self.folder = Folder(plan.request.store, repair)
         self.folder.check_writable()
+        self.earlier = scored_runs(read_records(self.folder), plan.request.name)
+        if self.earlier and plan.command == "run":
+            check_name_is_free(plan.request, self.earlier[-1].get("source"))
         self.stored = results.stored_results(self.folder)  # as it was at the start
         self.written: set[str] = set()  # the keys of the jobs that are done
+        self.new_values = Counter[str]()  # by result, how many values its jobs compute and do not reuse
         self.n_jobs = 0  # that have been submitted
         self.record: Fields = {}  # once it has finished
         self.devices: set[str] = set()
@@ -58,17 +64,23 @@ class Run:
         return (model.label, task.label, None) in places
 
     def has_work(self, model: Model) -> bool:
-        return not all(map(self.is_found, self.findings(model))) or any(self.lacking(model).values())
+        return not self.has_graphs(model) or bool(self.needing_baselines(model))
 
     def findings(self, model: Model) -> list[Finding]:
         return [found for found in self.plan.findings if found.model is model]
 
-    def is_found(self, found: Finding) -> bool:
-        return all(self.has("graphs", key) for key in (found.key, *map(found.target_key, found.entry.target)))
+    def graph_keys(self, found: Finding) -> list[str]:
+        return [found.key, *map(found.target_key, found.entry.target), *found.resample_keys(self.study)]
 
-    def found_graphs(self, found: Finding) -> dict[str, Graph]:
-        """By name, the circuits that an entry selects from its stored scores."""
-        graph, picked = from_data(self.folder.read_json("graphs", found.key)), []
+    def has_graphs(self, model: Model) -> bool:
+        """Whether discovery has nothing left to do."""
+        keys = [key for found in self.findings(model) for key in self.graph_keys(found)]
+        keys += [model.norms_key] if self.study.needs("norms") and self.plan.command == "run" else []
+        return all(self.has("graphs", key) for key in keys)
+
+    def found_graphs(self, found: Finding, key: str | None = None) -> dict[str, Graph]:
+        """By name, the circuits that an entry selects from its stored scores, or from those of a resample."""
+        graph, picked = from_data(self.folder.read_json("graphs", key or found.key)), []
         for kind, amount in found.entry.picks:
             if kind == "target":
                 size = self.folder.read_json("graphs", found.target_key(amount))["size"]
@@ -76,23 +88,45 @@ class Run:
             picked.append(found.entry.select(graph, kind, amount))
         return dict(zip(found.names, picked or [graph], strict=True))
 
-    def candidates(self, model: Model) -> Iterator[Candidate]:
-        """The circuits from files, and those that discovery has found so far."""
-        yield from (candidate for candidate in self.plan.candidates if candidate.setting.model is model)
+    def candidates(self, model: Model) -> list[Candidate]:
+        """The circuits from files, those that discovery has found so far, and their edits."""
+        known = [candidate for candidate in self.plan.candidates if candidate.setting.model is model]
         for found in self.findings(model):
-            for name, graph in (
-                self.found_graphs(found).items() if found.scored_on and self.is_found(found) else ()
-            ):
-                assert found.scored_on
-                kept = graph if graph.marks_circuit else graph.top_n(len(graph.scores))
-                yield fit(found.scored_on, name, kept, False, found.description)
+            if found.scored_on and all(self.has("graphs", key) for key in self.graph_keys(found)):
+                resamples = [self.found_graphs(found, key) for key in found.resample_keys(self.study)]
+                for name, graph in self.found_graphs(found).items():
+                    one, given = (
+                        fit(found.scored_on, name, graph, not graph.marks_circuit),
+                        [x[name] for x in resamples],
+                    )
+                    known.append(replace(one, found=found.description, given={"resamples": given}))
+        known = self.plan.with_edits(known)
+        if self.study.needs("norms"):  # until they are known, any will do for counting
+            stored = self.has("graphs", model.norms_key) and self.folder.read_json("graphs", model.norms_key)
+            norms = stored["norms"] if stored else [1.0] * (model.card.shape.logits - 1)
+            known = [replace(one, given={**one.given, "norms": norms}) for one in known]
+        return known
 
     def wanted(self, model: Model) -> list[Wanted]:
         """To be asked for after discovery."""
         if model not in self._wanted:
-            planned = wanted_results(self.study, list(self.candidates(model)))
-            self._wanted[model] = [one._replace(key=self._generation(one.key)) for one in planned]
+            candidates, planned = self.candidates(model), list[Wanted]()
+            for one in {one.setting: one for one in reversed(candidates) if one.graph.marks_circuit}.values():
+                planned += empty_results(one)
+            for one in candidates:
+                planned += wanted_results(self.study, one, self.plan.related[model, one.setting.task])
+            self._wanted[model] = [one._replace(key=one.key and self._generation(one.key)) for one in planned]
         return self._wanted[model]
+
+    def settings(self, model: Model) -> list[Setting]:
+        """Those that something is scored on. A study with no circuits still has its baselines."""
+        alone = [] if self.study.circuits else [s for s in self.plan.settings if s.model is model]
+        return list(dict.fromkeys([*alone, *(setting for setting, _ in self.lacking(model))]))
+
+    def needing_baselines(self, model: Model) -> set[Setting]:
+        if not self.study.circuits:
+            return {s for s in self.settings(model) if self.fresh or not self.baselines(s, finite=True)}
+        return {setting for (setting, _), lacking in self.lacking(model).items() if lacking}
 
     def _generation(self, key: str) -> str:
         newest = self.stored.newest(key)
@@ -102,20 +136,20 @@ class Run:
         """By setting and intervention. A result that is wanted twice is listed once."""
         if model not in self._lacking:
             steps, seen = self._lacking.setdefault(model, {}), set()
-            for one in self.wanted(model):
+            for one in (one for one in self.wanted(model) if one.key):
                 listed = steps.setdefault((one.setting, one.intervention), [])
                 if one.key not in seen and not is_whole(one, self.stored):
                     seen.add(one.key)
                     listed.append(one)
         return self._lacking[model]
 
-    def baselines(self, setting: Setting) -> dict[int, dict[str, Any]] | None:
+    def baselines(self, setting: Setting, finite: bool = False) -> dict[int, dict[str, Any]] | None:
         """By row, or None if some are not stored."""
-        files, rows = results.stored_baselines(self.folder.survey("baselines")), setting.keys.rows
+        files, rows = results.stored_baselines(self.folder.survey("baselines"), finite), setting.keys.rows
         if not all(row.key in files for row in rows):
             return None
         values = results.read_baselines(self.folder, {files[row.key] for row in rows})
-        return {row.number: values[row.key] for row in rows}
+        return {row.number: values[row.key] | {"file": files[row.key]} for row in rows}
 
 
 def is_whole(one: Wanted, stored: results.Stored) -> bool:

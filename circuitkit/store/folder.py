@@ -31,7 +31,7 @@ class Kind(NamedTuple):
 # By subfolder. Only a run's record, a checkpoint and what `--fresh` computes are ever written twice.
 KINDS = {
     **dict.fromkeys(schemas.TABLES, Kind(".parquet", contents.check_table)),
-    **dict.fromkeys(("graphs", "inputs", "removals"), Kind(".json", contents.check_json)),
+    **dict.fromkeys(("graphs", "inputs", "reads", "removals"), Kind(".json", contents.check_json)),
     **dict.fromkeys(("cache/means", "cache/parts"), Kind(".safetensors", contents.check_array)),
     "runs": Kind(".json", contents.check_record),
 }

@@ -7,6 +7,7 @@ from typing import Any
 import duckdb
 
 STRONG, MODERATE = 0.8, 0.5  # where the bands begin
+EMPTY_MATTERS = 0.2  # from this F of the empty circuit, the report shows `above_empty` too
 DEGENERATE_BELOW = 1e-6
 SQL = Path(__file__).parent / "sql"
 BANDS = f"CREATE MACRO _strong() AS {STRONG};\nCREATE MACRO _moderate() AS {MODERATE};"

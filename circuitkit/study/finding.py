@@ -1,5 +1,6 @@
 """What a `discover` entry asks for: the examples, and the keys of what it finds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,11 +11,9 @@ from circuitkit.prompts.encode import Encoder
 from circuitkit.prompts.example import Example
 from circuitkit.study.keys import examples_key
 from circuitkit.study.models import Model
-from circuitkit.study.schema import CircuitEntry
+from circuitkit.study.schema import CircuitEntry, Study
 from circuitkit.study.setting import Setting, aligned
-from circuitkit.study.tasks import Task, Warn
-
-DEFAULT_EXAMPLES = 128
+from circuitkit.study.tasks import Task
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,24 +45,28 @@ class Finding:
     def target_key(self, target: float) -> str:
         return digest(self.key, target, self.entry.greedy)
 
+    def resample_keys(self, study: Study) -> list[str]:
+        wanted = study.needs("resamples") and self.scored_on and self.entry.picks
+        return [
+            digest(self.key, "resample", study.seed, n)
+            for n in range(study.n_stability_runs if wanted else 0)
+        ]
+
     @property
     def description(self) -> str:
         options = "".join(f" with {value} {key}" for key, value in self.entry.own_options.items())
-        rows = f"examples {self.examples[0].row} to {self.examples[-1].row} ({len(self.examples)} pairs)"
+        first, last, n = self.examples[0].row, self.examples[-1].row, len(self.examples)
+        rows = (
+            f"examples {first} to {last} ({n} pairs)"
+            if last - first < n
+            else f"{n} pairs among examples {first} to {last}"
+        )
         scored = "other examples" if self.entry.held_out else "examples that include those"
         return f"found by {self.entry.discover}{options} on {rows}, scored on {scored}"
 
 
-def rows_to_find_on(entry: CircuitEntry, available: int, evaluated: int, warn: Warn) -> int:
-    if entry.n_examples is None:
-        return max(1, min(DEFAULT_EXAMPLES, available // 2)) if entry.held_out else evaluated
-    if entry.n_examples > available:
-        warn(f"Discovery asks for {entry.n_examples} examples, and the task has {available}: all are used.")
-    return min(entry.n_examples, available)
-
-
 def plan_finding(
-    entry: CircuitEntry, model: Model, task: Task, encoder: Encoder, n: int, warn: Warn
+    entry: CircuitEntry, model: Model, task: Task, encoder: Encoder, rows: Sequence[int]
 ) -> Finding:
     if entry.method.gradients and not task.metric.differentiable:
         raise InputError(f"`{task.metric.name}` has no gradient. Use the method `exact`, or another metric.")
@@ -73,21 +76,4 @@ def plan_finding(
     for what, most in (("edges", shape.n_edges), ("nodes", shape.logits - 1)):
         if (size := max(getattr(entry, what), default=0)) > most:
             raise InputError(f"{model.label} has {most:,} {what}, not {size:,}. Ask for fewer.")
-    return Finding(entry, model, task, aligned(encoder.examples(range(n), warn), encoder, "discovery", warn))
-
-
-def unseen_rows(encoder: Encoder, n_found_on: int) -> list[int]:
-    """The rows whose clean prompt is not among the first `n_found_on`."""
-    prompts = [row.cells.get(encoder.roles["clean"]) for row in encoder.table.rows]
-    seen = set(prompts[:n_found_on])
-    return [number for number, prompt in enumerate(prompts) if prompt not in seen]
-
-
-def held_out_rows(encoder: Encoder, n_found_on: int, n_wanted: int | None) -> list[int]:
-    rows = unseen_rows(encoder, n_found_on)[:n_wanted]
-    if not rows:
-        raise InputError(
-            f"{encoder.table.source}: discovery on {n_found_on} examples leaves none to evaluate on. Lower "
-            "its `n_examples`, or set `held_out: false`."
-        )
-    return rows
+    return Finding(entry, model, task, aligned(encoder.examples(rows), encoder, "discovery"))

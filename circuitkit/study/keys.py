@@ -54,7 +54,10 @@ class Keys:
             if INTERVENTIONS[name].means:
                 details = [self.means, [row.group for row in self.rows]]
             self._parts[name] = digest(name, details)
-        for position in circuit.positions - self._parts.keys():
-            self._parts[position] = digest([row.token_at(position) for row in self.rows])
-        positions = [self._parts[position] for position in sorted(circuit.positions)]
+        positions = [self.position(position) for position in sorted(circuit.positions)]
         return digest(self.examples, self._parts[name], circuit.key, positions)
+
+    def position(self, position: Position) -> str:
+        if position not in self._parts:
+            self._parts[position] = digest([row.token_at(position) for row in self.rows])
+        return self._parts[position]

@@ -1,5 +1,6 @@
 """The prompts that means are taken over."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,15 +13,18 @@ from circuitkit.prompts.columns import find_columns, names_for
 from circuitkit.prompts.encode import Encoder
 from circuitkit.prompts.example import Example
 from circuitkit.prompts.formats import read_table
-from circuitkit.prompts.table import Table, as_text, column_name, is_blank
+from circuitkit.prompts.table import Cell, Table, as_text, column_name, is_blank, places
 from circuitkit.study.request import Request
 from circuitkit.study.tasks import Task, Warn
+
+SMALL_GROUP = 5
 
 
 @dataclass(frozen=True)
 class MeanPrompts:
     prompts: list[Example]  # each with its tokens as `clean`
     description: str
+    texts: list[tuple[str, str]]  # each prompt's group and text, in order
 
     @cached_property
     def key(self) -> str:
@@ -31,6 +35,35 @@ class MeanPrompts:
         """A hash of each group's prompts."""
         ordered = sorted(self.prompts, key=lambda prompt: (prompt.group, prompt.clean))
         return {name: digest([p.clean for p in group]) for name, group in groupby(ordered, lambda p: p.group)}
+
+    def replaces_nothing(self, examples: Sequence[Example], encoder: Encoder, name: str) -> str | None:
+        """Why a positional mean would give an example its own activations back, if it would."""
+        alone = [e for e in examples if self._distinct[e.group] == {e.clean}]
+        if alone:
+            rows = places(encoder.table.rows[example.row] for example in alone)
+            return (
+                f"{encoder.table.source}: under {name}, the mean for {len(alone)} of {len(examples)} "
+                f"examples ({rows}) "
+                "is over nothing but that prompt, so every circuit would score as the model does."
+            )
+        lengths = {group: sorted(map(len, prompts))[-2:] for group, prompts in self._distinct.items()}
+        for example in examples:
+            if (
+                example.clean in self._distinct[example.group]
+                and len(example.clean) > lengths[example.group][0]
+            ):
+                what = (
+                    f"are longer than all else in their mean set, so {name} leaves their last token as it is"
+                )
+                encoder.notice(what, encoder.table.rows[example.row])
+        return None
+
+    @cached_property
+    def _distinct(self) -> dict[str, set[tuple[int, ...]]]:
+        distinct = defaultdict(set)
+        for prompt in self.prompts:
+            distinct[prompt.group].add(prompt.clean)
+        return distinct
 
 
 def grouped(examples: Sequence[Example], table: Table, group_by: str | None) -> list[Example]:
@@ -58,11 +91,12 @@ def plan_means(
 ) -> MeanPrompts:
     mean = request.study.mean
     if mean.path is None:
-        sides = ((e.clean if mean.over == "clean" else e.corrupt, e.group) for e in examples)
-        prompts = [Example(tokens, tokens, group=group) for tokens, group in sides]
+        sides = ((e.clean if mean.over == "clean" else e.corrupt, e) for e in examples)
+        prompts = [Example(tokens, tokens, row=e.row, group=e.group) for tokens, e in sides]
+        cells = [encoder.table.rows[example.row].cells[encoder.roles[mean.over]] for example in examples]
         description = f"the {len(prompts)} evaluated {mean.over} prompts"
     else:
-        prompts = _from_file(request, mean.path, task, encoder, warn)
+        prompts, cells = _from_file(request, mean.path, task, encoder, warn)
         description = f"the {len(prompts)} {mean.over} prompts of {mean.path}"
     positional = [name for name in request.study.interventions if INTERVENTIONS[name].positional]
     reaches: dict[str, int] = {}
@@ -81,10 +115,24 @@ def plan_means(
                 f"set{' in its group' * bool(mean.group_by)} reaches. Add a prompt as long as this one, or "
                 "use `mean`."
             )
-    return MeanPrompts(prompts, description + (f", within each `{mean.group_by}`" if mean.group_by else ""))
+    sizes = Counter(prompt.group for prompt in prompts)
+    small = {e.group: sizes[e.group] for e in examples if mean.group_by and sizes[e.group] < SMALL_GROUP}
+    if small:
+        listed = ", ".join(f"{group}: {size}" for group, size in sorted(small.items()))
+        warn(
+            f"{encoder.table.source}: {len(small)} groups of `{mean.group_by}` have under {SMALL_GROUP} "
+            "prompts "
+            f"({listed}), so their means keep much of each prompt. Use more examples, or larger groups."
+        )
+    description += f", within each `{mean.group_by}`" if mean.group_by else ""
+    return MeanPrompts(
+        prompts, description, sorted((p.group, as_text(c)) for p, c in zip(prompts, cells, strict=True))
+    )
 
 
-def _from_file(request: Request, path: str, task: Task, encoder: Encoder, warn: Warn) -> list[Example]:
+def _from_file(
+    request: Request, path: str, task: Task, encoder: Encoder, warn: Warn
+) -> tuple[list[Example], list[Cell]]:
     """The file may name its columns as the task does, or in any of the usual ways."""
     over, mapping = request.study.mean.over, task.entry.columns
     table = read_table(
@@ -96,7 +144,8 @@ def _from_file(request: Request, path: str, task: Task, encoder: Encoder, warn: 
     if over in mapping and column_name(mapping[over]) in table.columns:
         own[over] = mapping[over]
     roles = {"clean": find_columns(table, [over], own, warn)[over]}
-    prompts = Encoder(table, roles, encoder.tokens, encoder.prepend_bos).examples(
-        range(len(table.rows)), warn
-    )
-    return grouped(prompts, table, request.study.mean.group_by)
+    reader = Encoder(table, roles, encoder.tokens, encoder.prepend_bos)
+    prompts = grouped(reader.examples(range(len(table.rows))), table, request.study.mean.group_by)
+    for warning in reader.warnings():
+        warn(warning)
+    return prompts, [row.cells[roles["clean"]] for row in table.rows]

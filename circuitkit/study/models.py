@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from circuitkit.errors import InputError, at
+from circuitkit.files import digest
 from circuitkit.models.card import Card, describe
 from circuitkit.models.locate import Located, locate
 from circuitkit.study.request import Request
@@ -22,6 +23,10 @@ class Model:
     @property
     def key(self) -> list[str]:
         return [self.located.identity, self.entry.dtype]
+
+    @property
+    def norms_key(self) -> str:
+        return digest(self.key, "weight norms")
 
 
 def plan_models(request: Request) -> list[Model]:

@@ -1,25 +1,27 @@
 """Reading and checking everything that a study names, before any heavy work."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from circuitkit.circuits.edits import edited
 from circuitkit.circuits.formats import read_graph
 from circuitkit.circuits.graph import Graph
 from circuitkit.data.tasks import DEFAULT_EXAMPLES
 from circuitkit.discovery.options import SIZES, pick_name
-from circuitkit.errors import InputError, at, shown
+from circuitkit.errors import InputError, at, choices, printable, shown
 from circuitkit.interventions import INTERVENTIONS
-from circuitkit.study import finding
+from circuitkit.study import split
 from circuitkit.study.circuits import find_files
-from circuitkit.study.finding import Finding
+from circuitkit.study.expectations import Names, check_expectations
+from circuitkit.study.finding import Finding, plan_finding
 from circuitkit.study.models import Model, plan_models
 from circuitkit.study.request import Request
-from circuitkit.study.schema import CircuitEntry, MeanSet
+from circuitkit.study.schema import CircuitEntry, MeanSet, Split
 from circuitkit.study.setting import Setting, make_setting
-from circuitkit.study.tasks import Task, plan_tasks
+from circuitkit.study.tasks import Task, plan_tasks, related_tasks
 from circuitkit.study.wanted import Candidate, fit
 
 log = logging.getLogger(__name__)
@@ -32,19 +34,21 @@ class Plan:
     command: str = "run"
     models: list[Model] = field(default_factory=list)
     settings: list[Setting] = field(default_factory=list)  # one for each model and task
+    related: dict[tuple[Model, Task], dict[str, list[Setting]]] = field(default_factory=dict)  # by the test
     candidates: list[Candidate] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    names: dict[str, str] = field(default_factory=dict)  # each circuit's origin
     failures: list[dict[str, str | None]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def warn(self, message: str) -> None:
-        if message not in self.warnings:
+        if (message := printable(message)) not in self.warnings:
             self.warnings.append(message)
             log.warning("%s", message)
 
     def fail(self, cause: object, **place: str | None) -> None:
         """`place` has any of model, task, circuit and intervention."""
-        self.failures.append({**place, "cause": str(cause)})
+        self.failures.append({key: printable(str(x)) for key, x in {**place, "cause": cause}.items() if x})
 
     @contextmanager
     def attempt(self, circuit: str, setting: Setting | None = None) -> Iterator[None]:
@@ -57,95 +61,175 @@ class Plan:
             place = {"model": setting.model.label, "task": setting.task.label} if setting else {}
             self.fail(error, circuit=circuit, **place)
 
+    def claim(self, name: str, origin: str) -> None:
+        if name in self.names:
+            raise InputError(
+                f"two circuits are named {shown(name)}: {self.names[name]} and {origin}. Rename one, or "
+                "give its "
+                "entry a `name`."
+            )
+        self.names[name] = origin
+
+    def with_edits(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Each edit is scored on its base's rows."""
+        known = list(candidates)
+        for entry in (entry for entry in self.request.study.circuits if entry.base):
+            for base in [one for one in known if one.name == entry.base]:
+                card, name = base.setting.model.card, entry.edit_name
+                with self.attempt(name, base.setting), at(f"the edit `{name}` of `{base.name}`"):
+                    graph = edited(base.graph, card.shape, card.d_model, entry.remove, entry.add)
+                    known.append(replace(fit(base.setting, name, graph), base=base.name))
+        return known
+
+    @property
+    def score_names(self) -> list[Names]:
+        """Of every score that the study should have, those of broken circuits included."""
+        circuits = dict.fromkeys([*self.names, *(f["circuit"] for f in self.failures if f.get("circuit"))])
+        return [
+            (setting.model.label, setting.task.label, circuit or "", name)
+            for setting in self.settings
+            for circuit in circuits
+            for name in setting.interventions
+        ]
+
 
 def make_plan(request: Request, keep_going: bool = False) -> Plan:
     study, plan = request.study, Plan(request, keep_going)
-    if not study.circuits:
-        raise InputError(
-            f"the study `{request.name}` has no `circuits`. List files, folders or built-in names."
-        )
     if study.mean != MeanSet() and not any(INTERVENTIONS[name].means for name in study.interventions):
         plan.warn("`mean` is not used: the study has no mean intervention.")
-    tasks, names = plan_tasks(request), _Names()
-    plan.models = plan_models(request)
+    if study.split != Split() and not (
+        study.held_out or any(e.discover and e.held_out for e in study.circuits)
+    ):
+        plan.warn("`split` is not used in a run: nothing is held out. Set `held_out: true`.")
+    if study.pillars and not study.circuits:
+        raise InputError(f"`{study.pillars[0]}` tests circuits, and the study has no `circuits`. List some.")
+    tasks, plan.models = plan_tasks(request, study.task), plan_models(request)
+    related = {task: related_tasks(request, task) for task in tasks}
     for model in plan.models:
         for task in tasks:
             _add_settings(plan, model, task)
-    for found in plan.findings[: len(plan.findings) // len(plan.settings)]:
-        if not (found.entry.picks or study.curves):
-            raise InputError(
-                f"`discover: {found.entry.discover}` needs a size: `edges`, `nodes` or `target`."
-            )
-        for name in found.names:
-            names.claim(name, f"`discover: {found.entry.discover}`")
-    scored = bool(plan.findings)
-    for name, origin, graph in _graphs(plan, names):
-        scored = scored or bool(graph.scores)
-        for setting in plan.settings:
-            with plan.attempt(name, setting), at(f"{origin} on {setting.model.label}"):
-                plan.candidates.append(fit(setting, name, graph, study.curves))
-    if study.curves and not scored:
-        plan.warn("`curves` is not used: no circuit of the study is a scored graph.")
+            plan.related[model, task] = {
+                test: [_related_setting(plan, model, other) for other in others]
+                for test, others in related[task].items()
+            }
+    _add_circuits(plan)
+    check_expectations(study.expect, plan.score_names if study.expect else [])
     return plan
 
 
 def plan_discovery(request: Request, entry: CircuitEntry, for_evaluation: bool = False) -> Plan:
     """Discovery alone, on the study's model and task. `for_evaluation` leaves examples to hold out."""
-    tasks, plan = plan_tasks(request), Plan(request, command="discover", models=plan_models(request))
+    study = request.study
+    tasks, plan = (
+        plan_tasks(request, study.task),
+        Plan(request, command="discover", models=plan_models(request)),
+    )
     if len(tasks) * len(plan.models) > 1:
         raise InputError("one file holds one graph, and this study is a grid. Name one model and one task.")
     if len(entry.picks) > 1:
         raise InputError(f"this finds one circuit. Give one of {', '.join(SIZES)}, with one value.")
-    wanted = entry.n_examples or request.study.n_examples
-    encoder = tasks[0].encoder(plan.models[0], wanted or DEFAULT_EXAMPLES, request.study.seed, plan.warn)
-    n = _how_many(plan, wanted, len(encoder.table.rows), encoder.table.source)
+    if study.held_out and entry.n_examples and not study.split.column:
+        raise InputError(
+            "with `held_out: true`, the study decides which rows are for discovery. Use `split.n_examples`."
+        )
+    holds_out = (for_evaluation and entry.held_out) or study.held_out or bool(study.split.column)
+    n, drawn = (
+        entry.n_examples or (None if holds_out else study.n_examples),
+        isinstance(tasks[0].prompts, str),
+    )
+    encoder = tasks[0].encoder(
+        plan.models[0], n or study.split.n_examples or DEFAULT_EXAMPLES, study.seed, plan.warn
+    )
+    rows = split.Rows(study, encoder, drawn, plan.warn)
+    found_on = rows.to_find_on(n or (None if holds_out else len(encoder.table.rows)))
     if for_evaluation:
-        n = n if wanted else finding.rows_to_find_on(entry, n, n, plan.warn)
-        spare = isinstance(tasks[0].prompts, str) or finding.unseen_rows(encoder, n)
+        spare = drawn or bool(rows.unseen(found_on))
         if entry.held_out and not spare:
             plan.warn("Discovery uses every example, so the circuit is evaluated on those it was found on.")
-        entry = entry.model_copy(update={"n_examples": n, "held_out": entry.held_out and bool(spare)})
-    plan.findings.append(finding.plan_finding(entry, plan.models[0], tasks[0], encoder, n, plan.warn))
+        entry = entry.model_copy(update={"n_examples": len(found_on), "held_out": entry.held_out and spare})
+    plan.findings.append(plan_finding(entry, plan.models[0], tasks[0], encoder, found_on))
+    for warning in encoder.warnings():
+        plan.warn(warning)
     return plan
 
 
-def _how_many(plan: Plan, wanted: int | None, available: int, source: str) -> int:
+def _first_rows(plan: Plan, wanted: int | None, available: int, source: str) -> range:
     if wanted and wanted > available:
         plan.warn(f"{source}: `n_examples` is {wanted}, and there are {available} rows: all are used.")
-    return min(wanted or available, available)
+    return range(min(wanted or available, available))
 
 
 def _add_settings(plan: Plan, model: Model, task: Task) -> None:
-    request, study = plan.request, plan.request.study
+    request, study, drawn = plan.request, plan.request.study, isinstance(task.prompts, str)
     entries = [entry for entry in study.circuits if entry.discover]
-    drawn = isinstance(task.prompts, str)
+    sizes = [entry.n_examples for entry in entries] or [None] * study.held_out
     wanted = study.n_examples or (DEFAULT_EXAMPLES if drawn else None)
-    extra = max((entry.n_examples or finding.DEFAULT_EXAMPLES for entry in entries), default=0)
+    extra = max((size or study.split.n_examples or split.DEFAULT_EXAMPLES for size in sizes), default=0)
     encoder = task.encoder(model, (wanted or 0) + extra, study.seed, plan.warn)
-    available = len(encoder.table.rows)
-    evaluated = _how_many(plan, wanted, available, encoder.table.source)
-    settings = {0: make_setting(request, model, task, encoder, range(evaluated), plan.warn)}
-    plan.settings.append(settings[0])
+    rows, settings = split.Rows(study, encoder, drawn, plan.warn), dict[tuple[int, ...], Setting]()
+
+    def setting(numbers: Sequence[int]) -> Setting:
+        if (key := tuple(numbers)) not in settings:
+            settings[key] = make_setting(request, model, task, encoder, numbers, plan.warn)
+        return settings[key]
+
+    usual: Sequence[int] = _first_rows(plan, wanted, len(encoder.table.rows), encoder.table.source)
+    if study.held_out:
+        usual = rows.held_out(max(map(rows.to_find_on, sizes), key=len), wanted)
+    plan.settings.append(setting(usual))
     for entry in entries:
-        n = finding.rows_to_find_on(entry, max(available, 2 * extra * drawn), evaluated, plan.warn)
-        found = finding.plan_finding(entry, model, task, encoder, n, plan.warn)
-        if (skip := n * entry.held_out) not in settings:
-            rows = finding.held_out_rows(encoder, n, wanted)
-            settings[skip] = make_setting(request, model, task, encoder, rows, plan.warn)
-        plan.findings.append(replace(found, scored_on=settings[skip]))
+        found_on = rows.to_find_on(entry.n_examples) if entry.held_out or entry.n_examples else usual
+        scored = rows.held_out(found_on, wanted) if entry.held_out and not study.held_out else usual
+        plan.findings.append(
+            replace(plan_finding(entry, model, task, encoder, found_on), scored_on=setting(scored))
+        )
+    for warning in encoder.warnings():
+        plan.warn(warning)
 
 
-class _Names(dict[str, str]):
-    def claim(self, name: str, origin: str) -> None:
-        if name in self:
+def _related_setting(plan: Plan, model: Model, task: Task) -> Setting:
+    study = plan.request.study
+    encoder = task.encoder(model, study.n_examples or DEFAULT_EXAMPLES, study.seed, plan.warn)
+    rows = range(len(encoder.table.rows))[: study.n_examples]
+    setting = make_setting(plan.request, model, task, encoder, rows, plan.warn)
+    for warning in encoder.warnings():
+        plan.warn(warning)
+    return setting
+
+
+def _add_circuits(plan: Plan) -> None:
+    study, scored = plan.request.study, bool(plan.findings)
+    for found in plan.findings[: len(plan.findings) // len(plan.settings)]:
+        if not (found.entry.marks_circuit or study.curves):
             raise InputError(
-                f"two circuits are named {shown(name)}: {self[name]} and {origin}. Rename one, or give its "
-                "entry a `name`."
+                f"`discover: {found.entry.discover}` needs a size: `edges`, `nodes` or `target`."
             )
-        self[name] = origin
+        for name in found.names:
+            plan.claim(name, f"`discover: {found.entry.discover}`")
+    for name, origin, graph in _graphs(plan):
+        scored = scored or bool(graph.scores)
+        for setting in plan.settings:
+            with plan.attempt(name, setting), at(f"{origin} on {setting.model.label}"):
+                plan.candidates.append(fit(setting, name, graph, study.curves))
+    for entry in (entry for entry in study.circuits if entry.base):
+        with plan.attempt(entry.edit_name):
+            if entry.base not in plan.names:
+                raise InputError(
+                    f"`base: {entry.base}` is no circuit of the study. "
+                    f"{choices(entry.base or '', plan.names)}"
+                )
+            for model in plan.models:
+                with at(f"the edit `{entry.edit_name}` on {model.label}"):
+                    for name in (*entry.remove, *entry.add):
+                        Graph.listing([name]).fit(model.card.shape, model.card.d_model)
+            plan.claim(entry.edit_name, f"an edit of `{entry.base}`")
+    if not plan.keep_going:
+        plan.with_edits(plan.candidates)
+    if study.curves and not scored:
+        plan.warn("`curves` is not used: no circuit of the study is a scored graph.")
 
 
-def _graphs(plan: Plan, names: _Names) -> Iterator[tuple[str, str, Graph]]:
+def _graphs(plan: Plan) -> Iterator[tuple[str, str, Graph]]:
     """The name, origin and graph of each circuit that comes from a file, or from Python."""
     request, seen = plan.request, set()
     for entry in request.study.circuits:
@@ -167,12 +251,11 @@ def _graphs(plan: Plan, names: _Names) -> Iterator[tuple[str, str, Graph]]:
             seen.add((path, options))
             base = entry.name or path.stem + "-greedy" * entry.greedy
             with plan.attempt(base):
+                if printable(path.name) != path.name:
+                    raise InputError(f"{path}: the file's name is not UTF-8. Rename it.")
                 graph = request.graphs.get(entry.path) or read_graph(path)
-                if not (entry.picks or graph.marks_circuit) and request.study.curves:
-                    plan.warn(f"{path} marks no circuit, so all that it scores is kept.")
-                    graph = graph.top_n(len(graph.scores))
                 with at(path):
                     picked = {pick_name(base, *pick): entry.select(graph, *pick) for pick in entry.picks}
                 for name, circuit in (picked or {base: graph}).items():
-                    names.claim(name, str(path))
+                    plan.claim(name, str(path))
                     yield name, str(path), circuit

@@ -1,12 +1,13 @@
 """A study together with its name and the folder that its paths start from."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from circuitkit import data
 from circuitkit.circuits.graph import Graph
-from circuitkit.errors import InputError, at
+from circuitkit.errors import InputError, at, printable
 from circuitkit.files import MB, read_text
 from circuitkit.prompts.table import Table
 from circuitkit.sections import validate
@@ -15,6 +16,7 @@ from circuitkit.study.schema import Study
 from circuitkit.study.yaml_text import parse_yaml
 
 MAX_BYTES = 4 * MB
+BUILT_IN = "the built-in studies"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Request:
     study: Study
     folder: Path
     store: str  # its location
+    source: str | None = None  # the study file, from the store if that is a folder
+    chosen: bool = False  # whether Python chose the interventions, in place of the caller
     # What Python callers hand over in place of files, under the `path` that the study gives it.
     tables: Mapping[str, Table] = field(default_factory=dict)
     graphs: Mapping[str, Graph] = field(default_factory=dict)
@@ -33,7 +37,7 @@ class Request:
 
 def open_study(study: str | Path, store: str | Path | None = None) -> Request:
     """A study file, or a built-in study, whose store is in the current folder."""
-    path, built_in = Path(study), data.files("studies")
+    path, built_in = Path(study).expanduser(), data.files("studies")
     if not path.is_file() and str(study).casefold() in built_in:
         path, folder = built_in[str(study).casefold()], Path.cwd()
     elif path.is_file():
@@ -48,4 +52,31 @@ def open_study(study: str | Path, store: str | Path | None = None) -> Request:
             raise InputError("the file is empty. `circuitkit init` writes a study to start from.")
         parsed = validate(Study, content)
         location = resolve(parsed.store, folder)
-    return Request(path.stem, parsed, folder, resolve(store) if store else location)
+    location, name = store_of(str(store)) if store else location, parsed.name or path.stem
+    if printable(name) != name:
+        raise InputError(f"{printable(str(path))}: the file's name is not UTF-8. Rename it.")
+    start = None if "://" in location else Path(location).resolve()
+    source = os.path.relpath(path.resolve(), start) if start else str(path.resolve())
+    return Request(name, parsed, folder, location, BUILT_IN if path in built_in.values() else source)
+
+
+def check_name_is_free(request: Request, earlier: str | None) -> None:
+    """`earlier` is the source of the last run under this name. A file that has moved keeps its name."""
+    if earlier is None or request.source in (None, earlier):
+        return
+    other = Path(os.path.normpath(Path(request.store).resolve() / earlier))
+    if earlier == BUILT_IN or other.is_file():
+        raise InputError(
+            f"{request.store} has a study `{request.name}` from "
+            f"{earlier if earlier == BUILT_IN else other}, whose "
+            "scores this one would hide. Give this study a `name` of its own, or use another store."
+        )
+
+
+def is_study_file(text: str) -> bool:
+    return Path(text).suffix.lower() in (".yaml", ".yml", ".json") and not Path(text).expanduser().is_dir()
+
+
+def store_of(text: str) -> str:
+    """The location that `--store` means: itself, or the store of the study file that it names."""
+    return open_study(text).store if is_study_file(text) else resolve(text)

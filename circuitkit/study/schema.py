@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from circuitkit.discovery.options import Options, Selection
 from circuitkit.errors import InputError, shown
 from circuitkit.interventions import INTERVENTIONS, USUAL
+from circuitkit.pillars import AUDIT, PILLARS
 from circuitkit.prompts.columns import check_mapping
 from circuitkit.prompts.table import column_name
 from circuitkit.sections import Count, Many, Section, Text, Word, one_of, word
@@ -64,13 +65,60 @@ class CircuitEntry(Options):
     path: Text | None = None
     name: Text | None = None
 
+    base: Text | None = None  # another circuit of the study, which this one edits
+    remove: Many[Text] = []
+    add: Many[Text] = []
+
+    @property
+    def edit_name(self) -> str:
+        return self.name or f"{self.base}-edited"
+
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if (self.path is None) == (self.discover is None):
-            raise InputError("give either `path` or `discover`.")
-        for key in self.model_fields_set & Options.model_fields.keys() if self.path else ():
-            if key not in Selection.model_fields:
-                raise InputError(f"`{key}` belongs with `discover`. Remove it.")
+        if sum(source is not None for source in (self.path, self.discover, self.base)) != 1:
+            raise InputError("give either `path`, `discover` or `base`.")
+        if bool(self.base) != bool(self.remove or self.add):
+            raise InputError("an edit has a `base`, and something to `remove` or `add`. Give both.")
+        allowed = Selection.model_fields if self.path else Options.model_fields if self.discover else ()
+        for key in sorted(self.model_fields_set & Options.model_fields.keys() - {*allowed}):
+            raise InputError(f"`{key}` belongs with `discover`. Remove it.")
+        return self
+
+
+class Split(Section):
+    """Unless told otherwise, discovery takes a task's first rows."""
+
+    shuffle: bool = False
+    column: Text | None = None
+    n_examples: Count | None = None  # for discovery, unless its entry says
+
+
+class Expectation(Section):
+    name: Text | None = None
+    min_faithfulness: float | None = None
+    max_drop: Annotated[float, Field(ge=0)] | None = None
+    sql: Annotated[str, Field(min_length=1)] | None = None
+    model: Text | None = None
+    task: Text | None = None
+    circuit: Text | None = None
+    intervention: Word[str] | None = None
+
+    @property
+    def label(self) -> str:
+        if self.name or self.sql:
+            return self.name or " ".join((self.sql or "").split())
+        return (
+            f"max_drop {self.max_drop:g}"
+            if self.min_faithfulness is None
+            else f"min_faithfulness {self.min_faithfulness:g}"
+        )
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        if sum(rule is not None for rule in (self.min_faithfulness, self.max_drop, self.sql)) != 1:
+            raise InputError("give one of `min_faithfulness`, `max_drop` and `sql`.")
+        if self.sql and self.model_fields_set - {"name", "sql"}:
+            raise InputError("`sql` takes no filters. Put them in its WHERE.")
         return self
 
 
@@ -85,6 +133,7 @@ class Controls(Section):
 
 
 class Study(Section):
+    name: Text | None = None  # in the store; by default the file's stem
     model: Annotated[Many[ModelEntry], Field(min_length=1)]
     task: Annotated[Many[TaskEntry], Field(min_length=1)]
     circuits: Many[CircuitEntry] = []
@@ -95,6 +144,33 @@ class Study(Section):
     store: Text = "results"
     controls: Controls | None = None
     knockouts: bool = False
+    additions: bool = False
     curves: bool = False
+    audit: Many[Annotated[Word[str], one_of("test", ["all", *AUDIT])]] = []
+    robustness: Many[TaskEntry] = []
+    generalization: Many[TaskEntry] = []
+    n_stability_runs: Annotated[int, Field(ge=2, le=100)] = 5
+    split: Split = Split()
+    held_out: bool = False
+    expect: Many[Expectation] = []
     degenerate_below: Annotated[float, Field(ge=0)] = DEGENERATE_BELOW
     memory_mb: Annotated[int, Field(ge=1)] | None = None
+
+    @property
+    def pillars(self) -> list[str]:
+        """Those that it asks for, under `audit` or by a key of their name."""
+        audited = AUDIT if "all" in self.audit else self.audit
+        return [name for name in PILLARS if name in audited or getattr(self, name, None)]
+
+    def needs(self, what: str) -> list[str]:
+        return [name for name in self.pillars if what in PILLARS[name].needs]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if "n_stability_runs" in self.model_fields_set and not self.needs("resamples"):
+            raise InputError(
+                "`n_stability_runs` is for the test `stability`. Add that to `audit`, or remove this."
+            )
+        if self.held_out and not all(entry.held_out for entry in self.circuits):
+            raise InputError("the study has `held_out: true`, and an entry `held_out: false`. Remove one.")
+        return self

@@ -58,6 +58,39 @@ class Setting:
             self._blocks[paired] = [scored[i : i + BLOCK] for i in range(0, len(scored), BLOCK)]
         return self._blocks[paired]
 
+    def causes(self, circuit: Circuit, intervention: str) -> dict[str, str]:
+        """A hash of each input of a score, from which `diff` says why it changed."""
+        how, entry = INTERVENTIONS[intervention], self.model.entry
+        model, prompts, metric, mean = self._causes
+        causes = {"model": model + "u" * (how.constants and not entry.process_weights), "metric": metric}
+        positions = "".join(
+            self.keys.position(position)[:4]
+            for position in sorted(circuit.positions)
+            if position.name not in ("", "end")
+        )
+        return causes | {
+            "prompts": prompts,
+            "positions": positions,
+            "circuit": circuit.key[:12],
+            "mean": mean * how.means,
+        }
+
+    @cached_property
+    def _causes(self) -> list[str]:
+        """By text, so that another tokenizer is the model's doing alone."""
+        entry, metric = self.model.entry, self.task.metric
+        columns = [
+            column for role, column in sorted(self.encoder.roles.items()) if not role.startswith("pos_")
+        ]
+        prompts = [(e.row, *map(self.encoder.table.rows[e.row].cells.get, columns)) for e in self.examples]
+        inputs = (
+            [self.model.key, entry.prepend_bos],
+            [prompts, self.task.entry.literal_answers],
+            [metric.key, metric.lower_is_better],
+            self.means and self.means.texts,
+        )
+        return [digest(part)[:12] for part in inputs]
+
     def check_positions(self, circuit: Circuit) -> None:
         for position in sorted(circuit.positions - self._checked):
             for example in self.examples:
@@ -108,30 +141,38 @@ class Setting:
 def make_setting(
     request: Request, model: Model, task: Task, encoder: Encoder, rows: Sequence[int], warn: Warn
 ) -> Setting:
-    interventions = list(dict.fromkeys(request.study.interventions))
-    examples, means = encoder.examples(rows, warn), None
-    for name in interventions:
-        if INTERVENTIONS[name].paired:
-            aligned(examples, encoder, name, warn)
-    if any(INTERVENTIONS[name].means for name in interventions):
+    interventions = [INTERVENTIONS[name] for name in dict.fromkeys(request.study.interventions)]
+    examples, means = encoder.examples(rows), None
+    for how in (how for how in interventions if how.paired):
+        aligned(examples, encoder, how.name)
+    if any(how.means for how in interventions):
         examples = grouped(examples, encoder.table, request.study.mean.group_by)
         means = plan_means(request, task, encoder, examples, warn)
-    return Setting(model, task, encoder, examples, interventions, means)
+    for how in [how for how in interventions if how.positional]:
+        assert means
+        if why := means.replaces_nothing(examples, encoder, how.name):
+            if len(interventions) == 1 or (
+                "interventions" in request.study.model_fields_set and not request.chosen
+            ):
+                raise InputError(f"{why} Use more examples, larger groups or `mean: {{over: corrupt}}`.")
+            warn(f"{why} It is left out.")
+            interventions.remove(how)
+    return Setting(model, task, encoder, examples, [how.name for how in interventions], means)
 
 
-def aligned(examples: Sequence[Example], encoder: Encoder, user: str, warn: Warn) -> list[Example]:
+def aligned(examples: Sequence[Example], encoder: Encoder, user: str) -> list[Example]:
     """The pairs of equal token length, which is all that `user` can work on."""
-    equal = [example for example in examples if example.aligned]
-    if first := next((example for example in examples if not example.aligned), None):
-        source, place = encoder.table.source, encoder.table.rows[first.row].place
-        case = f"{place} has {len(first.clean)} and {len(first.corrupt)} tokens"
-        if not equal:
-            raise InputError(
-                f"{source}: no pair has a clean and a corrupt prompt of equal token length ({case}), and "
-                f"{user} needs that. Reword the pairs, or ask only for ablations."
-            )
-        warn(
-            f"{source}: {len(examples) - len(equal)} of {len(examples)} pairs differ in token length "
-            f"({case}), so {user} uses the other {len(equal)}."
+    for example in (example for example in examples if not example.aligned):
+        encoder.notice(
+            "differ in token length, so patching and discovery leave them out",
+            encoder.table.rows[example.row],
+        )
+    if not (equal := [example for example in examples if example.aligned]):
+        first = examples[0]
+        raise InputError(
+            f"{encoder.table.source}: no pair has a clean and a corrupt prompt of equal token length "
+            f"({encoder.table.rows[first.row].place} has {len(first.clean)} and {len(first.corrupt)} "
+            "tokens), and "
+            f"{user} needs that. Reword the pairs, or ask only for ablations."
         )
     return equal

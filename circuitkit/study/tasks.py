@@ -1,8 +1,8 @@
 """A study's tasks, read once and tokenized for each model."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from circuitkit.data import tasks as built_in
@@ -12,6 +12,8 @@ from circuitkit.prompts.columns import find_columns, names_for
 from circuitkit.prompts.encode import Encoder
 from circuitkit.prompts.formats import read_table
 from circuitkit.prompts.table import Table
+from circuitkit.store.folder import Folder
+from circuitkit.store.reads import first_reads
 from circuitkit.study.models import Model
 from circuitkit.study.request import Request
 from circuitkit.study.schema import TaskEntry
@@ -54,8 +56,8 @@ def built_in_task(text: str) -> str | None:
     return name if name in built_in.TASKS else None
 
 
-def plan_tasks(request: Request) -> list[Task]:
-    tasks = [_task(request, entry) for entry in request.study.task]
+def plan_tasks(request: Request, entries: Sequence[TaskEntry]) -> list[Task]:
+    tasks = [_task(request, entry) for entry in entries]
     counts = Counter(task.label for task in tasks)
     named: dict[str, Task] = {}
     for task in tasks:
@@ -70,6 +72,19 @@ def plan_tasks(request: Request) -> list[Task]:
     return list(named.values())
 
 
+def related_tasks(request: Request, task: Task) -> dict[str, list[Task]]:
+    """For each test that scores circuits on other tasks. A built-in task brings its own."""
+    related, drawn = {}, built_in.TASKS[task.prompts] if isinstance(task.prompts, str) else None
+    for test in request.study.needs("tasks"):
+        usual = [
+            TaskEntry(path=name, metric=task.entry.metric, lower_is_better=task.entry.lower_is_better)
+            for name in getattr(drawn, test, ())
+        ]
+        related[test] = getattr(request.study, test) or usual
+    planned = iter(plan_tasks(request, [entry for entries in related.values() for entry in entries]))
+    return {test: [next(planned) for _ in entries] for test, entries in related.items()}
+
+
 def _task(request: Request, entry: TaskEntry) -> Task:
     text = entry.path or entry.name
     if text is None:
@@ -81,7 +96,7 @@ def _task(request: Request, entry: TaskEntry) -> Task:
     elif name := built_in_task(text):
         if "encoding" in entry.model_fields_set:
             raise InputError(f"the built-in task `{name}` is not a file. Remove `encoding`.")
-        prompts, metric, label = name, built_in.TASKS[name].METRIC, name
+        prompts, metric, label = name, built_in.TASKS[name].metric, name
     elif not (Path(text).suffix or request.path(text).exists()):
         raise InputError(
             f"{shown(text)} is neither a file nor a built-in task. {choices(text, built_in.TASKS)}"
@@ -91,4 +106,8 @@ def _task(request: Request, entry: TaskEntry) -> Task:
     if isinstance(prompts, Table) and not prompts.rows:
         raise InputError(f"{prompts.source}: there are no prompts. Add a row for each pair.")
     spec = find_metric(entry.metric or metric, entry.lower_is_better, request.folder)
+    if spec.source:
+        spec = replace(
+            spec, source=spec.source.reading(first_reads(Folder(request.store), spec.source.digest))
+        )
     return Task(entry.name if entry.name and entry.path else label, entry, spec, prompts)

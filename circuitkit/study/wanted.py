@@ -1,11 +1,12 @@
 """The results that a study wants, and the manifest's rows, which tie their names to their keys."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from circuitkit.circuits.circuit import Circuit, empty
 from circuitkit.circuits.graph import Graph, edge_list_size
+from circuitkit.errors import InputError
 from circuitkit.interventions import INTERVENTIONS, PATCHING
 from circuitkit.pillars import PILLARS
 from circuitkit.pillars.pillar import Subject, Variant
@@ -15,13 +16,15 @@ from circuitkit.study.setting import Setting
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A named circuit, fitted to a setting."""
+    """A named circuit, fitted to a setting. A graph that marks no circuit has only its curves."""
 
     setting: Setting
     name: str
     circuit: Circuit
     graph: Graph = field(repr=False)
     found: str | None = None  # how and where, if the study discovered it
+    base: str | None = None  # the circuit that it is an edit of
+    given: Mapping[str, Any] = field(default_factory=dict, repr=False)  # what pillars need from discovery
 
     @property
     def listed(self) -> tuple[int, int]:
@@ -34,58 +37,73 @@ class Candidate:
 class Wanted(NamedTuple):
     candidate: Candidate
     variant: Variant
+    setting: Setting
     intervention: str
-    key: str
-
-    @property
-    def setting(self) -> Setting:
-        return self.candidate.setting
+    key: str  # empty where the variant only states a fact
 
 
-def fit(setting: Setting, name: str, graph: Graph, curves: bool, found: str | None = None) -> Candidate:
+def fit(setting: Setting, name: str, graph: Graph, curves: bool = False) -> Candidate:
     card = setting.model.card
-    circuit = graph.fit(card.shape, card.d_model)
+    circuit = (graph.top_n(0) if curves and not graph.marks_circuit else graph).fit(card.shape, card.d_model)
     setting.check_positions(circuit)
     for scored in graph.scores if curves else ():
         (card.shape.edge if graph.scores_edges else card.shape.node)(scored)
-    return Candidate(setting, name, circuit, graph, found)
+    for nodes in graph.groups.values():
+        for node in nodes:
+            card.shape.node(node)
+    return Candidate(setting, name, circuit, graph)
 
 
-def wanted_results(study: Study, candidates: list[Candidate]) -> Iterator[Wanted]:
-    """An ablation also scores the empty circuit, once for each setting.
+def wanted_results(
+    study: Study, one: Candidate, related: Mapping[str, Sequence[Setting]]
+) -> Iterator[Wanted]:
+    others = {setting.task.label: setting for settings in related.values() for setting in settings}
+    unfit = {
+        test: {s.task.label: _unfit(s, one.circuit) for s in settings} for test, settings in related.items()
+    }
+    n_random = study.controls.random if study.controls else None
+    subject = Subject(one.circuit, one.graph, study.seed, n_random, unfit, one.given)
+    variants = [Variant("circuit", None, one.circuit)] if one.graph.marks_circuit else []
+    for pillar in (PILLARS[name] for name in study.pillars):
+        variants += pillar.derive(subject) if one.graph.marks_circuit or pillar.on_scores else ()
+    for variant in variants:
+        setting = others[variant.task] if variant.task else one.setting
+        for name in (name for name in one.setting.interventions if name in setting.interventions):
+            key = setting.keys.result(variant.circuit, name) if variant.circuit else ""
+            yield Wanted(one, variant, setting, name, key)
 
-    Under patching, that is `y_corrupt`.
-    """
-    pillars, seen = [pillar for name, pillar in PILLARS.items() if getattr(study, name)], set()
-    for one in candidates:
-        subject = Subject(
-            one.circuit, one.graph, study.seed, study.controls.random if study.controls else None
+
+def empty_results(one: Candidate) -> Iterator[Wanted]:
+    """Wanted once for each setting. Under patching, the empty circuit's value is `y_corrupt`."""
+    nothing = empty(one.circuit.shape)
+    for name in (name for name in one.setting.interventions if name != PATCHING.name):
+        yield Wanted(
+            one, Variant("empty", None, nothing), one.setting, name, one.setting.keys.result(nothing, name)
         )
-        variants = [Variant("circuit", None, one.circuit), *(v for p in pillars for v in p.derive(subject))]
-        if one.setting not in seen:
-            seen.add(one.setting)
-            variants.append(Variant("empty", None, empty(one.circuit.shape)))
-        for variant in variants:
-            for name in one.setting.interventions:
-                if variant.role != "empty" or name != PATCHING.name:
-                    yield Wanted(one, variant, name, one.setting.keys.result(variant.circuit, name))
+
+
+def _unfit(setting: Setting, circuit: Circuit) -> str | None:
+    try:
+        setting.check_positions(circuit)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def manifest_rows(study: Study, wanted: list[Wanted]) -> Iterator[dict[str, Any]]:
     """`store.schemas` lists the columns. Anything else is a tag."""
     empties = {(one.setting, one.intervention): one.key for one in wanted if one.variant.role == "empty"}
     for one in wanted:
-        setting, variant, circuit = one.setting, one.variant, one.variant.circuit
-        own, means = variant.role == "circuit", INTERVENTIONS[one.intervention].means and setting.means
-        tags = {"empty": empties.get((setting, one.intervention)), "mean": means and means.key} if own else {}
-        listed = one.candidate.listed if own else (None, variant.n_selected)
-        yield {
-            "model": setting.model.label,
-            "task": one.candidate.setting.task.label,
-            "circuit": one.candidate.name,
-            "intervention": one.intervention,
-            "role": variant.role,
-            "variant": variant.name,
+        candidate, setting, variant = one.candidate, one.setting, one.variant
+        means = setting.means if INTERVENTIONS[one.intervention].means else None
+        tags, listed, circuit = dict(variant.tags), (None, variant.n_selected), variant.circuit
+        row = {"model": setting.model.label, "task": candidate.setting.task.label, "circuit": candidate.name}
+        row |= {"intervention": one.intervention, "role": variant.role}
+        if variant.role == "circuit":
+            tags = {"empty": empties.get((setting, one.intervention)), "base": candidate.base}
+            tags |= setting.causes(candidate.circuit, one.intervention)
+            listed = candidate.listed  # type: ignore[assignment]
+        scored = circuit and {
             "key": one.key,
             "prompts": setting.texts_key,
             "n_examples": sum(map(len, setting.blocks(one.intervention))),
@@ -98,13 +116,10 @@ def manifest_rows(study: Study, wanted: list[Wanted]) -> Iterator[dict[str, Any]
             "n_edges": circuit.n_edges,
             "n_nodes_listed": listed[0],
             "n_edges_listed": listed[1],
-            "found": one.candidate.found,
-            "tags": {
-                name: str(tag)
-                for name, tag in (tags | {**variant.tags}).items()
-                if tag not in (None, "") and tag is not False
-            },
+            "found": candidate.found,
         }
+        texts = {name: str(tag) for name, tag in tags.items() if tag is not None}
+        yield {**row, "variant": variant.name, **(scored or {}), "tags": texts}
 
 
 def names_in(one: Wanted) -> dict[str, Any]:

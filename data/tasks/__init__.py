@@ -1,14 +1,14 @@
-"""Built-in tasks. Each has a `METRIC`, and `rows(tokens, rng)`, which draws prompt pairs without end."""
+"""Built-in tasks. Each is a `Drawn` in a file of this folder."""
 
 import random
-from types import ModuleType
 
-from circuitkit.data.tasks import greater_than, ioi, subject_verb
+from circuitkit.data.tasks._words import Drawn
 from circuitkit.errors import InputError
 from circuitkit.prompts.table import Table, from_python
 from circuitkit.prompts.tokens import Tokens
+from circuitkit.registry import records
 
-TASKS: dict[str, ModuleType] = {"ioi": ioi, "greater-than": greater_than, "subject-verb": subject_verb}
+TASKS = {task.name: task for task in records(__name__, Drawn)}
 DEFAULT_EXAMPLES = 256
 _PATIENCE = 5000
 

@@ -1,7 +1,21 @@
-"""Fitting a task's word lists to a tokenizer."""
+"""What a built-in task declares, and fitting its word lists to a tokenizer."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from circuitkit.errors import InputError
 from circuitkit.prompts.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class Drawn:
+    name: str
+    metric: str
+    rows: Callable[[Tokens, random.Random], Iterator[dict[str, Any]]]  # prompt pairs without end
+    robustness: tuple[str, ...] = ()  # an audit's other tasks, unless the study names its own
+    generalization: tuple[str, ...] = ()
 
 
 def single_tokens(tokens: Tokens, words: str, at_least: int) -> list[str]:

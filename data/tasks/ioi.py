@@ -2,11 +2,10 @@
 
 import random
 from collections.abc import Iterator
+from functools import partial
 
-from circuitkit.data.tasks._words import single_tokens
+from circuitkit.data.tasks._words import Drawn, single_tokens
 from circuitkit.prompts.tokens import Tokens
-
-METRIC = "logit_diff"
 
 # Every name follows a space, and the subject's second mention comes last.
 TEMPLATES = (
@@ -36,20 +35,42 @@ PLACES = "store park school office market station garden library museum beach ho
 THINGS = "book ring drink ball letter ticket key gift flower bottle bag pen"
 
 
-def rows(tokens: Tokens, rng: random.Random) -> Iterator[dict[str, object]]:
-    names = single_tokens(tokens, NAMES, 8)
+REWORDED = (
+    "Since {0} and {1} shared a desk at the {place}, {2} lent a {thing} to",
+    "Although {0} and {1} had argued at the {place}, {2} brought a {thing} for",
+    "It was raining when {0} and {1} reached the {place}, so {2} threw a {thing} to",
+    "Both {0} and {1} work at the {place}. On Friday, {2} sent a {thing} to",
+)
+# The same inference, about things that are not names.
+ABOUT_ANIMALS = (
+    "When the {0} and the {1} went to the {place}, the {2} gave a {thing} to the",
+    "After the {0} and the {1} ran to the {place}, the {2} passed a {thing} to the",
+    "One day, the {0} and the {1} met at the {place}. The {2} handed a {thing} to the",
+)
+ANIMALS = "bear bird cat cow dog duck fox frog goat horse lion monkey mouse pig rabbit sheep tiger wolf"
+
+
+def rows(
+    tokens: Tokens,
+    rng: random.Random,
+    templates: tuple[str, ...] = TEMPLATES,
+    cast: str = NAMES,
+    flip: bool = False,
+) -> Iterator[dict[str, object]]:
+    """The corrupt prompt has three other names or, with `flip`, the indirect object as its subject."""
+    names = single_tokens(tokens, cast, 8)
     places, things = single_tokens(tokens, PLACES, 1), single_tokens(tokens, THINGS, 1)
     while True:
-        kinds = [(number, order) for number in range(len(TEMPLATES)) for order in ("ABB", "BAB")]
+        kinds = [(number, order) for number in range(len(templates)) for order in ("ABB", "BAB")]
         for number, order in rng.sample(kinds, len(kinds)):
             indirect, subject, *others = rng.sample(names, 5)
             people = (indirect, subject, subject) if order == "ABB" else (subject, indirect, subject)
-            template, words = TEMPLATES[number], {"place": rng.choice(places), "thing": rng.choice(things)}
+            template, words = templates[number], {"place": rng.choice(places), "thing": rng.choice(things)}
             before = (template.partition(f" {{{slot}}}")[0].format(*people, **words) for slot in range(3))
             first, second, third = (len(tokens.encode(text)) for text in before)
             yield {
                 "clean": template.format(*people, **words),
-                "corrupt": template.format(*others, **words),
+                "corrupt": template.format(*((*people[:2], indirect) if flip else others), **words),
                 "correct": f" {indirect}",
                 "incorrect": f" {subject}",
                 "template": number,
@@ -59,3 +80,9 @@ def rows(tokens: Tokens, rng: random.Random) -> Iterator[dict[str, object]]:
                 "pos_S1": second if order == "ABB" else first,
                 "pos_S2": third,
             }
+
+
+IOI = Drawn("ioi", "logit_diff", rows, ("ioi-reworded", "ioi-flipped"), ("ioi-animals",))
+IOI_REWORDED = Drawn("ioi-reworded", "logit_diff", partial(rows, templates=REWORDED))
+IOI_FLIPPED = Drawn("ioi-flipped", "logit_diff", partial(rows, flip=True))
+IOI_ANIMALS = Drawn("ioi-animals", "logit_diff", partial(rows, templates=ABOUT_ANIMALS, cast=ANIMALS))

@@ -2,11 +2,10 @@
 
 import random
 from collections.abc import Iterator
+from functools import partial
 
-from circuitkit.data.tasks._words import single_tokens
+from circuitkit.data.tasks._words import Drawn, single_tokens
 from circuitkit.prompts.tokens import Tokens
-
-METRIC = "logit_diff"
 
 SUBJECTS = """actor/actors artist/artists author/authors boy/boys child/children doctor/doctors driver/drivers
 farmer/farmers friend/friends girl/girls judge/judges lawyer/lawyers manager/managers nurse/nurses
@@ -18,18 +17,24 @@ VERBS = "is/are was/were has/have does/do"
 NUMBERS = ("singular", "plural")
 
 
-def rows(tokens: Tokens, rng: random.Random) -> Iterator[dict[str, object]]:
+def rows(tokens: Tokens, rng: random.Random, opening: str = "The") -> Iterator[dict[str, object]]:
     lists = [single_tokens(tokens, words, 1) for words in (SUBJECTS, PREPOSITIONS, OBJECTS, VERBS)]
     while True:
         subject, (preposition,), other, verb = (rng.choice(words).split("/") for words in lists)
         number, other_number = rng.randrange(2), rng.randrange(2)
         phrase = f"{preposition} the {other[other_number]}"
         yield {
-            "clean": f"The {subject[number]} {phrase}",
-            "corrupt": f"The {subject[1 - number]} {phrase}",
+            "clean": f"{opening} {subject[number]} {phrase}",
+            "corrupt": f"{opening} {subject[1 - number]} {phrase}",
             "correct": f" {verb[number]}",
             "incorrect": f" {verb[1 - number]}",
             "number": NUMBERS[number],
             "attractor": NUMBERS[other_number],
-            "pos_subject": len(tokens.encode("The")),
+            "pos_subject": len(tokens.encode(opening)),
         }
+
+
+SUBJECT_VERB = Drawn("subject-verb", "logit_diff", rows, ("subject-verb-reworded",))
+SUBJECT_VERB_REWORDED = Drawn(
+    "subject-verb-reworded", "logit_diff", partial(rows, opening="I think that the")
+)

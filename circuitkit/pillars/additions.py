@@ -1,0 +1,17 @@
+"""Additions: the circuit with each left-out node put back, and each placed node at every position."""
+
+from collections.abc import Iterator
+
+from circuitkit.circuits.derived import with_nodes
+from circuitkit.circuits.positions import EVERYWHERE
+from circuitkit.pillars.pillar import Pillar, Subject, Variant
+
+
+def _derive(subject: Subject) -> Iterator[Variant]:
+    circuit = subject.circuit
+    for node in reversed(range(1, circuit.shape.logits)):
+        if not circuit.nodes >> node & 1 or node in circuit.places:
+            yield Variant("addition", circuit.shape.node_names[node], with_nodes(circuit, {node: EVERYWHERE}))
+
+
+ADDITIONS = Pillar("additions", 3, _derive, "CREATE VIEW additions AS FROM _changes('addition');")

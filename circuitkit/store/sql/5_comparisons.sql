@@ -1,0 +1,61 @@
+-- One circuit against another.
+
+-- Values can be paired only if the same means replaced the rest. Format 1 does not name its means.
+CREATE VIEW _circuit_pairs AS
+WITH own AS (
+    SELECT *, if(mean_set IS NULL, '', coalesce(tags['mean'], prompts)) AS means FROM _values WHERE role = 'circuit'
+)
+SELECT study, model, task, intervention, a.circuit AS circuit_a, b.circuit AS circuit_b, a.degenerate_below,
+    a.means = b.means AS alike, a.y_circuit AS y_first, b.y_circuit AS y_second, a.y_clean, a.y_corrupt
+FROM own a JOIN own b USING (study, model, task, intervention, example)
+WHERE a.circuit <> b.circuit;
+
+-- Every ordered pair, over the examples that both were scored on. Filter it: pairs grow as the square.
+CREATE VIEW comparisons AS
+SELECT study, model, task, intervention, circuit_a, circuit_b, n AS n_examples,
+    if(alike, first_score, NULL) AS faithfulness_a, if(alike, second_score, NULL) AS faithfulness_b,
+    if(alike, ratio, NULL) AS difference, if(alike, ci_low, NULL) AS ci_low, if(alike, ci_high, NULL) AS ci_high,
+    if(alike, NULL, 'their means are over other prompts; `held_out: true` scores all circuits alike') AS note
+FROM _differences('_circuit_pairs');
+
+CREATE MACRO compare(first_circuit, second_circuit) AS TABLE
+SELECT * FROM comparisons WHERE circuit_a = first_circuit AND circuit_b = second_circuit ORDER BY ALL;
+
+-- Each edit against the circuit that it was made from, on the same rows.
+CREATE VIEW edits AS
+WITH own AS MATERIALIZED (FROM _values WHERE role = 'circuit'),
+edit_pairs AS (
+    SELECT study, model, task, intervention, e.circuit, e.ordinal, b.circuit AS base, e.degenerate_below,
+        e.y_circuit AS y_first, b.y_circuit AS y_second, e.y_clean, e.y_corrupt
+    FROM own e JOIN own b USING (study, model, task, intervention, example) WHERE b.circuit = e.tags['base']
+)
+SELECT study, model, task, circuit, intervention, base, n AS n_examples, second_score AS base_score,
+    first_score AS faithfulness, ratio AS difference, ci_low, ci_high
+FROM _differences('edit_pairs') ORDER BY study, ordinal;
+
+-- How much each ordered pair of circuits shares, beside the IoU of what two uniform draws of their sizes share.
+CREATE MACRO _iou(shared, a, b) AS shared / nullif(a + b - shared, 0);
+
+CREATE VIEW overlap AS
+WITH listed AS MATERIALIZED (
+    SELECT study, model, task, circuit, c.n_nodes, c.n_edges, ordinal, n_layers * (n_heads + 1) AS all_nodes,
+        list_distinct([split_part(node, '@', 1) FOR node IN nodes]) AS names,
+        n_layers * (3 * n_heads + 1) * (2 + (n_layers - 1) * (n_heads + 1)) // 2
+            + n_layers * n_heads * (NOT parallel)::INTEGER + all_nodes + 1 AS all_edges
+    FROM _circuits c JOIN _shapes USING (study, model)
+), kept AS MATERIALIZED (SELECT study, model, task, circuit, edge FROM edges),
+shared AS (
+    SELECT study, model, task, a.circuit AS circuit_a, b.circuit AS circuit_b, count(*) AS n
+    FROM kept a JOIN kept b USING (study, model, task, edge) GROUP BY ALL
+), pairs AS (
+    SELECT study, model, task, a.circuit AS circuit_a, b.circuit AS circuit_b, a.ordinal, b.ordinal AS second,
+        _iou(len(list_intersect(a.names, b.names)), a.n_nodes, b.n_nodes) AS node_iou,
+        _iou(a.n_nodes * b.n_nodes / a.all_nodes, a.n_nodes, b.n_nodes) AS node_chance,
+        _iou(a.n_edges::DOUBLE * b.n_edges / a.all_edges, a.n_edges, b.n_edges) AS edge_chance,
+        a.n_edges AS a_edges, b.n_edges AS b_edges
+    FROM listed a JOIN listed b USING (study, model, task) WHERE a.circuit <> b.circuit
+)
+SELECT study, model, task, circuit_a, circuit_b, node_iou, _iou(coalesce(n, 0), a_edges, b_edges) AS edge_iou,
+    node_chance, edge_chance
+FROM pairs LEFT JOIN shared USING (study, model, task, circuit_a, circuit_b)
+ORDER BY study, ordinal, second;

@@ -1,0 +1,50 @@
+-- What changed between two runs of a study. Both must be among the shown runs.
+
+-- A score's tags hash each of its inputs. A run of format 1 has none, so what it does record is compared.
+CREATE MACRO _differs(a, b, cause, otherwise) AS if(coalesce(a[cause] <> b[cause], otherwise), cause, NULL);
+
+-- Where each run has one model, or one task, the two are paired whatever their names.
+-- The interval is for a difference of two ratios on the same examples, by the delta method.
+CREATE MACRO _diff(run_a, run_b) AS TABLE
+WITH own AS MATERIALIZED (
+    SELECT s.* EXCLUDE (nodes, edges), r.versions->>'engine' AS engine,
+        [[m.revision, m.dtype, m.prepend_bos::VARCHAR] FOR m IN r.models IF m.model = s.model] AS weights
+    FROM _scores s JOIN _stored_latest r USING (run_id) WHERE role = 'circuit'
+), grids AS (
+    SELECT max(n_models) > 1 AS models, max(n_tasks) > 1 AS tasks
+    FROM (SELECT count(DISTINCT model) AS n_models, count(DISTINCT task) AS n_tasks FROM own GROUP BY run_id)
+), placed AS (
+    SELECT own.*, [if(models, model, ''), if(tasks, task, ''), circuit, intervention] AS place FROM own, grids
+), changed AS MATERIALIZED (
+    SELECT coalesce(b.model, a.model) AS model, coalesce(b.task, a.task) AS task,
+        coalesce(b.circuit, a.circuit) AS circuit, coalesce(b.intervention, a.intervention) AS intervention,
+        CASE WHEN a.key IS NULL THEN 'added' WHEN b.key IS NULL THEN 'removed' ELSE 'changed' END AS kind,
+        if(a.band IS NULL, NULL, a.faithfulness) AS before, if(b.band IS NULL, NULL, b.faithfulness) AS after,
+        _differs(a.tags, b.tags, 'prompts', a.prompts <> b.prompts) AS other_prompts,
+        nullif(concat_ws(', ',
+            _differs(a.tags, b.tags, 'model', a.weights <> b.weights),
+            coalesce(other_prompts, if(a.tags['circuit'] = b.tags['circuit']
+                AND a.tags['positions'] <> b.tags['positions'], 'prompts', NULL)),
+            _differs(a.tags, b.tags, 'metric', a.metric <> b.metric),
+            _differs(a.tags, b.tags, 'circuit', (a.n_nodes, a.n_edges) <> (b.n_nodes, b.n_edges)),
+            _differs(a.tags, b.tags, 'mean', a.mean_set <> b.mean_set),
+            if(a.engine <> b.engine, 'engine', NULL)), '') AS cause,
+        isfinite(a.ci_low) AND isfinite(b.ci_low) AND other_prompts IS NULL AND a.n_examples = b.n_examples AS paired,
+        a.key AS key_a, b.key AS key_b, a.y_clean - a.y_corrupt AS gap_a, b.y_clean - b.y_corrupt AS gap_b,
+        a.n_examples, coalesce(b.ordinal, a.ordinal) AS ordinal
+    FROM (FROM placed WHERE run_id = run_a) a FULL JOIN (FROM placed WHERE run_id = run_b) b USING (place)
+    WHERE a.key IS NULL OR b.key IS NULL OR a.status <> b.status OR abs(a.faithfulness - b.faithfulness) > 1e-12
+), valued AS MATERIALIZED (
+    FROM _stored_results SEMI JOIN _blocks USING (key, block, file)
+    WHERE key IN (SELECT unnest([key_a, key_b]) FROM changed WHERE paired)
+), reaches AS (
+    SELECT c.model, c.task, c.circuit, c.intervention, _t975(count(*) - 1) / sqrt(count(*)) * stddev_samp(
+        (b.y_circuit - b.y_corrupt - after * (b.y_clean - b.y_corrupt)) / gap_b
+        - (a.y_circuit - a.y_corrupt - before * (a.y_clean - a.y_corrupt)) / gap_a) AS reach
+    FROM changed c JOIN valued a ON a.key = key_a JOIN valued b ON b.key = key_b AND b.example = a.example
+    WHERE paired GROUP BY ALL HAVING count(*) = any_value(c.n_examples)
+)
+SELECT model, task, circuit, intervention, kind, before, after, after - before AS change,
+    change - reach AS ci_low, change + reach AS ci_high, cause
+FROM changed LEFT JOIN reaches USING (model, task, circuit, intervention)
+ORDER BY kind = 'removed', ordinal;
