@@ -37,7 +37,12 @@ def sql(arguments: Namespace) -> None:
         write(database.execute(arguments.query), arguments.format)
 
     try:
-        read(_store(arguments.store).location, run, [arguments.run] if arguments.run else [])
+        read(
+            _store(arguments.store).location,
+            run,
+            [arguments.run] if arguments.run else [],
+            query=arguments.query,
+        )
     except (duckdb.ProgrammingError, duckdb.DataError, duckdb.NotSupportedError) as error:
         raise InputError(
             f"{error}\n`SHOW TABLES` lists the views, and `DESCRIBE scores` the columns."
@@ -50,7 +55,7 @@ def diff(arguments: Namespace) -> None:
     study, store = _study_in_store(arguments)
     runs = two_runs(store, study, arguments.runs)
     print(f"From {runs[0]} to {runs[1]}", file=sys.stderr)
-    read(store, lambda database: write(database.execute(DIFF, runs), arguments.format), runs)
+    read(store, lambda database: write(database.execute(DIFF, runs), arguments.format), runs, query=DIFF)
 
 
 def report(arguments: Namespace) -> None:

@@ -23,8 +23,8 @@ ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
     "relu": (functional.relu, "relu", ""),
     "silu": (functional.silu, "swish", ""),
 }
-USUAL_ROWS = 256
-MAX_PACKED_BYTES = 1 << 30
+USUAL_ROWS, VOCAB_ROWS = 256, 2048
+MAX_PACKED_BYTES = 384 << 20
 # For many small matmuls, MKL is twice as fast as oneDNN on Intel's processors, and slower on AMD's.
 MKL_IS_FAST = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get(
     "cpu_name", ""
@@ -117,12 +117,12 @@ def inverse_rms(x: Tensor, eps: float) -> Tensor:
 
 
 def embed(weights: Weights, tokens: Tensor) -> Tensor:
-    return weights.embedding[tokens] * weights.embedding_scale
+    return weights.embedding[tokens].to(weights.dtype) * weights.embedding_scale
 
 
 def with_positions(weights: Weights, embedded: Tensor, layout: Layout) -> Tensor:
     table = weights.position_embedding
-    return embedded if table is None else embedded + table[layout.position]
+    return embedded if table is None else embedded + table[layout.position].to(weights.dtype)
 
 
 def run_mlp(mlp: Mlp, stream: Tensor) -> Tensor:
@@ -193,8 +193,25 @@ def add_attention(attention: Attention, stream: Tensor, out: Tensor) -> Tensor:
 
 
 def logits(weights: Weights, stream: Tensor) -> Tensor:
-    """[row, d_model] -> [row, vocab]"""
-    return soft_cap(linear(normalize(stream, weights.final_norm), weights.unembedding), weights.soft_cap)
+    """[row, d_model] -> [row, vocab]. An unembedding that is kept narrow is widened a part at a time."""
+    normed, whole = normalize(stream, weights.final_norm), weights.unembedding
+    if whole.weight.dtype == normed.dtype:
+        return soft_cap(linear(normed, whole), weights.soft_cap)
+    raw = torch.cat([_Widened.apply(normed, part) for part in whole.weight.split(VOCAB_ROWS)], dim=1)
+    return soft_cap(raw if whole.bias is None else raw + whole.bias, weights.soft_cap)
+
+
+class _Widened(torch.autograd.Function):
+    """Autograd would keep every widened part for the way back."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        context.weight = weight
+        return linear(x.detach(), Linear(weight.to(x.dtype)))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ context.weight.to(gradient.dtype), None
 
 
 def batched(x: Tensor, matrices: Tensor, out: Tensor | None = None) -> Tensor:

@@ -23,7 +23,7 @@ def _answers(weights: Weights, lists: Sequence[Sequence[int]]) -> tuple[Tensor, 
 def _answer_logits(weights: Weights, lists: Sequence[Sequence[int]]) -> tuple[Read, Tensor]:
     """Unembed only the answers' rows."""
     ids, real = _answers(weights, lists)
-    rows, bias = weights.unembedding.weight[ids], weights.unembedding.bias
+    rows, bias = weights.unembedding.weight[ids].to(weights.dtype), weights.unembedding.bias
 
     def logits(normed: Tensor) -> Tensor:
         raw = (rows * normed[:, None]).sum(-1)

@@ -11,8 +11,6 @@ from circuitkit.models.card import token_facts
 from circuitkit.models.families import family
 from circuitkit.prompts.tokens import Tokens
 
-HALF_PRECISION_TOLERANCE = 0.1
-
 
 def borrow(model: Any) -> tuple[Weights, Tokens]:
     if not hasattr(model, "original_model"):
@@ -37,5 +35,5 @@ def borrow(model: Any) -> tuple[Weights, Tokens]:
     finally:
         for module in training:
             module.training = True
-    probe.check(weights, tokens, logits, HALF_PRECISION_TOLERANCE if dtype.itemsize < 4 else probe.TOLERANCE)
+    probe.check(weights, tokens, logits)
     return weights, Tokens(**facts)

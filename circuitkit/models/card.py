@@ -1,17 +1,15 @@
 """What planning needs to know of a model: its shape and tokenizer, but no weights."""
 
-import json
 import re
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from circuitkit.circuits.shape import Shape
 from circuitkit.errors import InputError
 from circuitkit.memo import remembered
-from circuitkit.models.families import check_type, family
-from circuitkit.models.locate import Located, check_unchanged, files_of
+from circuitkit.models.configs import empty_model, read_config
+from circuitkit.models.locate import Located, check_unchanged, model_file
 from circuitkit.models.quiet import quiet_libraries
 from circuitkit.prompts.tokens import Tokens
 
@@ -44,24 +42,24 @@ def token_facts(tokenizer: Any, config: Any) -> dict[str, Any]:
 
 
 def _read(model: Located) -> dict[str, Any]:
-    try:
-        if model.commit is None:
-            check_type(json.loads(Path(model.source, "config.json").read_bytes()).get("model_type"))
-        from transformers import AutoConfig, AutoTokenizer
+    config = read_config(model)
+    from transformers import AutoTokenizer
 
+    # Given a repository, transformers asks the hub even about a downloaded model, and offline it waits.
+    here = [
+        model_file(model, name, download=False)
+        for name in ("tokenizer.json", "tokenizer.model", "merges.txt")
+    ]
+    folder = next((path.parent for path in here if path), None)
+    if folder and model.commit and not model_file(model, "tokenizer_config.json", download=False):
+        folder = None
+    try:
         with quiet_libraries():
-            source, commit = files_of(model, with_weights=False)
-            options = {"revision": commit, "trust_remote_code": False}
-            config = AutoConfig.from_pretrained(source, **options)
-            family(config)
-            tokenizer = AutoTokenizer.from_pretrained(source, **options)
-    except InputError:
-        raise
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(
-            f"its config or tokenizer cannot be read ({cause}). Save or fetch it again."
-        ) from None
+            source = {"revision": None if folder else model.commit, "trust_remote_code": False}
+            tokenizer = AutoTokenizer.from_pretrained(folder or model.source, **source)
+    except Exception as error:  # noqa: BLE001 - the tokenizers library raises plain Exceptions
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"its tokenizer cannot be read ({cause}). Save or fetch it again.") from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError("it has no tokenizer files. Save the tokenizer in the model's folder.")
     check_unchanged(model)
@@ -75,11 +73,7 @@ def _read(model: Located) -> dict[str, Any]:
 
 
 def _sizes(config: Any) -> dict[str, int]:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    with torch.device("meta"), quiet_libraries():
-        parameters = dict(AutoModelForCausalLM.from_config(config).named_parameters())
+    parameters = dict(empty_model(config).named_parameters())
     matrices = {
         name: x.numel() for name, x in parameters.items() if x.ndim > 1 and re.search(r"\.\d+\.", name)
     }

@@ -1,38 +1,23 @@
-"""Loading a model through TransformerLens, as plain tensors that have passed the probe."""
+"""Loading a model as plain tensors, each straight into its dtype and onto its device, and checking it."""
 
-import gc
+import re
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from circuitkit.engine import ENGINE_VERSION
 from circuitkit.engine.ops import with_packed_mlps
 from circuitkit.engine.weights import Weights
 from circuitkit.errors import InputError, at
+from circuitkit.memo import remembered
 from circuitkit.models import probe
-from circuitkit.models.families import family
-from circuitkit.models.locate import Located, files_of
-from circuitkit.models.quiet import quiet_libraries
-
-
-class _Loader:
-    """TransformerLens's `model_class`. It sees the Hugging Face model before that is wrapped."""
-
-    tokens: tuple[int, ...]
-    logits: torch.Tensor
-
-    def from_pretrained(self, source: str, **options: Any) -> Any:
-        from transformers import AutoModelForCausalLM
-
-        model, info = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options)
-        if missing := sorted(info["missing_keys"]):
-            raise InputError(
-                f"its checkpoint lacks {len(missing)} tensors, such as `{missing[0]}`, which would be drawn "
-                "at random. Use a complete causal language model."
-            )
-        self.tokens = probe.probe_tokens(model.config.vocab_size, model.config.max_position_embeddings)
-        with torch.no_grad():
-            self.logits = model.eval()(torch.tensor([self.tokens])).logits[0]
-        return model
+from circuitkit.models.checkpoint import Checkpoint
+from circuitkit.models.families import family_of
+from circuitkit.models.locate import Located, check_unchanged
+from circuitkit.models.reference import Reference
+from circuitkit.models.skeleton import Bones, Skeleton
 
 
 def resolve_device(name: str | None) -> torch.device:
@@ -45,24 +30,50 @@ def resolve_device(name: str | None) -> torch.device:
 
 
 def load(model: Located, dtype: str, device: torch.device) -> Weights:
-    from safetensors import SafetensorError
-
-    loader, (source, commit) = _Loader(), files_of(model, with_weights=True)
+    """Only the first load of these weights on this device imports transformers."""
     with at(f"model {model.source}"):
-        try:
-            with quiet_libraries():
-                from transformer_lens.model_bridge import TransformerBridge
+        checkpoint = Checkpoint(model)
+        reference = cache(lambda: Reference(model, checkpoint))
 
-                wrapped = TransformerBridge.boot_transformers(
-                    source, revision=commit, device="cpu", dtype=torch.float32, model_class=loader
-                ).original_model
-        except (OSError, SafetensorError) as error:
-            cause = str(error).strip().splitlines()[0]
-            if commit and isinstance(error, OSError):  # they were being downloaded, which may work next time
-                raise ConnectionError(f"the weights of {source} cannot be fetched ({cause})") from None
-            raise InputError(f"its weights cannot be read ({cause}). Save or fetch them again.") from None
-        weights: Weights = family(wrapped.config).read(wrapped)
-        del wrapped
-        gc.collect()  # the wrapper's cycles hold copies of the attention weights
-        probe.check(weights, loader.tokens, loader.logits)
-    return with_packed_mlps(weights.to(device, getattr(torch, dtype)))
+        def unchanged(value: Any) -> Any:
+            check_unchanged(model)
+            return value
+
+        bones = remembered(["bones", model.identity], lambda: unchanged(reference().bones()))
+        weights = cache(lambda: unchanged(_read(bones, checkpoint, getattr(torch, dtype), device)))
+
+        def check() -> bool:
+            tokens = probe.probe_tokens(
+                bones["config"]["vocab_size"], bones["config"]["max_position_embeddings"]
+            )
+            expected = reference().logits(tokens)  # first, while the memory is free
+            probe.check(weights(), tokens, expected)
+            return True
+
+        name = (
+            torch.cuda.get_device_name(device)
+            if device.type == "cuda"
+            else torch.backends.cpu.get_cpu_capability()
+        )
+        remembered(["checked", model.identity, dtype, name, torch.__version__, ENGINE_VERSION], check)
+        return weights()
+
+
+def _read(bones: Bones, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Weights:
+    tables: dict[str, torch.Tensor] = {}  # tied embeddings stay one tensor
+
+    def read(key: str) -> torch.Tensor:
+        if key in tables:
+            return tables[key]
+        tensor = checkpoint.read(key)
+        if tensor.ndim > 1 and re.search(r"\.\d+\.", key):
+            return tensor.to(device, dtype)
+        narrow = (
+            tensor.ndim > 1 and tensor.element_size() == dtype.itemsize
+        )  # widened, exactly, as it is used
+        return tables.setdefault(key, tensor.to(device, tensor.dtype if narrow else torch.float32))
+
+    model: Any = Skeleton(bones["modules"], read, device)
+    model.config = SimpleNamespace(**bones["config"])
+    weights: Weights = family_of(model.config.model_type).read(model)
+    return with_packed_mlps(weights)

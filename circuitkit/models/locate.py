@@ -11,6 +11,10 @@ from circuitkit.memo import file_hash
 
 _MODEL_FILES = (".safetensors", ".bin", ".model")
 _SETTINGS = ("config.json", "merges.txt", "vocab.json", "token", "special_tokens", "added_tokens", ".index.")
+_ADAPTER = (
+    "{} is a PEFT adapter, not a whole model. Merge it onto its base with `merge_and_unload()`, save that "
+    "with its tokenizer in a folder of its own, and name that folder."
+)
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,12 @@ class Located:
 def locate(name: str, revision: str | None, folder: Path) -> Located:
     """`name` is a folder (relative to `folder`), a hub name or a TransformerLens alias."""
     path = (folder / Path(name).expanduser()).resolve()
-    if (path / "config.json").is_file():
+    if (path / "config.json").is_file() and not (path / "adapter_config.json").is_file():
         if revision is not None:
             raise InputError(f"model {shown(name)} is a folder, which has no revisions. Remove `revision`.")
         return Located(str(path), None, _folder_identity(path))
+    if (path / "adapter_config.json").is_file():
+        raise InputError(_ADAPTER.format(path))
     if name.startswith((".", "/", "~")):
         raise InputError(f"there is no model in {path}: it has no config.json. Check the path.")
     repository = _repository(name)
@@ -34,21 +40,25 @@ def locate(name: str, revision: str | None, folder: Path) -> Located:
     return Located(repository, commit, commit)
 
 
-def files_of(model: Located, with_weights: bool) -> tuple[str, str | None]:
-    """What to give transformers: a folder if the files are here, else the repository and its commit.
-
-    Given a repository, it asks the hub even about a downloaded model, and offline it retries for minutes.
-    """
+def model_file(model: Located, name: str, download: bool = True) -> Path | None:
+    """None if the model has no such file. A file that is downloaded already never waits for the hub."""
     if model.commit is None:
-        return model.source, None
-    folder = _config_file(model.source, model.commit).parent
-    groups = [["tokenizer.json", "tokenizer_config.json"]]
-    if with_weights:
-        groups = [["model.safetensors"], ["pytorch_model.bin"]]
-        groups += [[*json.loads(i.read_bytes())["weight_map"].values()] for i in folder.glob("*.index.json")]
-    if (folder / "tokenizer.json").is_file() and any(all((folder / n).is_file() for n in g) for g in groups):
-        return str(folder), None
-    return model.source, model.commit
+        return path if (path := Path(model.source, name)).is_file() else None
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    if (
+        cached := try_to_load_from_cache(model.source, name, revision=model.commit)
+    ) is not None or not download:
+        return Path(cached) if isinstance(cached, str) else None
+    try:
+        return Path(hf_hub_download(model.source, name, revision=model.commit))
+    except RemoteEntryNotFoundError:
+        return None
+    except OSError as error:  # which a task tries again
+        raise ConnectionError(
+            f"{name} of {model.source} cannot be fetched ({type(error).__name__})"
+        ) from None
 
 
 def check_unchanged(model: Located) -> None:

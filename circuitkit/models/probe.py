@@ -12,7 +12,7 @@ from circuitkit.interventions import ZERO
 from circuitkit.prompts.example import Example
 
 LENGTH = 24
-TOLERANCE = 1e-2
+TOLERANCE, HALF_PRECISION_TOLERANCE = 1e-2, 0.1
 
 
 def probe_tokens(vocab: int, context: int) -> tuple[int, ...]:
@@ -20,7 +20,7 @@ def probe_tokens(vocab: int, context: int) -> tuple[int, ...]:
     return tuple((257 + 37 * i * i) % min(vocab, 2000) for i in range(min(LENGTH, context)))
 
 
-def check(weights: Weights, tokens: tuple[int, ...], expected: Tensor, tolerance: float = TOLERANCE) -> None:
+def check(weights: Weights, tokens: tuple[int, ...], expected: Tensor) -> None:
     """Compare the full circuit with `expected` [position, vocab], the model's own logits.
 
     The tolerance is relative to the logits' spread. Rounding in float32 reaches a tenth of it on Pythia.
@@ -30,8 +30,10 @@ def check(weights: Weights, tokens: tuple[int, ...], expected: Tensor, tolerance
     if not expected.isfinite().all():
         raise InputError("the model's own logits are not finite on a probe. Check its weights.")
     error = float(torch.linalg.norm(ours - expected) / torch.linalg.norm(expected).clamp(min=1e-12))
-    if not error <= tolerance:
+    half = weights.layers[0].attention.w_out.dtype.itemsize < 4
+    if not error <= (HALF_PRECISION_TOLERANCE if half else TOLERANCE):
         raise InputError(
             f"the full circuit's logits differ from the model's own by {error:.1%} on a probe, so the model "
-            "does something that the engine does not. Use another model, and report this one."
+            "does something that the engine does not. "
+            + ("Use float32, in case it is rounding." if half else "Use another model, and report this one.")
         )

@@ -49,7 +49,7 @@ asked AS (
         ELSE 'Some of its values are missing or not finite; see `failures`.' END AS note
     FROM asked LEFT JOIN own USING (score_key) WHERE own.band IS NULL OR n_unscored > 0
 )
-SELECT score_key, test, detail, score, ci_low, ci_high, p_value,
+SELECT score_key, test, detail, score, if(isinf(ci_high), '-inf', ci_low) AS ci_low, ci_high, p_value,
     CASE WHEN exempt THEN 'not applicable' WHEN unbounded OR passed IS NULL THEN 'inconclusive'
          WHEN passed THEN 'pass' ELSE 'fail' END AS outcome,
     if(unbounded AND exempt IS NULL, 'These prompts do not show the behaviour. ', '') || note AS note

@@ -34,7 +34,7 @@ def since_previous(store: str, shown_runs: Sequence[Row]) -> list[Row]:
         runs = [record["run_id"] for record in scored_runs(records, run["study"])]
         if at := runs.index(run["run_id"]):
             pair = runs[at - 1 : at + 1]
-            changed = read(store, lambda database, pair=pair: rows(database, DIFF, *pair), pair)  # type: ignore[misc]
+            changed = read(store, lambda database, pair=pair: rows(database, DIFF, *pair), pair, query=DIFF)  # type: ignore[misc]
             changed.sort(key=lambda row: -abs(row["change"] or 0))
             found.append({"study": run["study"], "previous": pair[0], "rows": changed})
     return found

@@ -25,14 +25,15 @@ def review(run: Run, record: Fields, previous: str | None) -> Fields:
     """`record` is as it will be written, and `previous` the study's last run. Returns what to add to it."""
     plan, before = run.plan, {}
     if previous and any(one.max_drop is not None for one in run.study.expect):
-        before = dict(read(run.folder.location, usable_scores, [previous]))
+        before = dict(read(run.folder.location, usable_scores, [previous], query="scores"))
 
     def queries(database: duckdb.DuckDBPyConnection) -> list[Fields]:
         _note_unusual(plan, database)
         _note_performance(plan, database)
         return _alerts(plan, database, before) if run.study.expect else []
 
-    return {"alerts": read(run.folder.location, queries, [run.run_id], record)}
+    names = " ".join([_SCORES, "performance scores", *(one.sql or "" for one in run.study.expect)])
+    return {"alerts": read(run.folder.location, queries, [run.run_id], record, names)}
 
 
 def _note_unusual(plan: Plan, database: duckdb.DuckDBPyConnection) -> None:

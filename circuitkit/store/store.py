@@ -1,6 +1,7 @@
 """`Store`: SQL over a folder or a bucket of results."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -47,8 +48,8 @@ class Store:
                 raise InputError("the query gives no table, and nothing outlives it. End it with a SELECT.")
             return result.to_arrow_table()
 
-        table = read(self.location, fetch, [run_id] if run_id else [])
-        set_up(holder := duckdb.connect())
+        table = read(self.location, fetch, [run_id] if run_id else [], query=query)
+        set_up(holder := _holder().cursor())
         return holder.from_arrow(table)
 
     def compact(self) -> tuple[int, int]:
@@ -60,11 +61,18 @@ class Store:
         return upkeep.clean(Folder(self.location))
 
 
+@cache
+def _holder() -> duckdb.DuckDBPyConnection:
+    """For results, in UTC whatever the caller's own connection is set to."""
+    return duckdb.connect()
+
+
 def read(
     location: str | None,
     queries: Callable[[duckdb.DuckDBPyConnection], T],
     run_ids: Sequence[str] = (),
     pending: Fields | None = None,
+    query: str | None = None,
 ) -> T:
     """Run `queries` on one view of a store, or with no location on empty views. See `connect`."""
     while True:
@@ -73,7 +81,7 @@ def read(
         faults: dict[str, str] = {}
         try:
             with interruptible():
-                connection, faults = connect(folder, run_ids, pending)
+                connection, faults = connect(folder, run_ids, pending, query)
                 with connection:
                     return queries(connection)
         except (duckdb.Error, FileNotFoundError) as error:

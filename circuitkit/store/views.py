@@ -45,10 +45,16 @@ class Database(NamedTuple):
     faults: dict[str, str]  # a table that does not exist -> why a view that needs it cannot be answered
 
 
-def connect(folder: Folder | None, run_ids: Sequence[str] = (), pending: Fields | None = None) -> Database:
+def connect(
+    folder: Folder | None,
+    run_ids: Sequence[str] = (),
+    pending: Fields | None = None,
+    query: str | None = None,
+) -> Database:
     """An in-memory database, which takes no lock, over the files that are sound at this moment.
 
     The views show `run_ids`, or each study's latest run. `pending` is a record that is about to be written.
+    Given the `query` that will be run, only the views that it needs are made.
     """
     records = read_records(folder) if folder else {}  # first: a record is written after the files it names
     records |= {pending["run_id"]: pending} if pending else {}
@@ -73,7 +79,9 @@ def connect(folder: Folder | None, run_ids: Sequence[str] = (), pending: Fields 
         paths = [glob.escape(str(folder.path(kind, key))) for key in files.get(source, ())] if folder else []
         sources[source] = f"FROM _faulty_{source}" if source in faults else _parquet(kind, paths)
     # Binding every view would read every file's footer many times, for views that the query never uses.
-    connection.execute(re.sub(r"(?m)^(CREATE VIEW \w+)", r"\1 WITH (defer_binding)", _script(sources)))
+    connection.execute(
+        re.sub(r"(?m)^(CREATE VIEW \w+)", r"\1 WITH (defer_binding)", _needed(_script(sources), query))
+    )
     return Database(connection, {f"_faulty_{source}": fault for source, fault in faults.items()})
 
 
@@ -141,6 +149,20 @@ def _script(sources: dict[str, str]) -> str:
     return "\n".join(
         [*(f"CREATE VIEW _stored_{name} AS {query};" for name, query in sources.items()), _views()]
     )
+
+
+def _needed(script: str, query: str | None) -> str:
+    """Each view and macro follows those that it uses. A query that lists or computes names gets them all."""
+    if query is None or re.search(
+        r"(?i)\b(show|query|query_table|pragma|information_schema|duckdb_\w+|pg_\w+|sqlite_\w+)\b", query
+    ):
+        return script
+    named, kept = set(re.findall(r"\w+", query.lower())), []
+    for statement in reversed(re.split(r"(?m)^(?=CREATE )", script)):
+        if (name := re.match(r"CREATE \w+ (\w+)", statement)) and name[1] in named:
+            named.update(re.findall(r"\w+", re.sub(r"(?m)^--.*", "", statement)))
+            kept.append(statement)
+    return "".join(reversed(kept)) or "SELECT 1"
 
 
 @cache

@@ -1,7 +1,8 @@
 """One file for each model family, named after its `model_type` in Hugging Face's config.
 
-A family file has `read(model) -> Weights`, which takes the Hugging Face module, bare or as wrapped by
-TransformerLens, and optionally `unsupported(config)`, which yields the features it cannot handle.
+A family file has `read(model) -> Weights`, which takes the Hugging Face module, bare, as wrapped by
+TransformerLens or as a `Skeleton`, and optionally `unsupported(config)`,
+which yields the features it cannot handle.
 """
 
 import pkgutil
@@ -23,12 +24,16 @@ def check_type(model_type: object) -> None:
         )
 
 
+def family_of(model_type: str) -> ModuleType:
+    check_type(model_type)
+    return import_module(f"{__name__}.{model_type}")
+
+
 def family(config: Any) -> ModuleType:
     """The family that can read a model with this config."""
     from circuitkit.models.families._parts import common_unsupported
 
-    check_type(config.model_type)
-    module = import_module(f"{__name__}.{config.model_type}")
+    module = family_of(config.model_type)
     features = [*common_unsupported(config), *getattr(module, "unsupported", lambda _: ())(config)]
     if features:
         raise InputError(f"the engine does not handle {', '.join(features)}. Use a model without that.")

@@ -25,7 +25,7 @@ _FIXED_ROTARY = ("default", "linear", "llama3", "yarn")
 
 def _activation_name(config: Any) -> str:
     fields = ("activation_function", "hidden_activation", "hidden_act")
-    return str(next(getattr(config, name) for name in fields if hasattr(type(config), name)))
+    return str(next(getattr(config, name) for name in fields if getattr(config, name, None)))
 
 
 def activation(config: Any) -> str:
@@ -52,9 +52,9 @@ def bare(module: Any) -> Any:
 
 def linear(module: Any) -> Linear:
     module = bare(module)
-    weight = module.weight.detach()
-    bias = None if module.bias is None else module.bias.detach()
-    return Linear(weight.T if type(module).__name__ == "Conv1D" else weight, bias)
+    weight, bias = module.weight.detach(), module.bias
+    transposed = getattr(module, "kind", type(module).__name__) == "Conv1D"
+    return Linear(weight.T if transposed else weight, None if bias is None else bias.detach())
 
 
 def layer_norm(module: Any) -> Norm:
@@ -82,7 +82,11 @@ def split_qkv(module: Any) -> list[Linear] | None:
 def attention(norm: Norm, qkv: Sequence[Linear], out: Linear, n_heads: int, **settings: Any) -> Attention:
     d_model, width = out.weight.shape
     d_head = width // n_heads
-    biases = [part.weight.new_zeros(len(part.weight)) if part.bias is None else part.bias for part in qkv]
+    wide = torch.promote_types(out.weight.dtype, torch.float32)
+    biases = [
+        part.weight.new_zeros(len(part.weight), dtype=wide) if part.bias is None else part.bias
+        for part in qkv
+    ]
     w_qkv = torch.cat([part.weight for part in qkv]).view(-1, d_head, d_model)
     w_out = out.weight.T.contiguous().view(n_heads, d_head, d_model)
     return Attention(norm, w_qkv, torch.cat(biases).view(-1, d_head), w_out, out.bias, **settings)

@@ -13,7 +13,7 @@ def read(model: Any) -> Weights:
         parts.bare(body.embed_in).weight.detach(),
         tuple(_layer(parts.bare(module), config, rotary) for module in body.layers),
         parts.layer_norm(body.final_layer_norm),
-        parts.linear(model.get_output_embeddings()),
+        parts.linear(model.lm_head),
         parallel=config.use_parallel_residual,
     )
 

@@ -1,4 +1,5 @@
 -- The views of a study's own circuits.
+-- A macro that names a view is bound as it is created, which reads files. One that takes it as `_of` is not.
 
 CREATE VIEW examples AS
 SELECT study, model, task, circuit, intervention, example, y_clean, y_corrupt, y_circuit
@@ -72,12 +73,12 @@ FROM _wanted w LEFT JOIN _sums s USING (key)
 WHERE key IS NOT NULL AND role <> 'empty' AND s.n IS DISTINCT FROM w.n_wanted;
 
 -- F within each value of a column of the task: FROM scores_by('template').
-CREATE MACRO scores_by(column_name) AS TABLE
+CREATE MACRO scores_by(column_name, _of := '_values') AS TABLE
 WITH by_value AS (
     SELECT study, model, task, circuit, intervention, ordinal, lower_is_better, degenerate_below,
         p.columns[regexp_replace(lower(trim(column_name)), '[\s-]+', '_', 'g')] AS value,
         y_clean, y_corrupt, y_circuit
-    FROM _values JOIN _stored_prompts p USING (prompts, example)
+    FROM query_table(_of) JOIN _stored_prompts p USING (prompts, example)
     WHERE role = 'circuit'
 )
 SELECT study, model, task, circuit, intervention,
@@ -94,15 +95,15 @@ FROM _scores WHERE role NOT IN ('circuit', 'empty')
 ORDER BY study, ordinal;
 
 -- Each example of each derived circuit in a role, beside the circuit's own value.
-CREATE MACRO _beside_own(wanted_role) AS TABLE
+CREATE MACRO _beside_own(wanted_role, _of := '_values') AS TABLE
 SELECT study, model, task, circuit, intervention, k.ordinal, k.variant, k.degenerate_below, example,
     k.y_circuit AS y_first, own.y_circuit AS y_second, own.y_clean, own.y_corrupt
-FROM (FROM _values WHERE role = wanted_role) k
-JOIN (FROM _values WHERE role = 'circuit') own USING (study, model, task, circuit, intervention, example);
+FROM (FROM query_table(_of) WHERE role = wanted_role) k
+JOIN (FROM query_table(_of) WHERE role = 'circuit') own USING (study, model, task, circuit, intervention, example);
 
 -- What each derived circuit in a role changes, with a paired interval.
-CREATE MACRO _changes(wanted_role) AS TABLE
-WITH role_pairs AS (SELECT * EXCLUDE (example) FROM _beside_own(wanted_role))
+CREATE MACRO _changes(wanted_role, _of := '_values') AS TABLE
+WITH role_pairs AS (SELECT * EXCLUDE (example) FROM _beside_own(wanted_role, _of))
 SELECT study, model, task, circuit, intervention, variant AS node, n AS n_examples,
     second_score AS circuit_score, first_score AS faithfulness, ratio AS change, ci_low, ci_high
 FROM _differences('role_pairs')

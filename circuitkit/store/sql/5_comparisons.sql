@@ -18,8 +18,8 @@ SELECT study, model, task, intervention, circuit_a, circuit_b, n AS n_examples,
     if(alike, NULL, 'their means are over other prompts; `held_out: true` scores all circuits alike') AS note
 FROM _differences('_circuit_pairs');
 
-CREATE MACRO compare(first_circuit, second_circuit) AS TABLE
-SELECT * FROM comparisons WHERE circuit_a = first_circuit AND circuit_b = second_circuit ORDER BY ALL;
+CREATE MACRO compare(first_circuit, second_circuit, _of := 'comparisons') AS TABLE
+SELECT * FROM query_table(_of) WHERE circuit_a = first_circuit AND circuit_b = second_circuit ORDER BY ALL;
 
 -- Each edit against the circuit that it was made from, on the same rows.
 CREATE VIEW edits AS

@@ -5,11 +5,11 @@ CREATE MACRO _differs(a, b, cause, otherwise) AS if(coalesce(a[cause] <> b[cause
 
 -- Where each run has one model, or one task, the two are paired whatever their names.
 -- The interval is for a difference of two ratios on the same examples, by the delta method.
-CREATE MACRO _diff(run_a, run_b) AS TABLE
+CREATE MACRO _diff(run_a, run_b, _of := '_scores') AS TABLE
 WITH own AS MATERIALIZED (
     SELECT s.* EXCLUDE (nodes, edges), r.versions->>'engine' AS engine,
         [[m.revision, m.dtype, m.prepend_bos::VARCHAR] FOR m IN r.models IF m.model = s.model] AS weights
-    FROM _scores s JOIN _stored_latest r USING (run_id) WHERE role = 'circuit'
+    FROM query_table(_of) s JOIN _stored_latest r USING (run_id) WHERE role = 'circuit'
 ), grids AS (
     SELECT max(n_models) > 1 AS models, max(n_tasks) > 1 AS tasks
     FROM (SELECT count(DISTINCT model) AS n_models, count(DISTINCT task) AS n_tasks FROM own GROUP BY run_id)

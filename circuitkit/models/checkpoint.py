@@ -1,0 +1,86 @@
+"""A model's saved tensors, read one at a time."""
+
+import json
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from circuitkit.errors import InputError
+from circuitkit.models.locate import Located, model_file
+
+_LAYOUTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+class Checkpoint:
+    def __init__(self, model: Located) -> None:
+        self._pickled = lru_cache(maxsize=1)(_unpickle)
+        self.shapes: dict[str, list[int]] = {}
+        self._files: dict[str, Path] = {}
+        for path in _files(model):
+            with _reading(path):
+                if path.suffix == ".bin":
+                    shapes = {name: list(tensor.shape) for name, tensor in self._pickled(path).items()}
+                else:
+                    with safe_open(path, "pt") as file:
+                        shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+            self.shapes |= shapes
+            self._files |= dict.fromkeys(shapes, path)
+
+    def read(self, name: str) -> torch.Tensor:
+        """In memory of its own: a mapped file could be overwritten under the run."""
+        with _reading(path := self._files[name]):
+            if path.suffix == ".bin":
+                return self._pickled(path)[name].detach().clone()
+            with safe_open(path, "pt", backend="pread") as file:
+                return file.get_tensor(name)
+
+
+def _files(model: Located) -> list[Path]:
+    """What is downloaded already comes first, so that nothing waits for the hub."""
+    for download in (False, True):
+        for layout in _LAYOUTS:
+            if (path := model_file(model, layout, download)) and path.suffix != ".json":
+                return [path]
+            if path:
+                with _reading(path):
+                    names = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+                shards = {name: model_file(model, name) for name in names}
+                for name in (name for name, shard in shards.items() if not shard):
+                    raise InputError(
+                        f"its weights cannot be read: {layout} names {name}, which is missing. Fetch it."
+                    )
+                return [shard for shard in shards.values() if shard]
+    raise InputError(f"its weights cannot be read: it has none of {', '.join(_LAYOUTS)}. Save or fetch them.")
+
+
+def _unpickle(path: Path) -> dict[str, Any]:
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    except Exception as error:  # noqa: BLE001 - the unpickler raises many kinds, and each means the same
+        raise ValueError(f"{type(error).__name__}: it is cut short, or holds more than tensors") from None
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, ValueError, KeyError, AttributeError) as error:
+        with path.open("rb") as file:
+            if file.read(64).startswith(b"version https://git-lfs"):
+                raise InputError(
+                    f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`."
+                ) from None
+        raise InputError(
+            f"its weights cannot be read from {path} ({error}). Save or fetch them again."
+        ) from None

@@ -1,0 +1,57 @@
+"""A model's config, and the model that it describes, without weights. Both import transformers."""
+
+import json
+from contextlib import ExitStack
+from typing import Any
+
+from circuitkit.errors import InputError
+from circuitkit.models.families import check_type, family
+from circuitkit.models.locate import Located, model_file
+from circuitkit.models.quiet import quiet_libraries
+
+
+def read_config(model: Located) -> Any:
+    """Of a checkpoint that also has a vision part, the text part's."""
+    path = model_file(model, "config.json")
+    assert path
+    try:
+        check_type(json.loads(path.read_bytes()).get("model_type"))
+        from transformers import AutoConfig
+
+        with quiet_libraries():
+            config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False).get_text_config()
+    except InputError:
+        raise
+    except Exception as error:  # noqa: BLE001 - its validators raise many kinds, and each means the same
+        raise InputError(f"its config cannot be read ({_line(error)}). Correct {path}.") from None
+    config.return_dict = True
+    family(config)
+    return config
+
+
+def empty_model(config: Any, buffers: bool = False) -> Any:
+    """Its parameters have shapes and no values. `buffers` fills its rotary tables and masks."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    def to_meta(module: Any, name: str, parameter: Any) -> Any:
+        return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
+
+    with ExitStack() as stack:
+        stack.enter_context(quiet_libraries())
+        hooks = torch.nn.modules.module
+        stack.enter_context(
+            hooks.register_module_parameter_registration_hook(to_meta) if buffers else torch.device("meta")
+        )
+        try:
+            return AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, attn_implementation="eager"
+            ).eval()
+        except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"its config describes no model ({_line(error)}). Correct config.json."
+            ) from None
+
+
+def _line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]

@@ -1,0 +1,89 @@
+"""Hugging Face's own model, with no weights: to match a checkpoint against, and to check the engine by."""
+
+import re
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from circuitkit.errors import InputError
+from circuitkit.models.checkpoint import Checkpoint
+from circuitkit.models.configs import empty_model, read_config
+from circuitkit.models.locate import Located
+from circuitkit.models.skeleton import Bones, bones_of
+
+# What older checkpoints saved of tables and masks that the model works out for itself.
+_HARMLESS = re.compile(r".*(\.(attn|attention)\.(bias|masked_bias)|inv_freq|causal_mask|(cos|sin)_cached)")
+_OTHER_PARTS = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_OLD_NAMES = {"embed_out.": "lm_head.", "language_model.": "", "model.language_model.": "model."}
+
+
+class Reference:
+    def __init__(self, model: Located, checkpoint: Checkpoint) -> None:
+        self._model, self._checkpoint = empty_model(read_config(model), buffers=True), checkpoint
+        self._keys = self._match()
+
+    def bones(self) -> Bones:
+        config = self._model.config
+        settings = config.to_dict() | {alias: getattr(config, alias) for alias in config.attribute_map}
+        plain = {name: x for name, x in settings.items() if isinstance(x, int | float | str | None)}
+        return {"modules": bones_of(self._model, self._keys), "config": plain}
+
+    def _match(self) -> dict[str, str]:
+        """Each parameter's name in the checkpoint. Tied parameters may be saved once."""
+        shapes, base = self._checkpoint.shapes, f"{self._model.base_model_prefix}."
+        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        keys, unused = {}, []
+        for key in shapes:
+            spellings = [
+                key,
+                base + key,
+                *(new + key.removeprefix(old) for old, new in _OLD_NAMES.items() if key.startswith(old)),
+            ]
+            if name := next((name for name in spellings if name in parameters), None):
+                keys[name] = key
+            elif re.search(r"\.\d+\.|lm_head", key) and not (
+                _HARMLESS.fullmatch(key) or _OTHER_PARTS.match(key)
+            ):
+                unused.append(key)
+        tied: dict[int, list[str]] = defaultdict(list)
+        for name, parameter in parameters.items():
+            tied[id(parameter)] += [keys[name]] if name in keys else []
+        if missing := sorted(name for name, parameter in parameters.items() if not tied[id(parameter)]):
+            raise InputError(
+                f"its checkpoint lacks {len(missing)} tensors, such as `{missing[0]}`, which would be drawn "
+                "at random. Use a complete causal language model."
+            )
+        if unused:
+            raise InputError(
+                f"its checkpoint has {len(unused)} tensors that its config leaves unused, such as "
+                f"`{min(unused)}`. "
+                "Correct config.json, or save the model again without them."
+            )
+        keys = {name: keys.get(name, tied[id(parameter)][0]) for name, parameter in parameters.items()}
+        for name, key in keys.items():
+            if shapes[key] != (wanted := list(parameters[name].shape)):
+                raise InputError(
+                    f"`{key}` has the shape {shapes[key]}, and its config asks for {wanted}. Correct "
+                    "config.json."
+                )
+        return keys
+
+    @torch.no_grad()
+    def logits(self, tokens: tuple[int, ...]) -> torch.Tensor:
+        """[position, vocab], in float32 on the CPU. A module has its weights only while it runs."""
+
+        def fill(prefix: str, module: Any, arguments: object) -> None:
+            for name in (name for name, x in module._parameters.items() if x is not None):
+                module._parameters[name] = self._checkpoint.read(self._keys[prefix + name]).float()
+
+        def drop(module: Any, arguments: object, output: object) -> None:
+            module._parameters.update(
+                {name: x.to("meta") for name, x in module._parameters.items() if x is not None}
+            )
+
+        for name, module in self._model.named_modules():
+            module.register_forward_pre_hook(partial(fill, f"{name}." * bool(name)))
+            module.register_forward_hook(drop)
+        return self._model(torch.tensor([tokens]), use_cache=False).logits[0]
