@@ -1,10 +1,17 @@
 """Measure how faithfully a circuit carries a language model's behaviour."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 __all__ = ["Graph", "InputError", "Pipeline", "Report", "Store", "evaluate_circuit", "evaluate_graph"]
+
+# Before torch loads. By default its idle threads spin for so long that two runs on the same cores take
+# six times as long as one.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("KMP_BLOCKTIME", "0")
 
 if TYPE_CHECKING:
     from circuitkit.api.graph import Graph

@@ -14,6 +14,7 @@ from circuitkit.errors import InputError, shown
 from circuitkit.flows.flow import evaluate_study
 from circuitkit.flows.order import Order
 from circuitkit.flows.server import prefect_server
+from circuitkit.flows.server_start import started_server
 from circuitkit.store.folder import Folder
 from circuitkit.study.plan import make_plan
 from circuitkit.study.request import open_study
@@ -35,7 +36,7 @@ def serve(order: Order, cron: str, timezone: str) -> None:
     for failure in plan.failures:
         plan.warn(f"Runs fail until this is mended: {failure['cause']}")
     path = str(Path(order.study).absolute()) if Path(order.study).is_file() else order.study
-    with prefect_server(lasting=True) as server:
+    with started_server(lasting=True) as started, prefect_server(started) as server:
         server.wait()
         print(f"Prefect: {server.url.removesuffix('/api')} (PREFECT_API_URL={server.url})")
         print(

@@ -1,10 +1,7 @@
-"""The Prefect server: the configured one, or one of our own on localhost that cannot outlive this process."""
+"""Using a Prefect server: the configured one, or the one that we have started."""
 
 import os
-import socket
 import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,9 +17,9 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from circuitkit.errors import InputError
+from circuitkit.flows.server_start import Started
 
 START_SECONDS, DRAIN_SECONDS = 300, 10
-UI_PORT = 4200
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class Server:
             with suppress(httpx.HTTPError):
                 httpx.get(f"{self.url}/health", timeout=1, trust_env=False).raise_for_status()
                 return
-            time.sleep(0.1)
+            time.sleep(0.03)
         self.output.seek(0)
         said = self.output.read().decode(errors="replace").strip().splitlines()[-1:]
         raise RuntimeError(f"Prefect's server did not start: {''.join(said)} Try another PREFECT_HOME.")
@@ -54,7 +51,7 @@ class Server:
                 latest = client.read_task_runs(flow_run_filter=ours, offset=max(n_tasks - 100, 0))
                 if sum(bool(task.state and task.state.is_final()) for task in latest) >= min(n_tasks, 100):
                     return
-                time.sleep(0.1)
+                time.sleep(0.03)
 
 
 def _check(url: str) -> None:
@@ -76,51 +73,21 @@ def _check(url: str) -> None:
 
 
 @contextmanager
-def prefect_server(lasting: bool = False) -> Iterator[Server]:
-    """A `lasting` server also has the scheduler and the web interface."""
+def prefect_server(started: Started | None) -> Iterator[Server]:
+    """A server in Prefect's settings or profile comes before the one that we have started."""
     if url := get_current_settings().api.url:
+        if started:
+            started.process.kill()
         _check(url)
         yield Server(url)
         return
-    with _listener(UI_PORT if lasting else 0) as listener, tempfile.TemporaryFile() as output:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-        settings = {"PREFECT_SERVER_UI_API_URL": url, "PREFECT_SERVER_UI_ENABLED": str(lasting)}
-        process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                f"{__package__}.server_process",
-                str(listener.fileno()),
-                str(int(lasting)),
-            ],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            pass_fds=[listener.fileno()],
-            env=os.environ | settings,
-            start_new_session=True,  # Ctrl-C must leave it time to record the interruption
-        )
-        listener.close()
+    assert started
+    with _pointing_at(started.url):
         try:
-            with _pointing_at(url):
-                try:
-                    yield Server(url, process, output)
-                finally:  # what is left unsent would be retried at exit, for over a minute
-                    EventsWorker.drain_all(timeout=DRAIN_SECONDS)
-                    APILogWorker.drain_all(timeout=DRAIN_SECONDS)
-        finally:
-            try:
-                process.communicate(timeout=DRAIN_SECONDS)  # closing its input tells it to stop
-            finally:
-                process.kill()
-
-
-def _listener(port: int) -> socket.socket:
-    try:
-        return socket.create_server(("127.0.0.1", port))
-    except OSError:  # the port is taken
-        return socket.create_server(("127.0.0.1", 0))
+            yield Server(*started)
+        finally:  # what is left unsent would be retried at exit, for over a minute
+            EventsWorker.drain_all(timeout=DRAIN_SECONDS)
+            APILogWorker.drain_all(timeout=DRAIN_SECONDS)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import tempfile
 import pytest
 from hypothesis import settings
 
-from circuitkit.flows.launch import quiet_prefect
+from circuitkit.flows.server_start import quiet_prefect, started_server
 
 # Before Prefect is imported: the tests touch none of the user's own state.
 _HOME = tempfile.TemporaryDirectory(prefix="circuitkit-tests-")
@@ -30,7 +30,7 @@ def prefect_url():
     """One real server for all the runs that do not test how a server starts."""
     from circuitkit.flows.server import prefect_server
 
-    with prefect_server() as server:
+    with started_server() as started, prefect_server(started) as server:
         server.wait()
         yield server.url
 

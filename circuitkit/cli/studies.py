@@ -9,8 +9,9 @@ from circuitkit.api.graph import Graph
 from circuitkit.cli.files import output_file
 from circuitkit.discovery.options import Options
 from circuitkit.errors import InputError
-from circuitkit.flows.launch import launch, quiet_prefect
+from circuitkit.flows.launch import launch
 from circuitkit.flows.order import Order
+from circuitkit.flows.server_start import quiet_prefect
 from circuitkit.report.report import Report
 
 

@@ -67,9 +67,11 @@ def connect(
 
     connection = duckdb.connect(config=_SETTINGS)
     set_up(connection)
-    listed = [json.dumps(r | {"status": "killed"} if has_died(r) else r) for r in records.values()]
-    connection.register("_records", pyarrow.table({"text": pyarrow.array(listed, "string")}))
-    typed = f"SELECT unnest(from_json(text, {_quoted(json.dumps(schemas.RUNS))})) FROM _records"
+    listed = json.dumps([r | {"status": "killed"} if has_died(r) else r for r in records.values()])
+    connection.execute("CREATE TABLE _records AS SELECT $1 AS text", [listed])
+    typed = (
+        f"SELECT unnest(from_json(text, {_quoted(json.dumps([schemas.RUNS]))}), max_depth := 2) FROM _records"
+    )
     sources = {
         "runs": "FROM _faulty_runs" if "runs" in faults else typed,
         "latest": f"FROM _stored_runs WHERE run_id IN {_listed(run['run_id'] for run in chosen)}::VARCHAR[]",
