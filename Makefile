@@ -5,13 +5,13 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 TORCH := $(shell grep '^torch==' constraints.txt)
 CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test lint browser bench bench-peers
+.PHONY: demo test lint browser s3-server bench bench-peers
 
 demo: .venv/installed
 	$(BIN)/circuitkit run ioi
 	$(BIN)/circuitkit report --study ioi --html report.html > /dev/null
 
-test: lint browser
+test: lint browser s3-server
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/installed-dev
@@ -25,6 +25,13 @@ browser: .venv/installed-dev
 	elif [ "$$(id -u)" = 0 ] && grep -qs '^ID=debian' /etc/os-release; then \
 		apt-get update -qq && apt-get install -y -qq chromium > /dev/null; \
 	else $(BIN)/playwright install chromium; fi
+
+# The S3 tests run SeaweedFS, from conda-forge. Without it they are skipped, except in CI.
+s3-server: .venv/installed-dev
+	@if [ ! -x .venv/seaweedfs/bin/weed ] && ! command -v weed; then \
+		conda=$$(command -v micromamba || command -v mamba || command -v conda) \
+		&& $$conda create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --channel conda-forge seaweedfs > /dev/null \
+		|| echo "SeaweedFS is not installed: that takes micromamba, mamba or conda."; fi
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.speed

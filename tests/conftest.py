@@ -41,3 +41,17 @@ def lab(tmp_path, tiny_model, capsys, monkeypatch, request):
 
     monkeypatch.chdir(tmp_path)
     return Lab(tmp_path, tiny_model, capsys, request)
+
+
+@pytest.fixture(scope="session")
+def telling_rows(tiny_model):
+    from tests.support.models import telling_prompts
+
+    return telling_prompts(tiny_model, 128)
+
+
+@pytest.fixture
+def telling(lab, telling_rows):
+    """Gives the lab 24 prompts on which its model shows a behaviour."""
+    lab.write("prompts.csv", telling_rows[:24])
+    return telling_rows[:24]

@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -96,22 +97,29 @@ def _on_disk(stat: os.stat_result) -> Entry:
     return Entry(stat.st_size, stat.st_mtime, f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}")
 
 
+@lru_cache(maxsize=2)
+def _client(settings: object) -> Any:
+    """A new one when the AWS_ settings change. It tries each request once: `Bucket` does the waiting."""
+    try:
+        from s3fs import S3FileSystem
+    except ImportError:
+        raise InputError(
+            "a store on S3 needs s3fs. Install the extra: `pip install '.[s3]'` in a checkout."
+        ) from None
+    quick = {"connect_timeout": 10, "retries": {"total_max_attempts": 1}}
+    client = S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=quick)
+    client.retries = 1
+    return client
+
+
 class Bucket:
     """Through s3fs. Each file is fetched once into the user's cache folder, where DuckDB reads it."""
 
     _answered: ClassVar[set[str]] = set()  # a server that never answered is more likely mistyped than down
 
     def __init__(self, url: str) -> None:
-        try:
-            from s3fs import S3FileSystem
-        except ImportError:
-            raise InputError(
-                "a store on S3 needs s3fs. Install the extra: `pip install '.[s3]'` in a checkout."
-            ) from None
-        quick = {"connect_timeout": 10, "retries": {"total_max_attempts": 1}}  # `_call` does the waiting
         self.url, self._copies = url, cache_folder() / "buckets" / digest(url)
-        self._s3 = S3FileSystem(use_listings_cache=False, config_kwargs=quick)
-        self._s3.retries = 1
+        self._s3 = _client(tuple(item for item in os.environ.items() if item[0].startswith("AWS_")))
 
     def list(self, folder: str) -> dict[str, Entry]:
         files = []

@@ -1,6 +1,7 @@
 """Attribution scores against finite differences of the slow twin."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -54,3 +55,10 @@ def test_batches_change_nothing():
     weights, examples = tiny("qwen2")[1], random_examples(7)
     whole, single = (edge_scores(weights, examples, logit_diff, [0.5, 1.0], budget) for budget in (None, 1))
     torch.testing.assert_close(whole, single, atol=1e-10, rtol=0)
+
+
+def test_examples_that_share_a_prefix_have_scores_of_their_own():
+    weights, [example] = tiny("gpt2")[1], random_examples(1)
+    examples = [example, replace(example, correct=(3,)), replace(example, clean=(*example.clean[:-1], 7))]
+    alone = torch.cat([edge_scores(weights, [one], logit_diff) for one in examples])
+    torch.testing.assert_close(edge_scores(weights, examples, logit_diff), alone, atol=1e-10, rtol=0)

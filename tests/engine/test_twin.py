@@ -1,6 +1,8 @@
 """The engine against its slow twin, on every family."""
 
 import random
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -84,3 +86,29 @@ def test_batched_is_a_plain_matmul(n, rows, dtype, mkl, monkeypatch):
     ops.batched(x, matrices, out)
     for fast in (out, ops.batched(x, matrices).float()):
         torch.testing.assert_close(fast, x @ matrices.float(), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("fault", ["gone", "wrong"])
+def test_a_torch_without_the_private_calls_falls_back(fault, monkeypatch, caplog):
+    calls = {
+        "_reorder_linear_weight": lambda weight, rows: weight,
+        "_linear_pointwise": lambda x, w, *_: x @ w.T + 1,
+    }
+    monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace(**calls if fault == "wrong" else {}))
+    monkeypatch.setattr(ops, "onednn_works", ops.onednn_works.__wrapped__)
+    x, layer = torch.randn(5, 8), Linear(torch.randn(3, 8))
+    assert torch.equal(ops.linear(x, ops.pack(layer), "gelu"), ops.plain_linear(x, layer, "gelu"))
+    assert "slower plain ones" in caplog.text or not torch.backends.mkldnn.is_available()
+
+
+def test_a_narrow_unembedding_gives_the_wide_ones_logits_and_gradients(monkeypatch):
+    monkeypatch.setattr(ops, "VOCAB_ROWS", 16)
+    weights = tiny("gemma2")[1].to(torch.device("cpu"), torch.float32)
+    rounded, stream = weights.unembedding.weight.bfloat16(), torch.randn(4, 24, requires_grad=True)
+    narrow, wide = (
+        ops.logits(replace(weights, unembedding=Linear(w)), stream) for w in (rounded, rounded.float())
+    )
+    torch.testing.assert_close(narrow, wide)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.square().sum(), stream) for x in (narrow, wide)), atol=1e-3, rtol=1e-4
+    )

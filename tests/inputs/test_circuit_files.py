@@ -1,6 +1,7 @@
 """Circuits as other tools and papers write them."""
 
 import json
+import math
 import random
 from fractions import Fraction
 
@@ -82,12 +83,57 @@ def test_node_circuits(tmp_path, name, content):
         ("auto.json", {"edges": ["Resid Start->MLP 0", "MLP 0->A1.4.Q", "A1.4->Resid End"]}, {}),
         ("auto.txt", "Resid Start->MLP 0\nMLP 0 -> A1.4.Q\nA1.4->Resid End", {}),
         ("eap-ig.json", eap_ig_json(), SCORES),
+        ("2024.json", eap_ig_json() | {"cfg": {"n_layers": 2, "n_heads": 11}, "nodes": {"m0": True}}, SCORES),
+        (
+            "pruning.json",
+            [["tok_embeds", "m0"], ["pos_embeds", "m0"], ["m0", "a1.h4.q"], ["a1.h4", "resid_post"]],
+            {},
+        ),
         ("eap-ig.pt", eap_ig_tensors(), SCORES),
     ],
 )
 def test_edge_circuits(tmp_path, name, content, scores):
     graph = read(tmp_path, name, content)
     assert (set(graph.edges), dict(graph.scores)) == (set(EDGES), scores)
+
+
+def test_a_node_level_top_n_of_eap_ig(tmp_path):
+    """Whole rows of its matrix are set, and a node that it did not score is always kept."""
+    sources = SHAPE.node_names[:-1]
+    kept = torch.tensor([name in ("input", *NODES) for name in sources])
+    scores = torch.tensor([math.nan if name in ("input", "m0") else n / 10 for n, name in enumerate(sources)])
+    content = eap_ig_tensors(nodes_in_graph=kept, nodes_scores=scores)
+    content |= {
+        "edges_scores": 0 * content["edges_scores"],
+        "edges_in_graph": kept[:, None].expand_as(content["edges_scores"]),
+    }
+    graph = read(tmp_path, "x.pt", content)
+    assert set(graph.fit(SHAPE, WIDTH).edge_names()) == set(Graph(nodes=NODES).fit(SHAPE, WIDTH).edge_names())
+    assert graph.top_n(1).nodes == {"m1", "m0"}
+    for format in ("circuitkit", "eap-ig"):
+        graph.to_json(tmp_path / "out.json", format)
+        assert Graph.from_json(tmp_path / "out.json").top_n(0).nodes == {"m0"}
+
+
+def test_an_infinite_score_ranks_first(tmp_path):
+    scores = {"MLP 0->Resid End": math.inf, "Resid Start->MLP 0": math.inf, "Resid Start->Resid End": 9.0}
+    assert read(tmp_path, "acdc.json", {"scores": scores}).top_n(2).edges == {"input->m0", "m0->logits"}
+
+
+def test_graphs_combine():
+    a, b = Graph(nodes=["m0", "a1.h1@end", "a1.h2"]), Graph(nodes=["m0", "a1.h1", "m1"])
+    assert (a | b).nodes == {"m0", "m1", "a1.h1", "a1.h2"}
+    assert (a & b).nodes == {"m0", "a1.h1@end"}
+    assert (a - b).nodes == {"a1.h2"}
+    edges, more = Graph(edges=EDGES), Graph(edges=["input->m0", "m0->logits"])
+    assert edges.node_names == {"m0", "a1.h4"}
+    assert [(edges | more).edges, (edges & more).edges] == [{*EDGES, "m0->logits"}, {"input->m0"}]
+    assert (edges - more).edges == set(EDGES[1:])
+    assert (edges - Graph(nodes=["a1.h4"])).edges == (edges & Graph(nodes=["m0"])).edges == {"input->m0"}
+    assert (more | Graph(nodes=["m1"])).edges == {*more.edges, "input->m1", "m0->m1", "m1->logits"}
+    for first, second in [(b, a), (a, edges)]:
+        with pytest.raises(InputError, match="cannot be taken"):
+            first - second
 
 
 def test_node_scores_mark_no_circuit_until_one_is_selected(tmp_path):

@@ -50,7 +50,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("fuzz")
 
 
-@pytest.mark.parametrize("name", ["p.csv", "p.json", "p.parquet"])
+@pytest.mark.parametrize("name", ["p.csv", "p.json", "p.parquet", "p.xlsx"])
 @given(files(texts.map("clean,corrupt\n".__add__), changed({"prompts": [{"clean": "a"}], "word_idxs": {}})))
 def test_prompt_files(folder, name, content):
     (folder / name).write_bytes(content)

@@ -18,14 +18,14 @@ ROW = {
 
 def planned(lab, *rows, **keys):
     lab.write("prompts.csv", [ROW | row for row in rows])
-    plan = lab.plan(seed=0, **keys)
+    plan = lab.plan(interventions="zero", **keys)
     return plan.settings[0].examples[0], plan.warnings
 
 
 def test_a_missing_space_is_added_and_said_once(lab):
     example, [warning] = planned(lab, {"correct": "Mary"}, {"incorrect": "John"}, {})
     assert example.correct == (MARY,)
-    assert "2 of 3 rows (first: line 2) have an answer with no leading space" in warning
+    assert "2 of 3 rows (lines 2-3) have an answer with no leading space" in warning
 
 
 def test_literal_answers_stay_as_typed(lab):
@@ -52,7 +52,7 @@ def test_a_prompt_that_ends_in_a_space_warns_and_adds_none(lab):
 def test_the_first_of_several_tokens_is_scored(lab):
     example, [warning] = planned(lab, {"correct": " Mary Ann"}, {})
     assert example.correct == (MARY,)
-    assert "1 of 2 rows (first: line 2) have an answer of several tokens" in warning
+    assert "1 of 2 rows (line 2) have an answer of several tokens" in warning
 
 
 def test_a_typed_bos_is_not_doubled(lab):
@@ -83,7 +83,7 @@ def test_patching_scores_the_equal_pairs_against_their_own_baselines(lab, caplog
     lab.run(circuits="circuits/heads.json", interventions=["patching", "zero"])
     patching, zero = lab.sql("FROM scores")
     assert (patching["n_examples"], zero["n_examples"]) == (7, 8)
-    assert "1 of 8 pairs differ in token length (line 4" in caplog.text
+    assert "1 of 8 rows (line 4) differ in token length" in caplog.text
     assert 2 not in {row["example"] for row in lab.sql("FROM examples WHERE intervention = 'patching'")}
     lab.write("prompts.csv", rows[:2] + rows[3:])
     lab.run()
@@ -93,5 +93,7 @@ def test_patching_scores_the_equal_pairs_against_their_own_baselines(lab, caplog
 
 
 def test_ablations_need_no_equal_pair(lab):
-    lab.write("prompts.csv", [ROW | {"corrupt": "Hello"}])
+    lab.write(
+        "prompts.csv", [ROW | {"corrupt": "Hello"}, ROW | {"clean": "Bob gave a ball to", "corrupt": "Hi"}]
+    )
     assert lab.run(interventions=["zero", "mean", "mean-positional"]) == (6, 0)

@@ -1,6 +1,10 @@
 """Every way of saving the same prompts gives the same examples, or a message that names the cause."""
 
+import io
 import json
+import math
+from datetime import date
+from types import SimpleNamespace
 
 import pandas
 import pyarrow
@@ -22,7 +26,7 @@ HEADER = "clean,corrupt,correct,incorrect"
 
 def examples(lab, name, content, **task):
     lab.write(name, content)
-    return lab.plan(task={"path": name, **task}).settings[0].examples
+    return lab.plan(task={"path": name, **task}, interventions="zero").settings[0].examples
 
 
 def renamed(*names):
@@ -39,6 +43,14 @@ def as_parquet():
     sink = pyarrow.BufferOutputStream()
     parquet.write_table(pyarrow.Table.from_pylist(ROWS), sink)
     return sink.getvalue().to_pybytes()
+
+
+def as_workbook(*frames):
+    with pandas.ExcelWriter(content := io.BytesIO()) as writer:
+        pandas.DataFrame({"Notes": ["none"]}).to_excel(writer, sheet_name="notes")
+        for number, frame in enumerate(frames):
+            frame.to_excel(writer, sheet_name=f"prompts {number}", index=False, startrow=2)
+    return content.getvalue()
 
 
 FEATURE_CIRCUITS = renamed("clean_prefix", "patch_prefix", "clean_answer", "patch_answer")
@@ -69,6 +81,9 @@ SAME = {
     "lines.json": FEATURE_CIRCUITS.to_json(orient="records", lines=True),
     "auto-circuit.json": {"prompts": AUTO_CIRCUIT},
     "table.parquet": as_parquet(),
+    "book.xlsx": as_workbook(FRAME),
+    "eap-ig-3.csv": renamed("clean", "corrupted", "answers", "corrupted_answers").to_csv(),
+    "eap-ig-4.csv": with_ids("correct_idx", "corrupted_answers_idx").to_csv(),
 }
 
 
@@ -93,6 +108,46 @@ def test_other_columns_and_encodings_are_settings(lab):
     assert examples(lab, "own.csv", content, columns=columns, encoding="cp1252") == expected
     with pytest.raises(InputError, match=r"line 2: this is not utf-8.*task.encoding"):
         examples(lab, "own.csv", content, columns=columns)
+
+
+def test_nested_fields_are_columns(lab):
+    rows = [
+        {
+            "prompt": r["clean"],
+            "flip": {"prompt": r["corrupt"]},
+            "metadata": {"io": r["correct"], "s": r["incorrect"]},
+        }
+        for r in ROWS
+    ]
+    columns = {
+        "clean": "prompt",
+        "corrupt": "flip.prompt",
+        "correct": "metadata.io",
+        "incorrect": "metadata.s",
+    }
+    assert examples(lab, "mib.json", rows, columns=columns) == examples(lab, "clean.csv", CSV)
+
+
+def test_a_year_may_be_in_correct_idx(lab):
+    row = {"clean": "From 1732 to 17", "corrupted": "From 1701 to 17"}
+    same = [
+        examples(lab, "p.csv", [row | {name: 32}], metric="greater_than") for name in ("correct_idx", "year")
+    ]
+    assert same[0] == same[1]
+    assert len(same[0][0].correct) == 67
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenized(lab, monkeypatch):
+    lengths, tokens = [], lab.plan().models[0].card.tokens
+    real = tokens._tokenizer
+    counting = SimpleNamespace(
+        encode=lambda text, **options: lengths.append(len(text)) or real.encode(text, **options)
+    )
+    monkeypatch.setattr(tokens, "_tokenizer", counting)
+    for size in (1_000_000, 10_000_000):
+        with pytest.raises(InputError, match=r"row 1: a text of .* characters is far longer"):
+            examples(lab, "p.json", [ROWS[0] | {"clean": "a " * size}])
+    assert sum(lengths) < 100_000
 
 
 def test_an_answer_may_be_a_list(lab):
@@ -121,7 +176,18 @@ REFUSED = [
     ("p.csv", f"{HEADER}\na,b, c, d\na,b, Zorblax, Zorgon\n", "line 3: .* begin with the same token"),
     ("p.jsonl", '{"clean": "a"}\n{"clean": }\n', "line 2: invalid JSON"),
     ("p.parquet", as_parquet()[:-9], "not a whole Parquet file"),
-    ("p.xlsx", b"PK", "Save it as one of"),
+    ("p.ods", b"PK", "Save it as one of"),
+    ("p.xlsx", b"PK", "not a whole .xlsx"),
+    ("p.xlsx", as_workbook(FRAME, FRAME), "2 of its sheets"),
+    ("p.xlsx", as_workbook(FRAME.assign(correct=date(2020, 1, 2))), "row 4: `correct` holds .* not text"),
+    ("p.json", [ROWS[0] | {"corrupt": {"prompt": "a"}}], "row 1: `corrupt` holds .*corrupt.prompt"),
+    ("p.json", [ROWS[0] | {"correct": [{"a": 1}]}], "row 1: `correct` holds .* not text"),
+    ("p.json", [ROWS[0] | {"correct": True}], "row 1: `correct` holds .* not text"),
+    ("p.json", [ROWS[0] | {"correct": math.inf}], "row 1: `correct` holds .* not text"),
+    ("p.json", [ROWS[0] | {"correct": math.nan}], "row 1: `correct` is empty"),
+    ("p.csv", f"{HEADER}\na b, c d, e, f\ng h, i j, e, f\n", "a space follows each separator"),
+    ("p.csv", f"{HEADER}\na b,c d,  e,  f\n", "line 2: both answers begin with ' '.*each separator"),
+    ("p.csv", f'{HEADER}\na b,c d, " e", " f"\n', "line 2: both answers begin with ' \"'"),
 ]
 
 

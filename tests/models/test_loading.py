@@ -1,5 +1,7 @@
 """Each family through TransformerLens from a folder, and the models that must be refused."""
 
+import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -9,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from circuitkit import InputError
 from circuitkit.models.families import gpt2, supported
+from circuitkit.models.load import load
 from circuitkit.models.locate import locate
 from tests.support.models import CONFIGS, GPT2, save_model
 
@@ -79,3 +82,66 @@ def test_aliases_and_revisions_name_the_same_weights(tmp_path):
     model = locate(GPT2, None, tmp_path)
     assert locate("gpt2", None, tmp_path) == locate("gpt2-small", model.commit, tmp_path) == model
     assert locate("pythia-70m", "main", tmp_path).source == "EleutherAI/pythia-70m"
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def as_bin(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    return folder / "pytorch_model.bin"
+
+
+FAULTS = {
+    r"leaves unused, such as `model.layers.0.self_attn.k_proj.bias`": lambda f: edit_config(
+        f, attention_bias=False
+    ),
+    r"leaves unused, such as `model.layers.2": lambda f: edit_config(f, num_hidden_layers=2),
+    r"has the shape \[40, 24\], and its config asks for \[48, 24\]": lambda f: edit_config(
+        f, intermediate_size=48
+    ),
+    r"config cannot be read.*hidden_size": lambda f: edit_config(f, hidden_size="wide"),
+    r"pytorch_model.bin.*cut short": lambda f: os.truncate(as_bin(f), 5000),
+    r"Git LFS pointer": lambda f: (f / "model.safetensors").write_text(
+        "version https://git-lfs.github.com/spec/v1\n"
+    ),
+    r"PEFT adapter": lambda f: (f / "config.json").rename(f / "adapter_config.json"),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_checkpoint_that_does_not_match_its_config_is_refused(lab, message):
+    FAULTS[message](save_model(lab.folder / "model", "llama"))
+    with pytest.raises(InputError, match=message):
+        lab.run(model="model")
+
+
+def test_other_ways_to_save_a_model_give_the_same_values(lab):
+    folders = [save_model(lab.folder / name) for name in ("plain", "pickled", "old", "shards")]
+    as_bin(folders[1])
+    old = {
+        name.removeprefix("transformer."): x
+        for name, x in load_file(folders[2] / "model.safetensors").items()
+    }
+    save_file(old | {"h.0.attn.masked_bias": torch.tensor(-1e4)}, folders[2] / "model.safetensors")
+    edit_config(folders[2], return_dict=False)
+    (folders[3] / "model.safetensors").unlink()
+    AutoModelForCausalLM.from_pretrained(folders[0]).save_pretrained(folders[3], max_shard_size="40KB")
+    lab.run(model=[folder.name for folder in folders], interventions="zero")
+    assert lab.values() == lab.values("model = 'plain'") * 4
+
+
+def test_a_folder_that_is_overwritten_is_never_stored_under_its_old_key(lab):
+    save_model(lab.folder / "model", seed=11)
+    plan = lab.plan(model="model")
+    save_model(lab.folder / "model", seed=12)
+    with pytest.raises(InputError, match="changed while the study ran"):
+        load(plan.models[0].located, "float32", torch.device("cpu"))
+    weights = load(lab.plan().models[0].located, "float32", torch.device("cpu"))
+    before = weights.embedding.clone()
+    with (lab.folder / "model/model.safetensors").open("r+b") as file:
+        file.write(bytes(os.fstat(file.fileno()).st_size))
+    assert torch.equal(weights.embedding, before)

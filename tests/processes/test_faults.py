@@ -73,11 +73,13 @@ def test_two_runs_at_once_give_no_duplicate_rows(lab, start, gated):
     assert lab.sql("FROM examples") == gated
     psutil.Process(slow.process.pid).resume()
     assert slow.wait() == 0, slow.err
-    assert lab.sql("SELECT count(*) > 64 AS doubled FROM 'results/results/*.parquet'") == [{"doubled": True}]
+    assert lab.sql("SELECT count(*) > 88 AS doubled FROM 'results/results/*.parquet'") == [{"doubled": True}]
     assert lab.sql("FROM examples") == gated
     assert {row["n_examples"] for row in lab.sql("FROM history")} == {8}
     assert lab.cli("compact").status == 0
-    assert lab.sql("SELECT count(*) AS n FROM 'results/results/*.parquet'") == [{"n": 64}]
+    assert lab.sql("SELECT count(*) AS n FROM 'results/results/*.parquet'") == [
+        {"n": 64 + 24}
+    ]  # with the empty circuit
     assert lab.sql("FROM examples") == gated
 
 

@@ -79,6 +79,10 @@ def test_what_a_metric_is_given(model):
         ),
         ({"dataloader": [(["a b"], ["a"], None)]}, "example 0.*equal lengths"),
         ({"graph": Graph(nodes=["m0@S1"])}, "position `s1`"),
+        ({"dataloader": ["a b", "c d"]}, "not a batch"),
+        ({"dataloader": [["a b", "c d"]]}, "not a batch"),
+        ({"dataloader": [("a b", "c d", 5)]}, "not a batch"),
+        ({"intervention": "mean", "intervention_dataloader": ["a b"]}, "not a batch"),
         ({"model": "gpt2"}, "not a TransformerLens model"),
     ],
 )

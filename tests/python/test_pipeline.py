@@ -51,6 +51,41 @@ def test_discover_then_evaluate(lab):
     assert len(pipe.discover("eap", "node", 16, sparsity=0.4).nodes) == 9
 
 
+def test_graphs_in_memory_are_told_apart(lab):
+    for circuit in (Graph(**HEADS), Graph(nodes=["m0"]), Graph.from_file(CIRCUIT), Graph(**HEADS)):
+        Pipeline(lab.model, "prompts.csv", circuit).evaluate("patching")
+    first, second, third, fourth = (row["circuit"] for row in lab.sql("FROM history"))
+    assert (first == fourth != second) and third == "heads"
+
+
+def test_an_edit_stands_beside_its_circuit_on_the_same_examples(lab, telling):
+    pipe = Pipeline(lab.model, "prompts.csv")
+    found = pipe.discover(edges=60)
+    edit = found - Graph(nodes=["m0"])
+    report = pipe.evaluate(intervention=["mean", "zero"], beside={"no m0": edit})
+    assert (list(report.scores), report.intervention) == (["patching", "zero", "mean"], "mean")
+    assert {row["example"] for row in lab.sql("FROM examples")} == set(range(12, 24))
+    pipe.circuit = edit
+    alone = pipe.evaluate().ablation_score
+    assert report.edits["no m0"]["mean"]["difference"] == pytest.approx(alone - report.ablation_score)
+    assert lab.sql("FROM runs")[-1]["computed"] == 0
+
+
+def test_the_audits_scores(lab, telling):
+    pipe = Pipeline(lab.model, "prompts.csv")
+    pipe.discover("eap", nodes=12)
+    names = ("stability_score", "robustness_score", "baseline_comparison", "generalization_score")
+    assert [getattr(pipe.evaluate(), name) for name in names[:1]] == [None]
+    assert [getattr(pipe.report, name) for name in names] == [None] * 4
+    report = pipe.evaluate("all", n_stability_runs=3, target_task=telling[:12], robustness="prompts.csv")
+    rows = {r["test"]: r for r in lab.sql("FROM audit WHERE detail IS NULL AND intervention = 'patching'")}
+    assert len(rows) == 9
+    assert "Over 3 resamples" in rows["stability"]["note"]
+    expected = [rows[test]["score"] for test in ("stability", "robustness", "baselines", "generalization")]
+    assert [getattr(report, name) for name in names] == pytest.approx(expected)
+    assert None not in expected
+
+
 def test_evaluate_circuit_discovers(lab):
     discovery = {"algorithm": "eap", "task": "prompts.csv", "level": "node"}
     score = evaluate_circuit({"model": lab.model, "discovery": discovery}).scores["patching"]
@@ -60,11 +95,14 @@ def test_evaluate_circuit_discovers(lab):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"eval": {"pillars": ["stability"]}}, "unknown pillar"),
+        ({"eval": {"pillars": ["stable"]}}, "unknown pillar"),
         ({"eval": {"intervention": "patching"}}, "not an ablation"),
         ({"eval": {"pillars": "patching", "intervention": "zero"}}, "not asked for"),
         ({"evaluate": {}}, "Did you mean 'eval'"),
         ({"circuit": None}, "either `circuit` or `discovery`"),
+        ({"circuit": "circuits"}, "has 2 circuits, and a pipeline has one"),
+        ({"output_dir": "nosuch://bucket/x"}, "cannot be on `nosuch://`"),
+        ({"eval": {"n_stability_runs": 3}}, "is for the test `stability`"),
         ({"precision": "float16"}, "dtype"),
         ({"task": [{"clean": "a"}]}, "no column `corrupt`"),
     ],

@@ -7,10 +7,11 @@ import sys
 import circuitkit
 
 RELEASED = {
-    "Pipeline": "model task circuit output_dir device precision metric columns name seed quiet",
+    "Pipeline": "model task circuit output_dir device precision metric columns name seed quiet split",
     "Pipeline.discover": "self algorithm level n_examples edges nodes sparsity threshold "
     "target greedy steps held_out",
-    "Pipeline.evaluate": "self pillars n_examples intervention mean controls knockouts curves",
+    "Pipeline.evaluate": "self pillars n_examples intervention mean controls knockouts curves "
+    "additions beside n_stability_runs target_task robustness fresh",
     "evaluate_circuit": "config",
     "evaluate_graph": "model graph dataloader metrics intervention intervention_dataloader "
     "quiet skip_clean prepend_bos",
@@ -18,19 +19,22 @@ RELEASED = {
     "Graph.from_json": "path",
     "Graph.from_file": "path",
     "Graph.to_json": "self path format model",
+    "Graph.from_store": "store circuit study model task run",
+    "Graph.draw": "self path",
+    "Report.save_figures": "self folder formats",
     "Graph.ranked": "self absolute",
     "Graph.top_n": "self n absolute",
     "Graph.greedy": "self n absolute",
     "Graph.threshold": "self value absolute",
     "Graph.sparsify": "self sparsity absolute",
     "Store": "path",
-    "Store.sql": "self query parameters",
+    "Store.sql": "self query parameters run_id",
     "Store.compact": "self",
     "Store.clean": "self",
-    "Report": "store study run_id circuits limit",
+    "Report": "store study run_id circuits limit interventions",
     "Report.show": "self",
-    "Report.markdown": "self",
-    "Report.latex": "self",
+    "Report.markdown": "self columns",
+    "Report.latex": "self columns",
     "Report.save_html": "self path",
     "Report.save_svg": "self folder",
 }

@@ -7,7 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
-from tests.support.lab import HEADS, PROMPTS, read_csv
+from tests.support.lab import HEADS
 from tests.support.models import pretrained
 
 NAME = "<img src=x onerror=alert(1)> $a_b^{ 50% | *x* \\"
@@ -54,28 +54,44 @@ def test_the_built_in_study_and_its_page(lab, visit):
     assert paper["recovered"] == pytest.approx(0.87, abs=0.1)
     assert lab.cli("report", "--html", "report.html").status == 0
     text, _ = visit(lab.folder / "report.html")
-    assert "ioi and ioi-all-positions are faithful under mean-positional only." in text[:200]
+    headline = "ioi and ioi-all-positions are poor (zero, mean) and fragile under patching (mean-positional)."
+    assert headline in text[:200]
+    assert (
+        lab.sql("FROM pillars WHERE intervention = 'mean-positional'")[0]["verdict"]
+        == "fragile under patching"
+    )
     assert all(f"{row['faithfulness']:z.2f} [{row['ci_low']:z.2f}" in text for row in scores.values())
     assert all(
         words in text for words in ("256 prompt pairs", "revision 607a30d783df", "within each `group`")
     )
 
 
-def test_every_section_with_names_and_prompts_as_text(lab, visit):
-    lab.write(
-        "prompts.csv", [row | {s: PROMPT + row[s] for s in ("clean", "corrupt")} for row in read_csv(PROMPTS)]
-    )
+def test_every_section_with_names_and_prompts_as_text(lab, visit, telling):
+    lab.write("prompts.csv", [row | {s: PROMPT + row[s] for s in ("clean", "corrupt")} for row in telling])
     lab.write(f"odd/{NAME}.json", HEADS)
     keys = {"circuits": ["odd", {"discover": "eap", "edges": 90}], "interventions": ["patching", "zero"]}
-    lab.run(**keys, n_examples=6)
-    lab.run(**keys, controls={"random": 3}, knockouts=True, curves=True)
+    lab.run(**keys, n_examples=10)
+    lab.run(**keys, controls={"random": 3}, knockouts=True, additions=True, curves=True)
     assert lab.cli("report", "--html", "report.html", "--svg", "plots").status == 0
     text, plots = visit(lab.folder / "report.html")
     assert NAME in text
     assert PROMPT in text
+    assert "Since the previous run of study" in text
     files = sorted((lab.folder / "plots").iterdir())
     assert sorted(plots.split()) == [path.stem for path in files]
-    for kind in ("scores", "verdicts", "spread", "map", "knockouts", "controls", "curve", "history"):
+    for kind in (
+        "scores",
+        "verdicts",
+        "spread",
+        "map",
+        "knockouts",
+        "additions",
+        "controls",
+        "curve",
+        "history",
+        "by-side",
+        "graph",
+    ):
         assert kind in plots
     assert any(NAME[:15] in "".join(ElementTree.parse(path).getroot().itertext()) for path in files)
 
@@ -91,7 +107,7 @@ def test_tables_keep_names_as_text(lab):
     assert r"\$a\_b\textasciicircum{}\{ 50\% \textbar{} {*}x{*} \textbackslash{} & " in latex
 
 
-def test_many_circuits_show_the_best_and_say_so(lab, visit):
+def test_many_circuits_show_the_best_and_say_so(lab, visit, telling):
     for number in range(60):
         lab.write(
             f"many/{number}.json",

@@ -12,6 +12,7 @@ import pytest
 
 from circuitkit import InputError, Report, Store
 from tests.support.lab import PROMPTS, contents, query, read_csv
+from tests.support.models import pretrained
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -33,6 +34,22 @@ def test_every_released_format_opens_whole(tmp_path, fixture):
     Report(store).save_html(tmp_path / "report.html")
 
 
+@pretrained
+def test_a_study_that_ran_in_format_1_keeps_its_cache(lab):
+    """Only the empty circuit under each ablation is new."""
+    folder = shutil.copytree(FIXTURES / "format-1/study", lab.folder / "old")
+    before, files = query(folder / "results", "FROM examples"), contents(folder / "results/results")
+    assert "0 computed, 12 cached; 0 of 36" in lab.cli("run", folder / "study.yaml").out
+    assert query(folder / "results", "FROM examples") == before
+    assert files.items() <= contents(folder / "results/results").items()
+    assert json.loads(lab.cli("diff", folder / "study.yaml", "--format", "json").out) == []
+    known = [
+        row["above_empty"] is not None
+        for row in query(folder / "results", "FROM history WHERE intervention = 'zero'")
+    ]
+    assert known == [False] * 3 + [True] * 3
+
+
 def test_a_newer_format_is_refused_and_left_alone(lab):
     lab.run()
     lab.write("results/store.json", {"format": 3})
@@ -51,7 +68,7 @@ def test_plain_duckdb_and_pandas_read_it(lab, monkeypatch):
         database.execute(Path("views.sql").read_text())
         assert database.sql("FROM scores").to_arrow_table().to_pylist() == lab.sql("FROM scores")
     frame = pandas.read_parquet("manifests").merge(pandas.read_parquet("results"), on="key")
-    assert sorted(frame["y_circuit"]) == sorted(lab.values())
+    assert sorted(frame.query("role == 'circuit'")["y_circuit"]) == sorted(lab.values())
 
 
 def test_compaction_and_cleaning_keep_every_result(lab):
@@ -83,7 +100,7 @@ def test_sql_formats(lab):
     assert cells == [["clean", "x", "y"], ['\'=HYPERLINK("a")', "-1.5", "inf"]]
     assert rows[0]["clean"] in lab.cli("sql", text).out
     assert lab.cli("sql", "FROM scores LIMIT 0", "--format", "json").out == "[]\n"
-    for (view,) in Store(lab.store).sql("SHOW TABLES").fetchall():
+    for (view,) in Store(lab.store).sql("SELECT name FROM (SHOW TABLES) WHERE name[1] <> '_'").fetchall():
         assert isinstance(json.loads(lab.cli("sql", f"FROM {view}", "--format", "json").out), list)
 
 

@@ -117,7 +117,7 @@ def test_a_damaged_file_is_named_left_out_and_replaced(lab, kind, size):
     before, path = lab.sql(rows), min((lab.store / kind).iterdir())
     path.write_bytes(path.read_bytes()[:size])
     asked = lab.cli("sql", "SELECT count(*) FROM scores")
-    assert asked.status == 0
+    assert asked.status == (2 if kind == "manifests" else 0)
     assert path.name in asked.err or kind in ("baselines", "cache/means")
     lab.write("circuits/more.txt", "m0")
     assert lab.run() == ((6, 6) if kind == "results" else (4, 8))

@@ -11,7 +11,7 @@ from tests.support.models import gpt2_tokenizer, save_model
 NAN = "def nan(logits, clean, lengths, labels):\n    return (logits - clean)[:, -1, 0].mul(1e6).exp()\n"
 
 
-def test_the_report_goes_to_stdout_and_the_run_is_recorded(lab):
+def test_the_report_goes_to_stdout_and_the_run_is_recorded(lab, telling):
     outcome = lab.cli("run", "study.yaml")
     assert outcome.status == 0
     for score in lab.sql("FROM scores"):
@@ -60,6 +60,10 @@ def test_the_server_shows_each_run_task_by_task(lab):
     assert first[:2] == ("Completed", dict.fromkeys([*steps, "report"], "Completed"))
     assert second[:2] == ("Completed", dict.fromkeys(steps, "Cached") | {"report": "Completed"})
     assert "| heads |" in first[2][0]
+    assert lab.cli("discover", study, "--method", "eap", "--out", "found.json").status == 0
+    assert [row["command"] for row in lab.sql("FROM runs")] == ["run", "run", "discover"]
+    assert len(lab.sql("FROM scores")) == 4
+    assert len(lab.sql("FROM attributions")) == 262
 
 
 def test_degenerate_baselines_warn_and_give_zero(lab):
@@ -141,6 +145,16 @@ BAD = [
     ({"task": "ioj"}, {}, "Did you mean 'ioi'"),
     ({"task": {"path": "prompts.csv", "metric": "logit"}}, {}, "unknown metric"),
     ({"task": {"path": "prompts.csv", "metric": "nowhere:f"}}, {}, "no module `nowhere`"),
+    ({"store": "gs://bucket/x"}, {}, "cannot be on `gs://`"),
+    ({"audit": "completness"}, {}, "Did you mean 'completeness'"),
+    ({"circuits": [{"base": "head", "add": "m1"}]}, {}, "`base: head` is no circuit"),
+    ({"circuits": ["circuits", {"base": "heads", "remove": "m1"}]}, {}, "`m1` is not in the circuit"),
+    ({"circuits": ["circuits", {"base": "heads", "add": "m0"}]}, {}, "`m0` is in the circuit already"),
+    ({"held_out": True, "split": {"column": "template"}}, {}, "line 2: `template` is"),
+    ({"expect": [{"max_drop": 0.1, "circuit": "ioi*"}]}, {}, "`expect[0]`: this matches no score"),
+    ({"expect": [{"sql": "SELECT colour FROM scores"}]}, {}, "the SQL cannot be run"),
+    ({"expect": [{"sql": "COPY scores TO 'x.csv'"}]}, {}, "must be one SELECT"),
+    ({"expect": [{"max_drop": 0.1, "min_faithfulness": 0.5}]}, {}, "give one of"),
     ({"n_examples": 0}, {}, "`n_examples`"),
     ({"circuits": "none/*.json"}, {}, "matches no circuit file"),
     ({"mean": {"group_by": "colour"}}, {}, "'colour', which is not a column"),
@@ -169,7 +183,10 @@ def test_bad_input_is_refused_before_any_work(lab, keys, files, message):
     assert not lab.store.exists()
 
 
-@pytest.mark.parametrize("option", [("--device", "tpu"), ("--device", "cuda:63"), ("--store", "prompts.csv")])
+@pytest.mark.parametrize(
+    "option",
+    [("--device", "tpu"), ("--device", "cuda:63"), ("--store", "prompts.csv"), ("--store", "nosuch://")],
+)
 def test_a_bad_option_leaves_the_store_as_it_was(lab, option):
     lab.run(interventions="zero")
     before = contents(lab.store)

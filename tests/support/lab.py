@@ -88,5 +88,8 @@ class Lab:
     def sql(self, sql, *parameters):
         return query(self.store, sql, *parameters)
 
+    def scores(self, column="faithfulness"):
+        return {(row["circuit"], row["intervention"]): row[column] for row in self.sql("FROM scores")}
+
     def values(self, where="true"):
         return [row["y_circuit"] for row in self.sql(f"FROM examples WHERE {where}")]

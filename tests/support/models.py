@@ -2,6 +2,7 @@
 
 import random
 from functools import cache
+from itertools import permutations
 
 import pytest
 import torch
@@ -36,7 +37,7 @@ _BY_LAYER = {
 CONFIGS = {
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "layer_norm_epsilon": 1e-3}),
     "pythia": ("gpt_neox", _NEOX),
-    "neox-serial": ("gpt_neox", {**_NEOX, "use_parallel_residual": False}),
+    "neox-serial": ("gpt_neox", {**_NEOX, "use_parallel_residual": False, "attention_bias": False}),
     "llama": ("llama", {**_LLAMA, "attention_bias": True, "mlp_bias": True, **_rope(70.0)}),
     "llama3": ("llama", {**_LLAMA, **_rope(500.0, "llama3", factor=8.0, **_LLAMA3)}),
     "mistral": ("mistral", {**_LLAMA, "sliding_window": 4, **_rope(30.0)}),
@@ -85,6 +86,31 @@ def save_model(folder, name="gpt2", seed=0, tokenizer=None, **changes):
     random_model(name, len(tokenizer), seed, **changes).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def telling_prompts(folder, n):
+    """Pairs with answers chosen so that a random model prefers the correct one on the clean prompt."""
+    model, rng, rows = (
+        AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False),
+        random.Random(0),
+        [],
+    )
+    names, tokenizer = (
+        ["Tom", "Amy", "Ben", "Eve", "Sam", "Kate", "Paul", "Mary", "Jack", "Anna"],
+        gpt2_tokenizer(),
+    )
+    for number, (a, b, c, d) in enumerate(rng.sample(list(permutations(names, 4)), n)):
+        texts = [f"When {a} met {b}, it was {a}", f"When {c} met {d}, it was {c}"]
+        clean, corrupt = (model(torch.tensor([[50256, *tokenizer.encode(x)]])).logits[0, -1] for x in texts)
+        likely = clean.topk(10).indices
+        answers = {
+            "correct_idx": int(likely[(clean - corrupt)[likely].argmax()]),
+            "incorrect_idx": int((clean - corrupt).argmin()),
+        }
+        rows.append(
+            {"clean": texts[0], "corrupt": texts[1], **answers, "side": "ab"[number % 2], "pos_S1": 1}
+        )
+    return rows
 
 
 def random_examples(n=5, seed=0):

@@ -1,0 +1,98 @@
+"""`expect`: alerts, the exit status, and the event that Prefect's automations act on."""
+
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from circuitkit.flows.server import Server
+from circuitkit.flows.server_start import started_server
+from tests.docs.test_docs import blocks
+from tests.processes.conftest import Command, eventually
+from tests.support.lab import HEADS
+
+FULL = {"nodes": [f"{layer}.{head}" for layer in range(3) for head in range(4)] + ["m0", "m1", "m2"]}
+
+
+def alerts(lab, **keys):
+    lab.run(**{"interventions": ["patching", "zero"]} | keys)
+    found = lab.sql("FROM alerts WHERE run_id = ?", lab.record["run_id"])
+    return [(row["expectation"], row["circuit"], row["intervention"], row["value"]) for row in found]
+
+
+def test_a_floor_with_filters_on_cached_runs_too(lab, telling):
+    lab.write("circuits/full.json", FULL)
+    floor = [{"min_faithfulness": 0.99, "intervention": "patching", "circuit": "[fh]*"}]
+    assert alerts(lab, expect=floor) == [
+        ("min_faithfulness 0.99", "heads", "patching", lab.scores()["heads", "patching"])
+    ]
+    cached = lab.cli("run", "study.yaml")
+    assert (cached.status, "0 computed" in cached.out) == (3, True)
+    assert "Expectation not met: min_faithfulness 0.99" in cached.out
+    assert lab.cli("run", lab.study(expect=[{"min_faithfulness": 0.99, "circuit": "full"}])).status == 0
+
+
+def test_a_drop_since_the_previous_run(lab, telling):
+    drop = {"expect": [{"max_drop": 0.05, "intervention": "patching"}]}
+    lab.write("circuits/heads.json", FULL)
+    assert alerts(lab, **drop) == []
+    lab.write("circuits/heads.json", HEADS)
+    assert alerts(lab, **drop) == [
+        ("max_drop 0.05", "heads", "patching", pytest.approx(1 - lab.scores()["heads", "patching"], abs=1e-4))
+    ]
+    assert alerts(lab, **drop) == []
+    (lab.folder / "circuits/edges.json").unlink()
+    assert alerts(lab, **drop) == [("max_drop 0.05", "edges", "patching", None)]
+
+
+def test_each_row_of_a_query_is_a_breach(lab, telling):
+    sql = (
+        "SELECT circuit, intervention, p_value AS value FROM controls WHERE p_value > 0.05 AND "
+        "intervention = 'zero'"
+    )
+    found = alerts(lab, controls={"random": 2}, expect=[{"name": "beats-random", "sql": sql}])
+    assert found == [("beats-random", *row.values()) for row in lab.sql(sql)]
+    assert len(found) == 2
+    assert alerts(lab, expect=[{"name": "cast", "sql": "SELECT circuit::INT FROM scores"}]) == [
+        ("cast", None, None, None)
+    ]
+
+
+@pytest.mark.parametrize("rule", [{"min_faithfulness": -100}, {"max_drop": 100}])
+def test_a_degenerate_or_missing_score_never_passes(lab, rule):
+    assert [value for *_, value in alerts(lab, degenerate_below=100, expect=[rule])] == [None] * 4
+    lab.write("circuits/broken.json", "{")
+    assert lab.cli("run", lab.study(interventions="zero", expect=[rule]), "--keep-going").status == 3
+    assert [row["circuit"] for row in lab.sql("FROM alerts")[4:]] == ["broken"]
+
+
+def test_credentials_and_the_documented_automation(lab, monkeypatch):
+    received = []
+
+    class Chat(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    def command(*arguments, program="circuitkit", password="lab:secret"):
+        env = {"PREFECT_API_URL": server.url, "PREFECT_API_AUTH_STRING": password, "no_proxy": "127.0.0.1"}
+        started = Command(program, arguments, env | {"CHAT_WEBHOOK": f"http://127.0.0.1:{chat.server_port}/"})
+        return started.wait(), started.err
+
+    lab.run(interventions="zero", expect=[{"name": "too-low", "min_faithfulness": 1000}])
+    monkeypatch.delenv("PREFECT_API_URL", raising=False)
+    monkeypatch.setenv("PREFECT_SERVER_API_AUTH_STRING", "lab:secret")
+    monkeypatch.setenv("PREFECT_HOME", f"{os.environ['PREFECT_HOME']}-own")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Chat) as chat, started_server(lasting=True) as started:
+        threading.Thread(target=chat.serve_forever, daemon=True).start()
+        (server := Server(*started)).wait()
+        status, said = command("run", "study.yaml", "--fresh", password="lab:wrong")
+        assert (status, "refuses these credentials" in said, "loading" in said) == (2, True, False)
+        assert command("-c", blocks("docs/nightly.md", "python")[0], program="python")[0] == 0
+        assert command("run", "study.yaml")[0] == 3
+        assert eventually(lambda: received, 60)[0]["text"].startswith("study: too-low is not met by 2 scores")
+        chat.shutdown()

@@ -1,0 +1,179 @@
+"""Scores that would mean nothing, and things that must not be compared."""
+
+import numpy
+import pytest
+
+from circuitkit import InputError, Pipeline, Report
+from tests.support.lab import HEADS, PROMPTS, read_csv
+
+FOUND = {"discover": "eap", "edges": 60}
+NO_BEHAVIOUR = "these prompts do not show the behaviour"
+
+
+def swapped(row):
+    other = {
+        "clean": "corrupt",
+        "corrupt": "clean",
+        "correct_idx": "incorrect_idx",
+        "incorrect_idx": "correct_idx",
+    }
+    return {key: row[other.get(key, key)] for key in row}
+
+
+def rows_of(lab, circuit="eap-60"):
+    return sorted({row["example"] for row in lab.sql("FROM examples WHERE circuit = ?", circuit)})
+
+
+def test_a_positional_mean_of_the_example_alone(lab, telling):
+    alone = {"task": "ioi", "n_examples": 32, "mean": {"group_by": "group"}}
+    with pytest.raises(InputError, match=r"32 of 32 examples \(rows 1-32\) is over nothing but that prompt"):
+        lab.plan(**alone, interventions=["patching", "mean-positional"])
+    plan = lab.plan(**alone)
+    assert plan.settings[0].interventions == ["patching", "zero", "mean"]
+    assert "32 groups of `group` have under 5 prompts (0-ABB: 1, 0-BAB: 1" in plan.warnings[0]
+    assert plan.warnings[1].endswith("It is left out.")
+    lab.write("prompts.csv", telling[:1] * 6)
+    with pytest.raises(InputError, match="nothing but that prompt"):
+        lab.plan(interventions="mean-positional")
+    assert Pipeline(lab.model, "ioi", "circuits/heads.json").evaluate(n_examples=1).ablation_score is None
+
+
+def test_a_prompt_longer_than_all_others_is_named(lab, telling):
+    lab.write(
+        "prompts.csv",
+        [*telling, telling[0] | {side: f"So {telling[0][side]}" for side in ("clean", "corrupt")}],
+    )
+    [warning] = lab.plan(seed=0).warnings
+    assert "(line 26) are longer than all else in their mean set" in warning
+
+
+def test_swapped_pairs_give_the_empty_circuit_a_half(lab, telling, caplog):
+    lab.write("prompts.csv", [*telling, *map(swapped, telling)])
+    lab.run()
+    for row in lab.sql("FROM scores"):
+        empty = 0 if row["intervention"] == "patching" else 0.5
+        assert (row["empty_score"], row["above_empty"]) == pytest.approx(
+            (empty, (row["faithfulness"] - empty) / (1 - empty)), abs=1e-4
+        )
+    assert "the empty circuit, which does nothing, has F = 0.50 under mean" in caplog.text
+    report = Report(lab.store)
+    assert "empty circuit 0.50, above it" in repr(report)
+    assert "above empty" in report.latex()
+    assert lab.sql("FROM variants") == []
+
+
+def test_above_empty_is_on_the_empty_circuits_own_score(lab, telling):
+    lab.write("circuits/nothing.json", {"edges": []})
+    lab.run()
+    f, above = lab.scores(), lab.scores("above_empty")
+    for (circuit, how), value in above.items():
+        assert value == pytest.approx(
+            (f[circuit, how] - f["nothing", how]) / (1 - f["nothing", how]), abs=1e-4
+        )
+
+
+def test_baselines_within_noise_get_no_verdict(lab, caplog):
+    lab.run()
+    assert all(numpy.isinf(row["ci_high"]) and row["band"] for row in lab.sql("FROM scores"))
+    assert all(row["verdict"] for row in lab.sql("FROM pillars"))
+    report = Report(lab.store)
+    for text in (repr(report), report.markdown(), report.latex(), report._repr_html_(), caplog.text):
+        assert NO_BEHAVIOUR in text
+        assert not any(word in text for word in ("faithful?", "poor", "fragile", "strong?", "low?"))
+
+
+def test_a_model_that_prefers_the_incorrect_answer_is_named(lab, telling, caplog):
+    lab.run(interventions="zero")
+    assert caplog.text == ""
+    lab.run(task={"path": "prompts.csv", "columns": {"correct": "incorrect_idx", "incorrect": "correct_idx"}})
+    assert "the model prefers the incorrect answer" in caplog.text
+    assert "GPT-2's on Pythia" in caplog.text
+
+
+def test_the_headline_is_the_verdict(lab, telling):
+    lab.run(circuits="circuits/heads.json", interventions=["patching", "mean"])
+    [row] = lab.sql("FROM pillars")
+    assert (
+        f"<h1>heads is {row['verdict']}{'?' * row['uncertain']} (mean).</h1>"
+        in Report(lab.store)._repr_html_()
+    )
+
+
+def test_only_like_is_compared_with_like(lab, telling):
+    assert (
+        lab.cli(
+            "discover", lab.study(n_examples=12), "--method", "eap", "--edges", 60, "--out", "same.json"
+        ).status
+        == 0
+    )
+    keys = {"circuits": [FOUND, "same.json"], "interventions": ["zero", "mean"]}
+    lab.run(**keys)
+    mean, zero = lab.sql("FROM compare('eap-60', 'same')")
+    assert (zero["difference"], zero["n_examples"]) == (pytest.approx(0, abs=1e-5), 12)
+    assert (mean["difference"], mean["faithfulness_a"], mean["ci_low"]) == (None,) * 3
+    assert "held_out: true" in mean["note"]
+    report = Report(lab.store)
+    assert all(text in repr(report) for text in ("12 examples", "24 examples"))
+    assert "same (n = 24)" in report._repr_html_()
+    lab.run(**keys, held_out=True)
+    assert rows_of(lab, "same") == rows_of(lab) == list(range(12, 24))
+    assert [row["difference"] for row in lab.sql("FROM compare('eap-60', 'same')")] == [0, 0]
+
+
+def test_splits(lab, telling):
+    def split(**keys):
+        plan = lab.plan(circuits=[FOUND], **keys)
+        [found] = plan.findings
+        return [e.row for e in found.examples], [e.row for e in found.scored_on.examples], plan.warnings
+
+    lab.write(
+        "prompts.csv",
+        [
+            row | {"region": "EW"[n >= 12], "part": ("Train", "test")[n % 3 > 0]}
+            for n, row in enumerate(telling)
+        ],
+    )
+    assert (
+        "looks sorted by `region`: the circuit is found mostly on 'E' and scored mostly on 'W'"
+        in split()[2][0]
+    )
+    first, same, other = (split(split={"shuffle": True}, seed=seed) for seed in (1, 1, 2))
+    assert first == same != other
+    assert (sorted(first[0] + first[1]), first[2]) == (list(range(24)), [])
+    assert split(split={"column": "part"}) == (list(range(0, 24, 3)), [n for n in range(24) if n % 3], [])
+    lab.write("prompts.csv", [*telling[:6], *map(swapped, telling[:2]), *telling[6:10]])
+    assert split()[1] == [8, 9, 10, 11]
+
+
+def test_a_graph_with_no_size_has_curves_and_no_score(lab, telling):
+    lab.run(circuits=[{"discover": "eap"}], curves=True, interventions="patching")
+    assert lab.sql("FROM scores") == []
+    assert len(lab.sql("FROM curves")) == 20
+    assert "It marks no circuit" in repr(Report(lab.store))
+    assert 'data-plot="eap-curve-signed"' in Report(lab.store)._repr_html_()
+
+
+def test_two_study_files_with_one_stem(lab):
+    lab.run(interventions="zero")
+    lab.write("b/heads.json", HEADS)
+    other = (
+        f"model: {lab.model}\ntask: ../prompts.csv\ncircuits: heads.json\nstore: ../results\ninterventions: "
+        "zero\n"
+    )
+    refused = lab.cli("run", lab.write("b/study.yaml", other))
+    assert (refused.status, "whose scores this one would hide" in refused.err) == (2, True)
+    assert lab.cli("run", lab.write("b/study.yaml", f"{other}name: b")).status == 0
+    counted = lab.cli(
+        "sql", "SELECT count(DISTINCT study) FROM scores", "--store", "b/study.yaml", "--format", "csv"
+    )
+    assert counted.out.split()[-1] == "2"
+
+
+def test_a_warning_lists_every_row_once(lab):
+    rows = [
+        row | {"correct": row["correct"].strip()} if n in (0, 1, 2, 6) else row
+        for n, row in enumerate(read_csv(PROMPTS))
+    ]
+    lab.write("prompts.csv", rows)
+    [warning] = [text for text in lab.plan(circuits=["circuits", FOUND]).warnings if "leading space" in text]
+    assert "4 of 8 rows (lines 2-4, 8)" in warning
