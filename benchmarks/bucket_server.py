@@ -57,8 +57,6 @@ class BucketServer:
             },
             **{
                 "master.volumeSizeLimitMB": 64,
-                "master.electionTimeout": "100ms",
-                "master.raftHashicorp": "true",
             },
             **self._ports,
         }

@@ -17,7 +17,6 @@ from circuitkit.errors import InputError
 from circuitkit.files import MB
 from circuitkit.flows.order import Order
 from circuitkit.flows.workers import Workers, eligible
-from circuitkit.models.memory import needs
 from circuitkit.steps.run import Run
 
 CONNECT_SECONDS = 10
@@ -112,7 +111,7 @@ def _gpus(count: int, device: str | None) -> list[str]:
 def _check_memory(run: Run, workers: dict[str, dict[str, Any]], on_gpus: bool) -> None:
     """Dask pauses a worker at 80% of its limit, and a loaded model never gives that back."""
     for model in filter(run.has_work, run.plan.models):
-        need = needs(model.card, model.entry.dtype, run.study.memory_mb).main_memory(on_gpus)
+        need = run.needs(model).main_memory(on_gpus)
         for worker, facts in workers.items():
             if 0 < 0.8 * (facts["memory_limit"] or 0) < need:
                 raise InputError(

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from circuitkit.errors import cause_of
+from circuitkit.files import MB
 from circuitkit.interrupts import interruptible
+from circuitkit.models.memory import check_fits
 from circuitkit.progress import progress_bar
 from circuitkit.steps.job import Job
 from circuitkit.steps.run import Run
@@ -55,8 +57,15 @@ class Executor:
 
 def load_first_model(run: Run, quiet: bool = False) -> None:
     """For work in this process, so that a model which is refused is refused before anything is written."""
-    model = next(filter(run.has_work, run.plan.models), None)
-    if model and not (run.plan.keep_going and len(run.plan.models) > 1):
+    models = [model for model in run.plan.models if run.has_work(model)]
+    for model in (model for model in models if model.entry.name not in run.plan.request.models):
+        check_fits(model.label, need := run.needs(model), run.device)
+        if run.study.memory_mb and need.one_prompt > need.budget:
+            run.plan.warn(
+                f"{model.label}: the longest prompt alone takes {need.one_prompt // MB:,} MB, over "
+                "`memory_mb`."
+            )
+    for model in models[: not (run.plan.keep_going and len(run.plan.models) > 1)]:
         from circuitkit.models.resident import is_resident, resident
 
         if not is_resident(*(which := (model.located, model.entry.dtype, run.device))):

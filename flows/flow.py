@@ -24,7 +24,10 @@ from circuitkit.tasks.report import report
 
 
 class AsTasks(Submit):
-    """`quote` spares Prefect from walking a job's thousand circuits in search of futures."""
+    """`quote` spares Prefect from walking a job's thousand circuits in search of futures.
+
+    Dask cannot carry it.
+    """
 
     def __init__(self, workers: Workers | None) -> None:
         self.workers = workers
@@ -35,7 +38,7 @@ class AsTasks(Submit):
             if not (job.size and self.workers):
                 yield job, partial(getattr(steps, job.step), quote(job))
         if self.workers and sent:
-            for number, outcome in self.workers.run([(getattr(steps, job.step), quote(job)) for job in sent]):
+            for number, outcome in self.workers.run([(getattr(steps, job.step), job) for job in sent]):
                 yield sent[number], outcome
                 advance(sent[number].size)
 

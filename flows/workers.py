@@ -11,10 +11,6 @@ from circuitkit.flows.executor import Outcome
 POLL_SECONDS = 0.1
 
 
-class _Parameters(dict[str, Any]):
-    """Dask rebuilds a plain dict, and would turn Prefect's `quote` in it into a tuple."""
-
-
 @dataclass(frozen=True)
 class Workers:
     client: Any  # a PrefectDaskClient
@@ -26,7 +22,7 @@ class Workers:
         """Each (task, job)'s number and outcome, as it ends. Dask gives a lost worker's task to another."""
         resources = {"GPU": 1} if self.on_gpus else None
         waiting = {
-            self.client.submit(task, parameters=_Parameters(job=job), resources=resources, pure=False): number
+            self.client.submit(task, parameters={"job": job}, resources=resources, pure=False): number
             for number, (task, job) in enumerate(calls)
         }
         last_seen = time.monotonic()

@@ -45,6 +45,7 @@ class Config(Section):
     output_dir: Text = "results"
     device: Any = None
     precision: Any = None
+    tokenizer: Any = None
     seed: int = 0
 
     @model_validator(mode="after")

@@ -1,6 +1,7 @@
 """`Pipeline` and `evaluate_circuit`: one circuit from Python, on the same steps and store as a study."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from circuitkit.api.config import Config
 from circuitkit.api.graph import Graph
+from circuitkit.api.lender import Lender
 from circuitkit.api.pillar_report import PILLARS, PillarReport, chosen
 from circuitkit.devices import check_device
 from circuitkit.discovery.options import DEFAULT_METHOD
@@ -33,14 +35,15 @@ Circuit = str | PathLike[str] | Graph
 class Pipeline:
     """A model, a task and a circuit. It starts no server.
 
-    `model` is a name, a folder, or a study's `model` keys. `task` is a built-in name, a path, a study's
+    `model` is a name, a folder, a study's `model` keys, or a Hugging Face or TransformerLens model that you
+    hold, with its `tokenizer`. `task` is a built-in name, a path, a study's
     `task` keys, a list of dicts or a table; `metric` and `columns` are short for those keys. `circuit` is
     a built-in name, a path or a `Graph`. Results are stored in `output_dir`, under the study `name`.
     """
 
     def __init__(
         self,
-        model: str | PathLike[str] | Mapping[str, Any],
+        model: Any,
         task: Any = "ioi",
         circuit: Circuit | None = None,
         output_dir: str | PathLike[str] = "results",
@@ -53,8 +56,16 @@ class Pipeline:
         seed: int = 0,
         quiet: bool = False,
         split: Mapping[str, Any] | None = None,
+        tokenizer: Any = None,
+        chat: bool | None = None,
     ) -> None:
-        self._model = _with(ModelEntry, validate(ModelEntry, model), dtype=precision)
+        self._lender = None if isinstance(model, str | PathLike | Mapping) else Lender(model, tokenizer)
+        if self._lender and (device or precision):
+            raise InputError("a model that you hold runs as it is. Remove `device` and `precision`.")
+        if tokenizer is not None and not self._lender:
+            raise InputError("`tokenizer` goes with a model that you hold. Remove it.")
+        model = self._lender.keys if self._lender else model
+        self._model = _with(ModelEntry, validate(ModelEntry, model), dtype=precision, chat=chat)
         self._tables: dict[str, Table] = {}
         self._task = _with(TaskEntry, self._task_entry(task, "prompts"), metric=metric, columns=columns)
         self._split = validate(Split, split or {}).model_dump(exclude_defaults=True)
@@ -166,8 +177,9 @@ class Pipeline:
         return self._report
 
     def _run(self, plan: Plan, fresh: bool = False) -> Run:
-        load_first_model(run := Run(plan, self._device, fresh), self._quiet)
-        evaluate(run, Submit(), self._quiet)
+        with self._lender.lending() if self._lender else nullcontext():
+            load_first_model(run := Run(plan, self._device, fresh), self._quiet)
+            evaluate(run, Submit(), self._quiet)
         return run
 
     def _entry(self, circuit: Circuit | None, name: str | None, graphs: dict[str, Graph]) -> object:
@@ -207,8 +219,13 @@ class Pipeline:
 
     def _request(self, **keys: object) -> Request:
         usual = {"model": [self._model], "task": [self._task], "seed": self._seed, "split": self._split}
-        study = validate(Study, usual | keys)
-        return Request(self._name, study, self._folder, resolve(self.output_dir), tables=self._tables)
+        study, lent = (
+            validate(Study, usual | keys),
+            {self._model.name: self._lender.read()} if self._lender else {},
+        )
+        return Request(
+            self._name, study, self._folder, resolve(self.output_dir), tables=self._tables, models=lent
+        )
 
 
 def evaluate_circuit(config: Mapping[str, Any]) -> PillarReport:
@@ -217,7 +234,14 @@ def evaluate_circuit(config: Mapping[str, Any]) -> PillarReport:
     search = keys.discovery
     task = keys.task if keys.task is not None else search and search.task
     pipe = Pipeline(
-        keys.model, task, keys.circuit, keys.output_dir, keys.device, keys.precision, seed=keys.seed
+        keys.model,
+        task,
+        keys.circuit,
+        keys.output_dir,
+        keys.device,
+        keys.precision,
+        seed=keys.seed,
+        tokenizer=keys.tokenizer,
     )
     chosen(keys.eval.pillars, keys.eval.intervention, MEAN.name)  # refuse before discovery's work
     if search:

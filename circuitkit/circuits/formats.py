@@ -119,7 +119,12 @@ def _shape(config: Any, key: str) -> tuple[Shape, int | None]:
         raise InputError(f"`{key}` needs the whole numbers n_layers and n_heads. Add them.") from None
     if not all(0 < count <= MAX_LAYERS_OR_HEADS for count in (layers, heads)):
         raise InputError(f"`{key}`: n_layers and n_heads must be from 1 to {MAX_LAYERS_OR_HEADS}.")
-    return Shape(layers, heads, _flag(config, "parallel_attn_mlp", key, default=False)), d_model
+    return Shape(
+        layers,
+        heads,
+        _flag(config, "parallel_attn_mlp", key, default=False),
+        not _flag(config, "attn_only", key, default=False),
+    ), d_model
 
 
 def _flag(entry: Any, key: str, owner: str, default: bool | None = None) -> bool:
@@ -152,7 +157,7 @@ def _from_eap_ig(fields: dict[str, Any]) -> Graph:
 def _scores(entries: dict[str, Any]) -> dict[str, Any]:
     """EAP-IG writes 0 for every edge of a graph that it never scored."""
     scores = {name: entry["score"] for name, entry in entries.items() if entry.get("score") is not None}
-    return scores if any(str(score) not in ("0", "0.0") for score in scores.values()) else {}
+    return scores if any(str(score).lstrip("-") not in ("0", "0.0") for score in scores.values()) else {}
 
 
 def _unpickle(content: bytes) -> dict[str, Any]:
@@ -214,4 +219,5 @@ def describe_shape(shape: Shape, d_model: int | None) -> dict[str, Any]:
         "n_heads": shape.n_heads,
         "parallel_attn_mlp": shape.parallel,
         "d_model": d_model,
+        **({} if shape.mlps else {"attn_only": True}),
     }

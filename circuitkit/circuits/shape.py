@@ -24,26 +24,37 @@ class Shape:
     n_layers: int
     n_heads: int
     parallel: bool = False
+    mlps: bool = True
 
     def __str__(self) -> str:
-        return f"{self.n_layers} layers of {self.n_heads} heads" + (", parallel" if self.parallel else "")
+        return (
+            f"{self.n_layers} layers of {self.n_heads} heads"
+            + ", parallel" * self.parallel
+            + ", no MLPs" * (not self.mlps)
+        )
+
+    @cached_property
+    def stride(self) -> int:
+        """The nodes of a layer."""
+        return self.n_heads + self.mlps
 
     @cached_property
     def logits(self) -> int:
         """The last node's number, which is also the number of sources."""
-        return 1 + self.n_layers * (self.n_heads + 1)
+        return 1 + self.n_layers * self.stride
 
     def head(self, layer: int, head: int) -> int:
-        return 1 + layer * (self.n_heads + 1) + head
+        return 1 + layer * self.stride + head
 
     def heads(self, layer: int) -> range:
         return range(self.head(layer, 0), self.mlp(layer))
 
     def mlp(self, layer: int) -> int:
+        """The node after the layer's heads, which is its MLP if the model has `mlps`."""
         return self.head(layer, self.n_heads)
 
     def is_head(self, node: int) -> bool:
-        return node % (self.n_heads + 1) != 0 and node != self.logits
+        return 0 < node < self.logits and (node - 1) % self.stride < self.n_heads
 
     def readers(self, node: int) -> range:
         return range(3 * node, 3 * node + (3 if self.is_head(node) else 1))
@@ -52,7 +63,7 @@ class Shape:
         """A node can read the sources numbered below this."""
         if node == 0 or not (self.parallel or self.is_head(node)):
             return node
-        return node - (node - 1) % (self.n_heads + 1)
+        return node - (node - 1) % self.stride
 
     def visible(self, node: int) -> int:
         return (1 << self.n_visible(node)) - 1
@@ -69,7 +80,7 @@ class Shape:
     def node_names(self) -> tuple[str, ...]:
         names = ["input"]
         for layer in range(self.n_layers):
-            names += [*(f"a{layer}.h{head}" for head in range(self.n_heads)), f"m{layer}"]
+            names += [*(f"a{layer}.h{head}" for head in range(self.n_heads)), *[f"m{layer}"] * self.mlps]
         return (*names, "logits")
 
     def reader_name(self, reader: int) -> str:

@@ -40,6 +40,7 @@ def check(arguments: Namespace) -> None:
             screen.print("Discovery has yet to run; the circuits that it finds are not counted.")
         if plan.request.study.pillars:
             screen.print(_costs(run, model))
+        screen.print(f"Memory: about {run.needs(model)}.")
         flags = [flag for some in cached.values() for flag in some]
         screen.print(
             plain(f"{sum(flags):,} of {len(flags):,} results are cached in {run.folder.location}."), ""

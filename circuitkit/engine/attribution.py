@@ -67,7 +67,8 @@ def _batch_scores(
             readers = indices([3 * node + kind for kind in range(3) for node in heads], weights.device)
             at_inputs = _to_inputs(layer.attention, seen.attention_in[live], gradients[2 * number][:, live])
             add(readers, heads[0], at_inputs)
-            add(slice(3 * mlp, 3 * mlp + 1), mlp, gradients[2 * number + 1][None, live])
+            if shape.mlps:
+                add(slice(3 * mlp, 3 * mlp + 1), mlp, gradients[2 * number + 1][None, live])
     return scores.cpu()
 
 
@@ -82,7 +83,8 @@ def _changes(weights: Weights, layout: Layout, clean_layers: list[dense.Activati
         w_out, mlp = layer.attention.w_out, shape.mlp(number)
         heads = ops.batched((ours.z - theirs.z)[:, live], w_out)
         changes[shape.head(number, 0) : mlp] = ops.with_gain(layer.attention, heads)
-        changes[mlp] = (ours.mlp_out - theirs.mlp_out)[live]
+        if shape.mlps:
+            changes[mlp] = (ours.mlp_out - theirs.mlp_out)[live]
     return changes.flatten(1)
 
 
@@ -93,10 +95,26 @@ def _to_inputs(attention: Attention, stream: Tensor, gradients: Tensor) -> Tenso
     """
     which = [attention.projection(kind, head) for kind in range(3) for head in range(len(attention.w_out))]
     matrices = attention.w_qkv[indices(which, stream.device)]
+    if attention.wide_norms:
+        return _through_wide_norms(attention, stream, gradients, indices(which, stream.device))
     return _through_norm(attention.norm, stream, ops.batched(gradients, matrices).to(stream.dtype))
 
 
+def _through_wide_norms(attention: Attention, stream: Tensor, gradients: Tensor, which: Tensor) -> Tensor:
+    """A head's input moves its own q, and also the divisor, which is over every head's q of that input."""
+    gradients = gradients * ops.wide_scales(attention, stream)[:, which].transpose(0, 1)
+    direct = ops.batched(gradients, attention.w_qkv[which]).to(stream.dtype)
+    for own, kind, norm in zip(direct.chunk(3), range(2), attention.wide_norms, strict=False):
+        matrix = attention.w_qkv[attention.of_kind(kind)].flatten(0, 1).to(stream.dtype)
+        whole = stream @ matrix.T
+        outward = whole @ matrix * ops.inverse_rms(whole, norm.eps).square() / len(matrix)
+        own -= (own * stream).sum(-1, keepdim=True) * outward
+    return direct
+
+
 def _through_norm(norm: Norm, stream: Tensor, gradients: Tensor) -> Tensor:
+    if not norm.active:
+        return gradients
     gradients *= norm.weight
     if norm.centre:
         stream = stream - stream.mean(-1, keepdim=True)

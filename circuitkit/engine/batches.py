@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from circuitkit.engine.ops import exact_matmuls
 from circuitkit.engine.weights import Weights
 from circuitkit.files import MB
 from circuitkit.prompts.example import Example
@@ -62,7 +63,8 @@ def map_batches(
             size -= 1
         numbers = order[done : done + math.ceil(left / math.ceil(left / size))]  # no small batch at the end
         try:
-            result = work([examples[i] for i in numbers])
+            with exact_matmuls():
+                result = work([examples[i] for i in numbers])
         except (RuntimeError, MemoryError) as error:
             if len(numbers) == 1 or not _out_of_memory(error):
                 raise

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from circuitkit.circuits.positions import EVERYWHERE, Where
+from circuitkit.circuits.positions import END, EVERYWHERE, Where
 from circuitkit.prompts.example import Example
 
 
@@ -48,11 +48,11 @@ class Layout:
         grid, live = [], []
         for number, example in enumerate(examples):
             # Sharing a row needs all that decides its value, including where `node@position` falls.
-            row: Hashable = (len(example.clean), example.start, example.group, *example.positions.items())
+            row: Hashable = (example.length, example.start, example.group, *example.positions.items())
             differs, rows = not paired, []
             pairs = zip(example.clean, example.corrupt if paired else example.clean, strict=True)
             for position, (clean, corrupt) in enumerate(pairs):
-                differs = differs or clean != corrupt or position == len(example.clean) - 1
+                differs = differs or clean != corrupt or position >= example.length - 1
                 row = known.setdefault((row, clean, corrupt, number if apart and differs else -1), len(known))
                 if row == len(owners):
                     owners.append((number, position, clean, corrupt))
@@ -81,6 +81,8 @@ class Layout:
             for position in where.positions:
                 columns = [example.index(position) for example in self.examples]
                 marked[self._grid[range(len(columns)), columns]] = True
+            if END.positions <= where.positions:  # `end` is also each token of an answer that follows it
+                marked |= self._position >= torch.tensor([e.length for e in self.examples])[self._owner]
             numbers = (marked[: self.n_live] ^ where.inverted).nonzero()[:, 0]
             self._selected[where] = self._rows(numbers, slice(self.n_live) if where == EVERYWHERE else None)
         return self._selected[where]

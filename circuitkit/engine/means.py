@@ -25,14 +25,15 @@ class Means:
         firsts = []
         for example in layout.examples:
             first, reach = self.groups[example.group]
-            if positional and len(example.clean) > reach:
+            if positional and example.length > reach:
                 raise ValueError(
                     f"a positional mean needs position {reach}, which no prompt of the mean set reaches. "
                     "Add a prompt as long as the longest one evaluated."
                 )
             firsts.append(first if positional else first + reach)
         slots = indices(firsts, layout.device)[layout.owner]
-        return slots + layout.position if positional else slots
+        ends = indices([example.length - 1 for example in layout.examples], layout.device)[layout.owner]
+        return slots + layout.position.minimum(ends) if positional else slots  # an answer takes `end`'s
 
 
 def widths(weights: Weights) -> list[int]:

@@ -1,7 +1,8 @@
 """The arithmetic of a transformer, shared by the dense and the sparse forward pass."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -105,7 +106,26 @@ def onednn_works(dtype: torch.dtype) -> bool:
     return True
 
 
+@contextmanager
+def exact_matmuls() -> Iterator[None]:
+    """float32 means float32, even if the caller has allowed TF32 or autocast."""
+    backends = [getattr(torch.backends, name).matmul for name in ("cuda", "mkldnn")]
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        with torch.autocast("cpu", enabled=False), ExitStack() as stack:
+            if torch.is_autocast_enabled("cuda"):
+                stack.enter_context(torch.autocast("cuda", enabled=False))
+            yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
 def normalize(x: Tensor, norm: Norm) -> Tensor:
+    if not norm.active:
+        return x
     if norm.centre:
         return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
     return x * inverse_rms(x, norm.eps) * norm.weight
@@ -128,10 +148,15 @@ def with_positions(weights: Weights, embedded: Tensor, layout: Layout) -> Tensor
 def run_mlp(mlp: Mlp, stream: Tensor) -> Tensor:
     """[row, d_model] -> [row, d_model]"""
     x = normalize(stream, mlp.norm).to(mlp.up.weight.dtype)
-    if mlp.gate is None:
-        hidden = linear(x, mlp.up, mlp.activation)
+    if mlp.activation == "solu":  # which no matmul fuses
+        hidden = linear(x, mlp.gate or mlp.up).to(stream.dtype)
+        hidden = hidden * hidden.softmax(-1)
     else:
-        hidden = linear(x, mlp.gate, mlp.activation) * linear(x, mlp.up)
+        hidden = linear(x, mlp.gate or mlp.up, mlp.activation)
+    if mlp.gate:
+        hidden = hidden * linear(x, mlp.up)
+    if mlp.hidden_norm:
+        hidden = normalize(hidden.to(stream.dtype), mlp.hidden_norm)
     out = linear(hidden, mlp.down).to(stream.dtype)
     return out if mlp.post_norm is None else normalize(out, mlp.post_norm)
 
@@ -140,9 +165,24 @@ def project_all(attention: Attention, stream: Tensor) -> Tensor:
     """[row, d_model] -> [3 * head, row, d_head]: every query head's q, then their k, then their v."""
     n_heads, d_head, _ = attention.w_out.shape
     flat = linear(normalize(stream, attention.norm), Linear(attention.w_qkv.flatten(0, 1)))
-    qkv = (flat.unflatten(1, (-1, d_head)) + attention.b_qkv).transpose(0, 1)
+    qkv = flat.unflatten(1, (-1, d_head)) + attention.b_qkv
+    if attention.wide_norms:
+        q, k, v = (qkv[:, attention.of_kind(kind)].flatten(1) for kind in range(3))
+        qkv = torch.cat([*map(normalize, (q, k), attention.wide_norms), v], dim=1).view_as(qkv)
+    qkv = qkv.transpose(0, 1)
     shared = qkv[n_heads:]
     return torch.cat([qkv[:n_heads], shared.repeat_interleave(2 * n_heads // len(shared), dim=0)])
+
+
+def wide_scales(attention: Attention, x: Tensor) -> Tensor:
+    """[row, d_model] -> [row, projection, d_head]: what the wide norms multiply each q, k and v of `x` by."""
+    scales = x.new_ones(len(x), *attention.b_qkv.shape)
+    for kind, norm in enumerate(attention.wide_norms):
+        whole = linear(x, Linear(attention.w_qkv[attention.of_kind(kind)].flatten(0, 1))).to(x.dtype)
+        scales[:, attention.of_kind(kind)] = (inverse_rms(whole, norm.eps) * norm.weight).unflatten(
+            1, (-1, scales.shape[2])
+        )
+    return scales
 
 
 def attend(attention: Attention, qkv: Tensor, which: Tensor, rows: Rows, layout: Layout) -> Tensor:
@@ -192,6 +232,7 @@ def add_attention(attention: Attention, stream: Tensor, out: Tensor) -> Tensor:
     return stream if attention.b_out is None else stream + attention.b_out
 
 
+@exact_matmuls()
 def logits(weights: Weights, stream: Tensor) -> Tensor:
     """[row, d_model] -> [row, vocab]. An unembedding that is kept narrow is widened a part at a time."""
     normed, whole = normalize(stream, weights.final_norm), weights.unembedding

@@ -100,7 +100,7 @@ class Compiler:
         for layer in range(shape.n_layers):
             if heads := [node for node in shape.heads(layer) if live >> node & 1]:
                 steps.append(self._attention(layer, heads))
-            if live >> (node := shape.mlp(layer)) & 1:
+            if shape.mlps and live >> (node := shape.mlp(layer)) & 1:
                 sums = self._input_of(node) if trace.compute >> node & 1 else None
                 steps.append(MlpStep(layer, node, sums, self._allocate([[node]]).start))
         return Program(trace, steps, self._input_of(shape.logits), self.n_slots)

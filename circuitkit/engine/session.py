@@ -10,6 +10,7 @@ import torch
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.shape import Shape
 from circuitkit.engine import ops
+from circuitkit.engine.answers import added, parts_of
 from circuitkit.engine.attribution import edge_scores
 from circuitkit.engine.means import Means, MeanSums
 from circuitkit.engine.replacement import Replacer
@@ -42,7 +43,10 @@ class Session:
 
     def baselines(self, examples: Sequence[Example]) -> Array:
         """[2, example]: clean and corrupt."""
-        return score_baselines(self.weights, examples, self.metric, self.budget).double().numpy()
+        parts, owners = parts_of(examples)
+        return added(
+            score_baselines(self.weights, parts, self.metric, self.budget).double(), owners, 1
+        ).numpy()
 
     def predictions(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         """Each example's baselines, its likeliest next tokens, and its best correct answer's rank, from 1."""
@@ -60,7 +64,11 @@ class Session:
                 }
                 rows[id(example)]["answer_rank"] = rank
 
-        values = score_baselines(self.weights, examples, self.metric, self.budget, seen).T.tolist()
+        parts, owners = parts_of(examples)
+        values = added(
+            score_baselines(self.weights, parts, self.metric, self.budget, seen).double(), owners, 1
+        ).T.tolist()
+        examples = [part for part in parts if not part.tail]
         return [
             rows[id(e)] | {"y_clean": y[0], "y_corrupt": y[1]} for e, y in zip(examples, values, strict=True)
         ]
@@ -73,9 +81,10 @@ class Session:
             for head, out in enumerate(attention.w_out):
                 parts = [out, *(attention.w_qkv[attention.projection(kind, head)] for kind in range(3))]
                 norms.append(math.hypot(*(float(part.float().norm()) for part in parts)))
-            norms.append(
-                math.hypot(*(float(x.weight.float().norm()) for x in (mlp.up, mlp.down, mlp.gate) if x))
-            )
+            if self.shape.mlps:
+                norms.append(
+                    math.hypot(*(float(x.weight.float().norm()) for x in (mlp.up, mlp.down, mlp.gate) if x))
+                )
         return norms
 
     def mean_sums(self, prompts: Sequence[Example]) -> MeanSums:
@@ -95,15 +104,24 @@ class Session:
         seconds: float = math.inf,
     ) -> Array:
         """[circuit, example], by default under patching. See `score_circuits`."""
-        how = replacer or Replacer(PATCHING.name)
+        how, (parts, owners) = replacer or Replacer(PATCHING.name), parts_of(examples)
+        share = len(examples) / len(parts)
         values = score_circuits(
-            self.weights, examples, circuits, how, self.metric, self.budget, advance, seconds
+            self.weights,
+            parts,
+            circuits,
+            how,
+            self.metric,
+            self.budget,
+            lambda n: advance(round(n * share)),
+            seconds,
         )
-        return values.double().numpy()
+        return added(values.double(), owners, 1).numpy()
 
     def attributions(self, examples: Sequence[Example], points: Sequence[float], nodes: bool) -> Array:
         """[example, name], in the order of `Shape.names`. See `edge_scores`."""
-        scores, shape = edge_scores(self.weights, examples, self.metric, points, self.budget), self.shape
+        (parts, owners), shape = parts_of(examples), self.shape
+        scores = added(edge_scores(self.weights, parts, self.metric, points, self.budget), owners, 0)
         if nodes:  # patching a node is patching every edge out of it
             return scores.sum(2)[:, 1:].numpy()
         seen = [scores[:, : shape.n_visible(reader // 3), reader] for reader in shape.all_readers]

@@ -94,6 +94,9 @@ class Batch:
                 )
                 out = ops.batched(inputs[projection.sums], matrices.mT).unflatten(2, (which.shape[1], -1))
                 out = out.transpose(1, 2) + attention.b_qkv[which][:, :, None]
+                if attention.wide_norms:  # each sum's own divisor, over all heads, as if all read that sum
+                    for part, x, wanted in zip(out, inputs[projection.sums], which, strict=True):
+                        part *= ops.wide_scales(attention, x)[:, wanted].transpose(0, 1)
                 qkv[projection.target, rows.at] = out.flatten(0, 1)
         return qkv
 

@@ -54,7 +54,7 @@ def _stages(circuit: Circuit) -> list[list[int]]:
     """The kept nodes in order: a layer's heads together, and each MLP alone."""
     stages = defaultdict(list)
     for node in members(circuit.nodes):
-        stages[(node - 1) // (circuit.shape.n_heads + 1), circuit.shape.is_head(node)].append(node)
+        stages[(node - 1) // circuit.shape.stride, circuit.shape.is_head(node)].append(node)
     return list(stages.values())
 
 

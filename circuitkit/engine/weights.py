@@ -15,6 +15,7 @@ class Norm:
     bias: Tensor | None  # [width]
     eps: float
     centre: bool  # LayerNorm if true, else RMSNorm
+    active: bool = True  # false where the model has no norm at this place
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,17 @@ class Attention:
     window: int | None = None
     soft_cap: float | None = None
     post_norm: Norm | None = None  # an RMSNorm on the sum of the heads
+    wide_norms: tuple[Norm, ...] = ()  # RMSNorms across all heads' q, and across all their k
 
     def projection(self, kind: int, head: int) -> int:
         """Where `w_qkv` holds a query head's q (0), k (1) or v (2)."""
         n_heads = len(self.w_out)
         n_kv = (len(self.w_qkv) - n_heads) // 2
         return head if kind == 0 else n_heads + (kind - 1) * n_kv + head // (n_heads // n_kv)
+
+    def of_kind(self, kind: int) -> slice:
+        """Where `w_qkv` holds every q (0), k (1) or v (2)."""
+        return slice(self.projection(kind, 0), self.projection(kind, len(self.w_out) - 1) + 1)
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ class Mlp:
     activation: str  # a key of ops.ACTIVATIONS
     gate: Linear | None = None
     post_norm: Norm | None = None
+    hidden_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
@@ -78,10 +85,13 @@ class Weights:
     embedding_scale: float = 1.0
     parallel: bool = False
     soft_cap: float | None = None
+    attention_only: bool = False  # its layers' MLPs write nothing, and are no nodes
 
     @property
     def shape(self) -> Shape:
-        return Shape(len(self.layers), len(self.layers[0].attention.w_out), self.parallel)
+        return Shape(
+            len(self.layers), len(self.layers[0].attention.w_out), self.parallel, not self.attention_only
+        )
 
     @property
     def d_model(self) -> int:

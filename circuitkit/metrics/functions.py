@@ -57,17 +57,27 @@ def accuracy(weights: Weights, examples: Sequence[Example]) -> Read:
     return read
 
 
-def prob_diff(weights: Weights, examples: Sequence[Example]) -> Read:
+def _summed(weights: Weights, examples: Sequence[Example], squash: Callable[[Tensor, int], Tensor]) -> Read:
     correct, real_correct = _answers(weights, [sorted(set(example.correct)) for example in examples])
     incorrect, real_incorrect = _answers(weights, [sorted(set(example.incorrect)) for example in examples])
 
     def read(stream: Tensor) -> Tensor:
-        p = ops.logits(weights, stream).softmax(-1)
+        p = squash(ops.logits(weights, stream), -1)
         return (p.gather(1, correct) * real_correct).sum(1) - (p.gather(1, incorrect) * real_incorrect).sum(1)
 
     return read
 
 
+def prob_diff(weights: Weights, examples: Sequence[Example]) -> Read:
+    return _summed(weights, examples, torch.softmax)
+
+
+def answer_logprob_diff(weights: Weights, examples: Sequence[Example]) -> Read:
+    """For one token of each answer. `engine.answers` adds up an answer's tokens."""
+    return _summed(weights, examples, torch.log_softmax)
+
+
+answer_logprob = answer_logprob_diff  # its examples have no incorrect answer
 greater_than = prob_diff  # its answers are the years above the row's year, and the others
 
 

@@ -16,6 +16,7 @@ class MetricSpec:
     lower_is_better: bool = False
     differentiable: bool = True
     chance: float | None = None  # its value where the model prefers neither answer
+    whole: bool = False  # whether it scores every token of an answer
     source: Source | None = None  # of a user's own function
 
     @property
@@ -31,6 +32,8 @@ BUILT_IN = {
         MetricSpec("logit_diff", chance=0),
         MetricSpec("prob_diff", chance=0),
         MetricSpec("accuracy", differentiable=False, chance=0.5),
+        MetricSpec("answer_logprob_diff", chance=0, whole=True),
+        MetricSpec("answer_logprob", needs=("correct",), whole=True),
         MetricSpec("kl", needs=(), lower_is_better=True),
         MetricSpec("greater_than", needs=("year",), chance=0),
     )

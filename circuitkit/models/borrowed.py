@@ -1,5 +1,7 @@
-"""Reading a TransformerLens model that a caller holds, without changing it."""
+"""Reading a model that a caller holds, without changing it."""
 
+import hashlib
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -8,32 +10,60 @@ from circuitkit.engine.weights import Weights
 from circuitkit.errors import InputError
 from circuitkit.models import probe
 from circuitkit.models.card import token_facts
-from circuitkit.models.families import family
+from circuitkit.models.families import _native, family
 from circuitkit.prompts.tokens import Tokens
 
 
-def borrow(model: Any) -> tuple[Weights, Tokens]:
-    if not hasattr(model, "original_model"):
+def borrow(model: Any, tokenizer: Any = None) -> tuple[Weights, Tokens]:
+    """A TransformerLens model, or a Hugging Face one with its tokenizer."""
+    wrapped, tokenizer = (
+        getattr(model, "original_model", model),
+        tokenizer or getattr(model, "tokenizer", None),
+    )
+    if hasattr(wrapped, "peft_config"):
+        raise InputError("this is a PEFT model. Pass its `merge_and_unload()`.")
+    if not (hasattr(wrapped, "tok_embed") or hasattr(wrapped, "lm_head")):
         raise InputError(
-            f"a {type(model).__name__} is not a TransformerLens model. Load one with "
-            "`TransformerBridge.boot_transformers(name)`."
+            f"a {type(model).__name__} is not a TransformerLens model, or a causal language model of Hugging "
+            "Face's. Load one with `TransformerBridge.boot_transformers(name)`."
         )
-    wrapped = model.original_model
-    config, tokenizer = wrapped.config, model.tokenizer
-    weights: Weights = family(config).read(wrapped)
-    facts = token_facts(tokenizer, config)
-    if tokenizer.init_kwargs.get("bos_token") is None:
+    if tokenizer is None:
+        raise InputError("the model has no tokenizer. Pass `tokenizer`, or set `model.tokenizer`.")
+    if hasattr(wrapped, "tok_embed"):
+        weights, context = _native.read(wrapped), wrapped.cfg.n_ctx
+    else:
+        weights, context = family(wrapped.config).read(wrapped), wrapped.config.max_position_embeddings
+    facts = token_facts(tokenizer, len(weights.embedding), context)
+    if wrapped is not model and tokenizer.init_kwargs.get("bos_token") is None:
         facts["bos"] = None  # TransformerLens lends the EOS token to a tokenizer that has no BOS
-    dtype = weights.layers[0].attention.w_out.dtype
-    weights = weights.to(weights.device, dtype)
-    tokens = probe.probe_tokens(config.vocab_size, config.max_position_embeddings)
+    weights = weights.to(weights.device, weights.layers[0].attention.w_out.dtype)
+    tokens = probe.probe_tokens(len(weights.embedding), context)
     training = [module for module in {*model.modules(), *wrapped.modules()} if module.training]
     try:
         for module in training:
             module.training = False
-        logits = model(torch.tensor([tokens], device=weights.device))[0]
+        with torch.no_grad():
+            output = model(torch.tensor([tokens], device=weights.device))
     finally:
         for module in training:
             module.training = True
-    probe.check(weights, tokens, logits)
+    probe.check(weights, tokens, (output if isinstance(output, torch.Tensor) else output[0])[0])
     return weights, Tokens(**facts)
+
+
+def content_hash(weights: Weights) -> str:
+    """Of every value and setting, so that an edit in place gives another."""
+    hashed = hashlib.sha256()
+
+    def add(part: Any) -> None:
+        if isinstance(part, torch.Tensor):
+            hashed.update(f"{part.dtype} {part.shape}".encode())
+            hashed.update(part.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+        elif isinstance(part, tuple) or is_dataclass(part):
+            for inner in part if isinstance(part, tuple) else (getattr(part, f.name) for f in fields(part)):
+                add(inner)
+        else:
+            hashed.update(repr(part).encode())
+
+    add(weights)
+    return hashed.hexdigest()[:32]

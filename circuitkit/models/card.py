@@ -9,6 +9,7 @@ from circuitkit.circuits.shape import Shape
 from circuitkit.errors import InputError
 from circuitkit.memo import remembered
 from circuitkit.models.configs import empty_model, read_config
+from circuitkit.models.families import family
 from circuitkit.models.locate import Located, check_unchanged, model_file
 from circuitkit.models.quiet import quiet_libraries
 from circuitkit.prompts.tokens import Tokens
@@ -19,30 +20,29 @@ class Card:
     shape: Shape
     d_model: int
     tokens: Tokens
-    sizes: dict[str, int]  # parameters: in the layers' `matrices`, in their `mlps` alone, and `others`
+    sizes: dict[str, int]  # for `memory`; mostly counts of parameters
 
 
 @lru_cache(maxsize=4)
 def describe(model: Located) -> Card:
     """Only the first sight of a model imports transformers."""
-    facts = remembered(["card", 2, model.identity], lambda: _read(model))
+    facts = remembered(["card", 3, model.identity], lambda: _read(model))
     return Card(Shape(*facts["shape"]), facts["d_model"], Tokens(**facts["tokens"]), facts["sizes"])
 
 
-def token_facts(tokenizer: Any, config: Any) -> dict[str, Any]:
-    """The arguments of `Tokens`, from a Hugging Face tokenizer and config."""
+def token_facts(tokenizer: Any, vocab: int, context: int) -> dict[str, Any]:
+    """The arguments of `Tokens`, from a Hugging Face tokenizer."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError("the model has no fast tokenizer. Save one with it, as tokenizer.json.")
     return {
         "definition": tokenizer.backend_tokenizer.to_str(),
         "bos": tokenizer.bos_token_id,
-        "vocab": config.vocab_size,
-        "context": config.max_position_embeddings,
+        "vocab": vocab,
+        "context": context,
     }
 
 
-def _read(model: Located) -> dict[str, Any]:
-    config = read_config(model)
+def load_tokenizer(model: Located) -> Any:
     from transformers import AutoTokenizer
 
     # Given a repository, transformers asks the hub even about a downloaded model, and offline it waits.
@@ -60,24 +60,35 @@ def _read(model: Located) -> dict[str, Any]:
     except Exception as error:  # noqa: BLE001 - the tokenizers library raises plain Exceptions
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"its tokenizer cannot be read ({cause}). Save or fetch it again.") from None
+    return tokenizer
+
+
+def _read(model: Located) -> dict[str, Any]:
+    config, tokenizer = read_config(model), load_tokenizer(model)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError("it has no tokenizer files. Save the tokenizer in the model's folder.")
     check_unchanged(model)
-    parallel = getattr(config, "use_parallel_residual", False)
+    parallel = getattr(config, "use_parallel_residual", getattr(family(config), "PARALLEL", False))
     return {
         "shape": [config.num_hidden_layers, config.num_attention_heads, parallel],
         "d_model": config.hidden_size,
-        "tokens": token_facts(tokenizer, config),
+        "tokens": token_facts(tokenizer, config.vocab_size, config.max_position_embeddings),
         "sizes": _sizes(config),
     }
 
 
 def _sizes(config: Any) -> dict[str, int]:
+    import torch
+
+    saved = config.dtype or torch.float32  # before building the model changes it
+    d_head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     parameters = dict(empty_model(config).named_parameters())
     matrices = {
         name: x.numel() for name, x in parameters.items() if x.ndim > 1 and re.search(r"\.\d+\.", name)
     }
     return {
+        "head_width": config.num_attention_heads * d_head,
+        "saved_bytes": saved.itemsize,
         "matrices": sum(matrices.values()),
         "mlps": sum(size for name, size in matrices.items() if not re.search("attn|attention", name)),
         "others": sum(x.numel() for x in parameters.values()) - sum(matrices.values()),

@@ -19,12 +19,16 @@ def read_config(model: Located) -> Any:
         from transformers import AutoConfig
 
         with quiet_libraries():
-            config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False).get_text_config()
+            whole = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
     except InputError:
         raise
     except Exception as error:  # noqa: BLE001 - its validators raise many kinds, and each means the same
         raise InputError(f"its config cannot be read ({_line(error)}). Correct {path}.") from None
-    config.return_dict = True
+    config = whole.get_text_config()
+    config.return_dict, config.dtype = True, config.dtype or whole.dtype
+    config.quantization_config = getattr(whole, "quantization_config", None)
+    if not config.quantization_config:
+        del config.quantization_config
     family(config)
     return config
 

@@ -2,21 +2,58 @@
 
 from typing import NamedTuple
 
+import psutil
+
+from circuitkit.errors import InputError
 from circuitkit.files import MB
 from circuitkit.models.card import Card
 
-LIBRARIES, CPU_BUDGET = 700 * MB, 400 * MB
+LIBRARIES, CPU_BUDGET, PACKED_BELOW = 600 * MB, 400 * MB, 384 * MB
 
 
 class Needs(NamedTuple):
     weights: int
-    activations: int
+    budget: int  # for activations
+    one_prompt: int  # the activations of the longest prompt, which no batch can go below
+
+    @property
+    def activations(self) -> int:
+        return max(self.budget, self.one_prompt)
 
     def main_memory(self, on_gpu: bool) -> int:
-        return LIBRARIES + self.weights + (0 if on_gpu else self.activations)
+        return LIBRARIES + (0 if on_gpu else self.weights + self.activations)
+
+    def __str__(self) -> str:
+        sizes = (self.weights, self.activations, LIBRARIES, self.main_memory(on_gpu=False))
+        return "{:,} MB of weights, {:,} MB of activations and {:,} MB of libraries, {:,} MB in all".format(
+            *(size // MB for size in sizes)
+        )
 
 
-def needs(card: Card, dtype: str, memory_mb: int | None) -> Needs:
+def needs(card: Card, dtype: str, memory_mb: int | None, length: int) -> Needs:
+    """For prompts of up to `length` tokens."""
+    size, shape, sizes = 4 if dtype == "float32" else 2, card.shape, card.sizes
+    packed = size * sizes["mlps"] if size * sizes["mlps"] < PACKED_BELOW else 0
+    weights = size * sizes["matrices"] + max(size, sizes["saved_bytes"]) * sizes["others"] + packed
+    replacement = shape.n_layers * (3 * card.d_model + 4 * sizes["head_width"])
+    one_prompt = 4 * length * (replacement + 3 * shape.n_heads * length + 16 * card.d_model)
     return Needs(
-        4 * (card.sizes["matrices"] + card.sizes["others"]), memory_mb * MB if memory_mb else CPU_BUDGET
+        weights, memory_mb * MB if memory_mb else max(CPU_BUDGET, size * sizes["mlps"] // 2), one_prompt
     )
+
+
+def check_fits(label: str, need: Needs, device: str | None) -> None:
+    """Against all of the device's memory: what other programs hold now, they may give back."""
+    from circuitkit.models.load import resolve_device
+
+    if (chosen := resolve_device(device)).type == "cuda":
+        import torch
+
+        have, wanted = torch.cuda.get_device_properties(chosen).total_memory, need.weights + need.one_prompt
+    else:
+        have, wanted = psutil.virtual_memory().total, need.main_memory(on_gpu=False)
+    if wanted > have:
+        raise InputError(
+            f"{label} needs about {need}, and {chosen} has {have // MB:,} MB. Use `dtype: bfloat16`, a lower "
+            "`memory_mb`, or a larger device."
+        )

@@ -19,6 +19,8 @@ ROLES = {
         *("incorrect_idx", "corrupted_answer_idx", "corrupted_answers_idx"),
     ),
     "year": ("year", "label", "correct", "correct_idx"),
+    "system": ("system",),
+    "prefill": ("prefill",),
 }
 
 

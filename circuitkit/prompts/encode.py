@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from circuitkit.errors import InputError, at, shown
-from circuitkit.prompts import columns
+from circuitkit.prompts import chat, columns
 from circuitkit.prompts.example import Example
 from circuitkit.prompts.table import Cell, NotText, Row, Table, is_blank, places
 from circuitkit.prompts.tokens import Tokens
 
+_SIDES = {"clean", "corrupt"}
 _SPACE_ADDED = "have an answer with no leading space, so one is added; `task.literal_answers` turns this off"
-_SEVERAL = "have an answer of several tokens, of which the first is scored"
+_SEVERAL = "have an answer of several tokens, of which the first is scored; `answer_logprob_diff` scores all"
 _TRAILING = "have a prompt that ends in a space, which most tokenizers expect to begin the answer instead"
 _ONE_SIDED = "have one prompt that begins with a space and one that does not, as after a space beside a comma"
 _IDENTICAL = "have the same clean and corrupt prompt"
@@ -24,6 +25,9 @@ class Encoder:
     tokens: Tokens
     prepend_bos: bool = True
     literal_answers: bool = False
+    whole_answers: bool = False
+    render: chat.Render | None = None  # puts prompts through a chat template
+    _turns: dict[chat.Turn, str] = field(default_factory=dict)
     _noticed: dict[str, dict[str, Row]] = field(default_factory=lambda: defaultdict(dict))
     _read: set[int] = field(default_factory=set)
 
@@ -36,7 +40,14 @@ class Encoder:
                         columns.token_ids(row.cells.get(column, ""), column, self.tokens.vocab)
 
     def examples(self, numbers: Iterable[int]) -> list[Example]:
-        examples = []
+        examples, numbers = [], list(numbers)
+        if self.render:
+            rows = (self.table.rows[number] for number in numbers)
+            turns = dict.fromkeys(
+                self._turn(row, side) for row in rows for side in self.roles.keys() & _SIDES
+            )
+            new = sorted(turns.keys() - self._turns.keys())
+            self._turns.update(zip(new, self.render(new) if new else [], strict=True))
         for number in numbers:
             row = self.table.rows[number]
             with at(f"{self.table.source}, {row.place}"):
@@ -65,6 +76,19 @@ class Encoder:
             raise InputError(f"`{column}` holds {shown(cell)}, which is not text. {fix}")
         return cell
 
+    def _turn(self, row: Row, side: str) -> chat.Turn:
+        return self._optional(row, "system"), str(row.cells.get(self.roles[side], ""))
+
+    def _optional(self, row: Row, role: str) -> str:
+        if not isinstance(cell := self._cell(row, self.roles.get(role, "")), str):
+            raise InputError(f"`{self.roles[role]}` is a list. Give it as one text.")
+        return cell
+
+    def _text(self, row: Row, side: str) -> str:
+        """The prompt as the model reads it."""
+        turn = self._turn(row, side)
+        return self._turns[turn] + self._optional(row, "prefill") if self.render else turn[1]
+
     def _example(self, number: int, row: Row) -> Example:
         clean = self._prompt(row, "clean")
         corrupt = self._prompt(row, "corrupt") if "corrupt" in self.roles else clean
@@ -78,8 +102,19 @@ class Encoder:
         if "year" in self.roles:
             correct, incorrect = self._years(row)
         elif "correct" in self.roles:
-            correct, incorrect = self._answers(row, "correct"), self._answers(row, "incorrect")
-            for token in set(correct) & set(incorrect):
+            correct, incorrect = (
+                self._answers(row, role) if role in self.roles else () for role in ("correct", "incorrect")
+            )
+            if self.whole_answers and correct == incorrect:
+                raise InputError("the correct and the incorrect answer are the same. Change one.")
+            if (
+                max(len(clean), len(corrupt)) + max(len(correct), len(incorrect)) * self.whole_answers
+                > self.tokens.context + 1
+            ):
+                raise InputError(
+                    f"with its answer, the prompt is past the context of {self.tokens.context:,}. Shorten it."
+                )
+            for token in () if self.whole_answers else set(correct) & set(incorrect):
                 if not self.tokens.text(token).strip(' "'):
                     raise InputError(
                         f"both answers begin with {self.tokens.text(token)!r}, as they do when a space "
@@ -89,7 +124,8 @@ class Encoder:
                 raise InputError(
                     "a correct and an incorrect answer begin with the same token, "
                     f"{self.tokens.text(token)!r}, and only the first token is scored. Use answers that "
-                    "begin differently."
+                    "begin differently, or the metric `answer_logprob_diff` or `answer_logprob`, which "
+                    "score them whole."
                 )
         positions = {
             role.removeprefix("pos_"): index
@@ -97,8 +133,22 @@ class Encoder:
             if role.startswith("pos_")
             and (index := columns.whole_number(row.cells.get(column, ""))) is not None
         }
+        if self.render:  # the template decides where the end is
+            turn, prefill = self._turn(row, "clean"), self._optional(row, "prefill")
+            moved = {
+                name: chat.moved(self.tokens, turn[1], self._turns[turn], prefill, i)
+                for name, i in positions.items()
+            }
+            positions = {name: index for name, index in moved.items() if index is not None and name != "end"}
         return Example(
-            clean, corrupt, correct, incorrect, number, int(clean[0] == self.tokens.bos), positions
+            clean,
+            corrupt,
+            correct,
+            incorrect,
+            number,
+            int(clean[0] == self.tokens.bos),
+            positions,
+            whole=self.whole_answers,
         )
 
     def _prompt(self, row: Row, role: str) -> tuple[int, ...]:
@@ -107,10 +157,14 @@ class Encoder:
         if is_blank(cell):
             raise InputError(f"`{column}` is empty. Fill it in, or remove the row.")
         if columns.holds_ids(column):
+            if self.render:
+                raise InputError(
+                    f"`{column}` holds token ids, and a chat template takes text. Give the text."
+                )
             ids = self.tokens.prompt(columns.token_ids(cell, column, self.tokens.vocab), self.prepend_bos)
         elif isinstance(cell, str):
-            ids = self.tokens.prompt(cell, self.prepend_bos)
-            if cell.endswith((" ", "\xa0")):
+            ids = self.tokens.prompt(text := self._text(row, role), self.prepend_bos)
+            if text.endswith((" ", "\xa0")):
                 self.notice(_TRAILING, row)
         else:
             raise InputError(f"`{column}` is a list. Give the prompt as one text.")
@@ -135,14 +189,18 @@ class Encoder:
         cell = self._cell(row, column)
         if columns.holds_ids(column):
             return self._in_vocabulary(columns.token_ids(cell, column, self.tokens.vocab), column)
-        last = str(row.cells[self.roles["clean"]])[-1]
+        last = self._text(row, "clean")[-1]
         firsts = []
-        for text in columns.answer_texts(cell):
+        if len(texts := columns.answer_texts(cell)) > 1 and self.whole_answers:
+            raise InputError(f"`{column}` lists several answers, and this metric scores one whole. Keep one.")
+        for text in texts:
             joined = last.isspace() or text[:1].isspace() or (last.isdigit() and text.isdigit())
             if text and not (joined or self.literal_answers):
                 self.notice(_SPACE_ADDED, row)
                 text = f" {text}"
             ids = self._in_vocabulary(self.tokens.continuation(text), column)
+            if self.whole_answers:
+                return ids
             if len(ids) > 1:
                 self.notice(_SEVERAL, row)
             firsts.append(ids[0])

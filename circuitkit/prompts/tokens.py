@@ -33,12 +33,20 @@ class Tokens:
         """With one BOS first if it is asked for or was typed, and never two."""
         typed = False
         if isinstance(prompt, str):
-            while self._bos_text and prompt.startswith(self._bos_text):
-                prompt, typed = prompt.removeprefix(self._bos_text), True
-            prompt = self.encode(prompt)
+            typed = (bare := self.without_bos(prompt)) != prompt
+            prompt = self.encode(bare)
         while prompt and prompt[0] == self.bos:
             prompt, typed = prompt[1:], True
         return (self.bos, *prompt) if self.bos is not None and (prepend_bos or typed) else prompt
+
+    def without_bos(self, text: str) -> str:
+        while self._bos_text and text.startswith(self._bos_text):
+            text = text.removeprefix(self._bos_text)
+        return text
+
+    def ends(self, text: str) -> list[int]:
+        """Where in the text each token ends."""
+        return [end for _, end in self._tokenizer.encode(text, add_special_tokens=False).offsets]
 
     def continuation(self, text: str) -> tuple[int, ...]:
         """Text that follows other text. Alone, SentencePiece would put a space in front of it."""

@@ -1,6 +1,7 @@
 """The methods paragraph: every choice that a paper must state."""
 
 from circuitkit.interventions import INTERVENTIONS, in_order
+from circuitkit.metrics.spec import BUILT_IN
 from circuitkit.report import words
 from circuitkit.report.summary import Row
 
@@ -14,9 +15,13 @@ def paragraph(run: Row, choices: Row) -> str:
     study, fewest, most = run["resolved"], choices["fewest"], choices["most"]
     n = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
     used = in_order(choices["interventions"])
+    spec = BUILT_IN.get(choices["metric"])
+    where = "over the answers' tokens" if spec and spec.whole else "at the last token"
+    chats = [model["name"] for model in study["model"] if model.get("chat")]
     sentences = [
         f"We evaluated {words.listed(map(_model, run['models']))} on {n} prompt pairs of the task "
-        f"{choices['task']} (seed {study['seed']}), with the metric {choices['metric']} at the last token.",
+        f"{choices['task']} (seed {study['seed']}), with the metric {choices['metric']} {where}.",
+        *(f"For {name}, each prompt is the user's turn of its chat template." for name in chats),
         f"Circuits are {', or '.join(_KINDS[kind] for kind in choices['kinds'])}.",
         "A node listed with a position is kept only there, and any other at every position."
         if choices["placed"]

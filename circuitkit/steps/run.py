@@ -11,6 +11,7 @@ from circuitkit.circuits.formats import from_data
 from circuitkit.circuits.graph import Graph
 from circuitkit.devices import check_device
 from circuitkit.files import MB
+from circuitkit.models.memory import Needs, needs
 from circuitkit.steps.job import Context
 from circuitkit.store import results
 from circuitkit.store.folder import Folder
@@ -54,6 +55,11 @@ class Run:
         how = (model.located, model.entry.dtype, model.entry.process_weights, task.metric, self.device)
         budget = self.study.memory_mb and self.study.memory_mb * MB
         return Context(self.folder.location, self.run_id, model.label, task.label, *how, budget, self.fresh)
+
+    def needs(self, model: Model) -> Needs:
+        parts = [*self.plan.settings, *self.plan.findings, *(found.scored_on for found in self.plan.findings)]
+        lengths = (len(e.clean) for part in parts if part and part.model is model for e in part.examples)
+        return needs(model.card, model.entry.dtype, self.study.memory_mb, max(lengths))
 
     def has(self, kind: str, key: str) -> bool:
         return key in self.written or (not self.fresh and self.folder.has(kind, key))

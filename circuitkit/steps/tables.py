@@ -36,7 +36,8 @@ def tables(run: Run) -> Fields:
             if setting in own:
                 names = {"model": model.label, "task": setting.task.label, "metric": setting.task.metric.name}
                 shape = {
-                    name: getattr(model.card.shape, name) for name in ("n_layers", "n_heads", "parallel")
+                    name: getattr(model.card.shape, name)
+                    for name in ("n_layers", "n_heads", "parallel", "mlps")
                 }
                 settings.append(
                     {

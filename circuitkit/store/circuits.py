@@ -44,7 +44,7 @@ def stored_circuit(
             row["nodes"] if row["edges"] is None else None,
             row["edges"],
             {edge["edge"]: edge["score"] for edge in scored},
-            shape=row["n_layers"] and Shape(row["n_layers"], row["n_heads"], row["parallel"]),
+            shape=row["n_layers"] and Shape(row["n_layers"], row["n_heads"], row["parallel"], row["mlps"]),
             d_model=row["d_model"],
             name=name,
         )

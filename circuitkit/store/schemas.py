@@ -61,6 +61,6 @@ RUNS = {
     "failures": f"STRUCT({_NAMED}, intervention VARCHAR, cause VARCHAR)[]",
     "alerts": f"STRUCT(expectation VARCHAR, {_NAMED}, intervention VARCHAR, value DOUBLE)[]",
     "settings": "STRUCT(model VARCHAR, task VARCHAR, metric VARCHAR, prompts VARCHAR, predictions VARCHAR, "
-    "n_layers INTEGER, n_heads INTEGER, d_model INTEGER, parallel BOOLEAN)[]",
+    "n_layers INTEGER, n_heads INTEGER, d_model INTEGER, parallel BOOLEAN, mlps BOOLEAN)[]",
     "scored": f"STRUCT({_NAMED}, attributions VARCHAR)[]",
 }

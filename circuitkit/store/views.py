@@ -81,9 +81,8 @@ def connect(
         paths = [glob.escape(str(folder.path(kind, key))) for key in files.get(source, ())] if folder else []
         sources[source] = f"FROM _faulty_{source}" if source in faults else _parquet(kind, paths)
     # Binding every view would read every file's footer many times, for views that the query never uses.
-    connection.execute(
-        re.sub(r"(?m)^(CREATE VIEW \w+)", r"\1 WITH (defer_binding)", _needed(_script(sources), query))
-    )
+    if script := _needed(_script(sources), query):
+        connection.execute(re.sub(r"(?m)^(CREATE VIEW \w+)", r"\1 WITH (defer_binding)", script))
     return Database(connection, {f"_faulty_{source}": fault for source, fault in faults.items()})
 
 
@@ -164,7 +163,7 @@ def _needed(script: str, query: str | None) -> str:
         if (name := re.match(r"CREATE \w+ (\w+)", statement)) and name[1] in named:
             named.update(re.findall(r"\w+", re.sub(r"(?m)^--.*", "", statement)))
             kept.append(statement)
-    return "".join(reversed(kept)) or "SELECT 1"
+    return "".join(reversed(kept))
 
 
 @cache

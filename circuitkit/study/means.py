@@ -9,6 +9,7 @@ from itertools import groupby
 from circuitkit.errors import InputError, choices, shown
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
+from circuitkit.prompts import chat
 from circuitkit.prompts.columns import find_columns, names_for
 from circuitkit.prompts.encode import Encoder
 from circuitkit.prompts.example import Example
@@ -144,7 +145,8 @@ def _from_file(
     if over in mapping and column_name(mapping[over]) in table.columns:
         own[over] = mapping[over]
     roles = {"clean": find_columns(table, [over], own, warn)[over]}
-    reader = Encoder(table, roles, encoder.tokens, encoder.prepend_bos)
+    roles |= {role: role for role in chat.ROLES if encoder.render and role in table.columns}
+    reader = Encoder(table, roles, encoder.tokens, encoder.prepend_bos, render=encoder.render)
     prompts = grouped(reader.examples(range(len(table.rows))), table, request.study.mean.group_by)
     for warning in reader.warnings():
         warn(warning)

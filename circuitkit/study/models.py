@@ -2,15 +2,18 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 from circuitkit.errors import InputError, at
 from circuitkit.files import digest
 from circuitkit.models.card import Card, describe
+from circuitkit.models.chat import rendered
 from circuitkit.models.locate import Located, locate
+from circuitkit.prompts.chat import Render
 from circuitkit.study.request import Request
 from circuitkit.study.schema import ModelEntry
 
-_OPTIONS = ("dtype", "process_weights", "prepend_bos")
+_OPTIONS = ("dtype", "process_weights", "prepend_bos", "chat")
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +22,7 @@ class Model:
     located: Located
     entry: ModelEntry
     card: Card = field(repr=False)
+    render: Render | None = None  # its chat template, if the study asks for it
 
     @property
     def key(self) -> list[str]:
@@ -40,7 +44,12 @@ def plan_models(request: Request) -> list[Model]:
         label = f"{name} ({options})" if counts[name] > 1 and options else name
         if label in models:
             raise InputError(f"the model `{label}` is listed twice. Keep one.")
+        if lent := request.models.get(entry.name):
+            models[label] = Model(label, lent.located, entry, lent.card, lent.render if entry.chat else None)
+            continue
         located = locate(entry.name, revision, request.folder)
         with at(f"model {name}"):
-            models[label] = Model(label, located, entry, describe(located))
+            models[label] = Model(
+                label, located, entry, describe(located), partial(rendered, located) if entry.chat else None
+            )
     return list(models.values())

@@ -4,11 +4,15 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from circuitkit import data
 from circuitkit.circuits.graph import Graph
 from circuitkit.errors import InputError, at, printable
 from circuitkit.files import MB, read_text
+from circuitkit.models.card import Card
+from circuitkit.models.locate import Located
+from circuitkit.prompts.chat import Render
 from circuitkit.prompts.table import Table
 from circuitkit.sections import validate
 from circuitkit.store.places import resolve
@@ -17,6 +21,14 @@ from circuitkit.study.yaml_text import parse_yaml
 
 MAX_BYTES = 4 * MB
 BUILT_IN = "the built-in studies"
+
+
+class Lent(NamedTuple):
+    """What planning needs of a model that a caller holds."""
+
+    located: Located
+    card: Card
+    render: Render
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class Request:
     # What Python callers hand over in place of files, under the `path` that the study gives it.
     tables: Mapping[str, Table] = field(default_factory=dict)
     graphs: Mapping[str, Graph] = field(default_factory=dict)
+    models: Mapping[str, Lent] = field(default_factory=dict)  # under its `name`
 
     def path(self, text: str) -> Path:
         return self.folder / Path(text).expanduser()

@@ -29,6 +29,7 @@ class ModelEntry(Section):
     dtype: Annotated[Literal["float32", "bfloat16"], BeforeValidator(_dtype)] = "float32"
     process_weights: bool = True
     prepend_bos: bool = True
+    chat: bool = False
 
 
 class TaskEntry(Section):

@@ -10,6 +10,7 @@ from circuitkit.engine import ENGINE_VERSION
 from circuitkit.errors import InputError, shown
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
+from circuitkit.prompts.columns import ROLES, names_for
 from circuitkit.prompts.encode import Encoder
 from circuitkit.prompts.example import Example
 from circuitkit.prompts.table import as_text
@@ -79,13 +80,13 @@ class Setting:
     def _causes(self) -> list[str]:
         """By text, so that another tokenizer is the model's doing alone."""
         entry, metric = self.model.entry, self.task.metric
-        columns = [
-            column for role, column in sorted(self.encoder.roles.items()) if not role.startswith("pos_")
-        ]
+        named = {name for role in ROLES for name in names_for(role, self.task.entry.columns)}
+        known = [column for column in sorted(self.encoder.table.columns) if column in named]  # read or not
+        columns = [self.encoder.roles["clean"], self.encoder.roles["corrupt"], *known]
         prompts = [(e.row, *map(self.encoder.table.rows[e.row].cells.get, columns)) for e in self.examples]
         inputs = (
-            [self.model.key, entry.prepend_bos],
-            [prompts, self.task.entry.literal_answers],
+            [self.model.key, entry.prepend_bos, entry.chat],
+            [prompts, self.task.entry.literal_answers, self.task.entry.columns],
             [metric.key, metric.lower_is_better],
             self.means and self.means.texts,
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 from circuitkit.data import tasks as built_in
 from circuitkit.errors import InputError, at, choices, shown
 from circuitkit.metrics.spec import ANSWERS, MetricSpec, find_metric
+from circuitkit.prompts import chat
 from circuitkit.prompts.columns import find_columns, names_for
 from circuitkit.prompts.encode import Encoder
 from circuitkit.prompts.formats import read_table
@@ -36,12 +37,22 @@ class Task:
         roles = ["clean", "corrupt", *self.metric.needs]
         if self.metric.source and all(_has(table, role, mapping) for role in ANSWERS):
             roles += ANSWERS
+        roles += [role for role in chat.ROLES if model.render and _has(table, role, mapping)]
         for role in sorted(mapping.keys() - roles):
             if not role.startswith("pos_"):
-                warn(f"`task.columns.{role}` is not used: the metric `{self.metric.name}` does not read it.")
+                warn(
+                    f"`task.columns.{role}` is not used: neither the metric `{self.metric.name}` nor the "
+                    "model reads it."
+                )
         columns = find_columns(table, roles, mapping, warn)
         encoder = Encoder(
-            table, columns, model.card.tokens, model.entry.prepend_bos, self.entry.literal_answers
+            table,
+            columns,
+            model.card.tokens,
+            model.entry.prepend_bos,
+            self.entry.literal_answers,
+            self.metric.whole,
+            model.render,
         )
         encoder.check_ids()
         return encoder

@@ -9,7 +9,7 @@ import torch
 from circuitkit.engine.attribution import edge_scores
 from circuitkit.metrics.functions import logit_diff, prob_diff
 from tests.support.circuits import all_edges
-from tests.support.models import CONFIGS, random_examples, tiny
+from tests.support.models import FAMILIES, random_examples, tiny
 from tests.support.twin import Twin
 
 STEP = 4e-3  # large enough that Hugging Face's float32 norms do not drown the difference
@@ -34,14 +34,15 @@ def compare(name, metric, squash, points, n_edges):
     scores, twin = edge_scores(weights, examples, metric, points).mean(0), Twin(model)
     ours = {edge: float(scores[weights.shape.edge(edge)]) for edge in all_edges(weights.shape)}
     largest = sorted(ours, key=lambda edge: -abs(ours[edge]))
-    by_reader = [next(e for e in largest if e.endswith(end)) for end in ("<q>", "<k>", "<v>", "m1", "logits")]
+    ends = ["<q>", "<k>", "<v>", "logits", *["m1"] * weights.shape.mlps]
+    by_reader = [next(e for e in largest if e.endswith(end)) for end in ends]
     for edge in by_reader + random.Random(name).sample(largest, n_edges):
         slopes = [slope(twin, example, edge, point, squash) for example in examples for point in points]
         expected = sum(slopes) / len(slopes)
         assert ours[edge] == pytest.approx(expected, rel=2e-3, abs=1e-3 * abs(ours[largest[0]])), edge
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_eap(name):
     compare(name, logit_diff, lambda logits: logits, [1.0], 6)
 

@@ -17,7 +17,7 @@ from circuitkit.engine.scoring import compile_all, score_baselines, score_circui
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics.functions import logit_diff
 from tests.support.circuits import random_graph
-from tests.support.models import CONFIGS, random_examples, tiny
+from tests.support.models import FAMILIES, random_examples, tiny
 
 EXAMPLES = random_examples(11)
 EXACT = {"atol": 1e-9, "rtol": 0}
@@ -34,7 +34,7 @@ def drawn(weights, seed, kinds=KINDS):
     return [random_graph(weights.shape, kind, rng).fit(weights.shape, weights.d_model) for kind in kinds]
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_full_is_clean_and_empty_is_corrupt(name):
     weights = tiny(name)[1]
     shape, (clean, corrupt) = weights.shape, score_baselines(weights, EXAMPLES, logit_diff)

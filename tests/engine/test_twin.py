@@ -15,28 +15,33 @@ from circuitkit.engine.weights import Linear
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics.functions import logit_diff
 from tests.support.circuits import random_graph
-from tests.support.models import CONFIGS, random_examples, tiny
+from tests.support.models import FAMILIES, random_examples, tiny
 from tests.support.twin import Twin
 
 # Hugging Face takes RMS norms, rotary angles and some softmaxes in float32, even in a float64 model.
 CLOSE = {"atol": 5e-5, "rtol": 0}
 
 
+def logits_of(model, ids):
+    output = model(torch.tensor([ids]))
+    return getattr(output, "logits", output)[0]
+
+
 def difference(logits, example):
     return logits[-1, example.correct[0]] - logits[-1, example.incorrect[0]]
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_twin_and_baselines_are_the_model(name):
     (model, weights), examples = tiny(name), random_examples()
-    own = [[model(torch.tensor([ids])).logits[0] for ids in (e.clean, e.corrupt)] for e in examples]
+    own = [[logits_of(model, ids) for ids in (e.clean, e.corrupt)] for e in examples]
     torch.testing.assert_close(Twin(model).run(examples[1].clean)[0], own[1][0], **CLOSE)
     expected = torch.tensor([[difference(x, e) for x in pair] for pair, e in zip(own, examples, strict=True)])
     torch.testing.assert_close(score_baselines(weights, examples, logit_diff), expected.T, **CLOSE)
 
 
 @pytest.mark.parametrize("kind", [*INTERVENTIONS, "zero, unprocessed"])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_random_circuits(name, kind):
     rng = random.Random(name + kind)
     (model, weights), examples = tiny(name), random_examples(seed=rng.random())

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
 from circuitkit import InputError
 from circuitkit.models.families import gpt2, supported
@@ -17,7 +17,44 @@ from tests.support.models import CONFIGS, GPT2, save_model
 
 
 def test_every_family_has_a_tiny_model():
-    assert sorted({kind for kind, _ in CONFIGS.values()}) == supported()
+    assert sorted({"gemma3", *(kind for kind, _ in CONFIGS.values())}) == supported()
+
+
+def test_the_text_part_of_a_multimodal_gemma(lab):
+    text = AutoModelForCausalLM.from_pretrained(save_model(lab.folder / "text", "gemma3"))
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
+    whole = Gemma3ForConditionalGeneration(
+        Gemma3Config(text_config=text.config, vision_config=vision, mm_tokens_per_image=4)
+    )
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(folder := save_model(lab.folder / "whole", "gemma3"))
+    assert json.loads((folder / "config.json").read_text())["model_type"] == "gemma3"
+    lab.run(model=["text", "whole"], interventions="zero")
+    assert lab.values("model = 'whole'") == lab.values("model = 'text'")
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_loads(lab):
+    edit_config(save_model(lab.folder / "model", "llama"), intermediate_size=10**10)
+    assert "Memory: about 8,239,746 MB of weights" in lab.cli("check", lab.study(model="model")).out
+    with pytest.raises(InputError, match=r"needs about 8,239,746 MB of weights.* and c\w+ has"):
+        lab.run()
+
+
+def test_a_later_load_needs_no_self_check(lab, monkeypatch):
+    located = locate(str(save_model(lab.folder / "model", "llama", seed=21)), None, lab.folder)
+    first = load(located, "bfloat16", torch.device("cpu"))
+    monkeypatch.setattr("circuitkit.models.load.Reference", None)
+    again = load(located, "bfloat16", torch.device("cpu"))
+    assert torch.equal(again.layers[0].mlp.up.weight, first.layers[0].mlp.up.weight)
+    assert (again.layers[0].mlp.up.weight.dtype, again.dtype) == (torch.bfloat16, torch.float32)
+    with pytest.raises(TypeError, match="not callable"):
+        load(located, "float32", torch.device("cpu"))
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -116,7 +153,7 @@ FAULTS = {
 def test_a_checkpoint_that_does_not_match_its_config_is_refused(lab, message):
     FAULTS[message](save_model(lab.folder / "model", "llama"))
     with pytest.raises(InputError, match=message):
-        lab.run(model="model")
+        lab.run(model="model", circuits=[])
 
 
 def test_other_ways_to_save_a_model_give_the_same_values(lab):

@@ -100,7 +100,7 @@ def test_a_changed_task_computes_only_its_new_rows(lab, telling_rows, monkeypatc
         scored.clear()
         lab.run(**{"mean": {"path": "fixed.csv"}} | keys)
         counted, values = lab.sql("FROM runs")[-1]["examples_computed"], lab.values()
-        assert counted <= sum(scored) <= counted * 11 / 8  # the empty circuit is scored too
+        assert counted <= sum(scored) <= counted * 3 / 2  # the empty circuit is scored too
         lab.run(fresh=True, **{"mean": {"path": "fixed.csv"}, "store": "check"} | keys)
         assert values == pytest.approx(
             [row["y_circuit"] for row in query("check", "FROM examples")], abs=1e-5

@@ -2,10 +2,13 @@
 
 import nbformat
 import pytest
+import torch
 from nbclient import NotebookClient
+from transformers import AutoModelForCausalLM
 
 from circuitkit import Graph, InputError, Pipeline, evaluate_circuit
 from tests.support.lab import HEADS, PROMPTS, read_csv
+from tests.support.models import NATIVE, gpt2_tokenizer, native_config, randomized, small_tokenizer
 
 CIRCUIT = "circuits/heads.json"
 
@@ -125,3 +128,31 @@ def test_in_a_notebook_with_no_server(lab):
     assert "<svg" in report["text/html"]
     assert "patching" in report["text/plain"]
     assert imported["text/plain"] == "False"
+
+
+def test_a_model_that_the_caller_holds(lab):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(lab.model).train(), gpt2_tokenizer()
+    before = {name: x.clone() for name, x in model.state_dict().items()}
+    expected = Pipeline(lab.model, "prompts.csv", CIRCUIT).evaluate().ablation_score
+    pipe = Pipeline(model, "prompts.csv", CIRCUIT, tokenizer=tokenizer)
+    assert [pipe.evaluate().ablation_score for _ in range(2)] == pytest.approx([expected] * 2, abs=1e-4)
+    assert model.training and all(torch.equal(x, before[name]) for name, x in model.state_dict().items())
+    model.transformer.h[0].mlp.c_fc.weight.data[0, 0] += 1
+    assert pipe.evaluate().ablation_score != pytest.approx(expected, abs=1e-4)
+    assert [row["computed"] for row in lab.sql("FROM runs")] == [2, 2, 0, 2]
+    with pytest.raises(InputError, match="no tokenizer"):
+        Pipeline(model, "prompts.csv", CIRCUIT).evaluate()
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_transformer_lens_s_own_models(lab, name):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    model = TransformerBridge.boot_native(native_config(name, len(tokenizer := small_tokenizer())))
+    pipe = Pipeline(randomized(model), "prompts.csv", tokenizer=tokenizer)
+    graph = pipe.discover("eap", sparsity=0, held_out=False)
+    assert len(graph.node_names) == (12 if name == "attn-only" else 15)
+    assert pipe.evaluate(beside={"less": graph - Graph(nodes=["a0.h0"])}).ablation_score == pytest.approx(
+        1, abs=1e-3
+    )
+    assert lab.sql("FROM overlap")[0]["edge_iou"] == pytest.approx(lab.sql("FROM overlap")[0]["edge_chance"])

@@ -7,7 +7,8 @@ import sys
 import circuitkit
 
 RELEASED = {
-    "Pipeline": "model task circuit output_dir device precision metric columns name seed quiet split",
+    "Pipeline": "model task circuit output_dir device precision metric columns name seed quiet "
+    "split tokenizer chat",
     "Pipeline.discover": "self algorithm level n_examples edges nodes sparsity threshold "
     "target greedy steps held_out",
     "Pipeline.evaluate": "self pillars n_examples intervention mean controls knockouts curves "

@@ -78,7 +78,7 @@ def test_every_section_with_names_and_prompts_as_text(lab, visit, telling):
     assert PROMPT in text
     assert "Since the previous run of study" in text
     files = sorted((lab.folder / "plots").iterdir())
-    assert sorted(plots.split()) == [path.stem for path in files]
+    assert sorted(plots.split()) == sorted(path.stem for path in files)
     for kind in (
         "scores",
         "verdicts",

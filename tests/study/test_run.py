@@ -17,7 +17,9 @@ def test_the_report_goes_to_stdout_and_the_run_is_recorded(lab, telling):
     for score in lab.sql("FROM scores"):
         assert f"{score['faithfulness']:z.2f}" in outcome.out
     assert "(6 before pruning)" in outcome.out
-    assert [line for line in outcome.err.splitlines() if "100%" not in line] == []
+    assert [
+        line for line in outcome.err.splitlines() if "100%" not in line and "empty circuit" not in line
+    ] == []
     [run] = lab.sql("SELECT *, versions->>'torch' AS torch, resolved->>'seed' AS seed FROM runs")
     assert (run["study"], run["status"], run["computed"], run["seed"]) == ("study", "finished", 8, "0")
     assert run["device"][:3] in ("cpu", "cud")

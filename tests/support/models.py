@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from circuitkit.models.families import family
+from circuitkit.models.families import _native, family
 from circuitkit.prompts.example import Example
 from tests.support.lab import PROMPTS, read_csv
 
@@ -45,16 +45,51 @@ CONFIGS = {
     "qwen3": ("qwen3", {**_LLAMA, "num_key_value_heads": 1, **_YARN}),
     "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, **_rope(60.0)}),
     "gemma3": ("gemma3_text", {**_GEMMA, "rope_parameters": _BY_LAYER}),
+    "gemma1": ("gemma", {**_LLAMA, **_rope(45.0)}),
+    "gptj": ("gptj", {"rotary_dim": 4, "layer_norm_epsilon": 1e-3}),
+    "neo": ("gpt_neo", {"attention_types": [[["local", "global", "local"], 1]], "window_size": 3}),
+    "opt": ("opt", {"ffn_dim": 40, "word_embed_proj_dim": 24}),
+    "phi3": ("phi3", {**_LLAMA, "sliding_window": 4, **_rope(35.0, partial_rotary_factor=0.5)}),
+    "olmo2": ("olmo2", {**_LLAMA, **_rope(55.0)}),
 }
+
+
+# TransformerLens's own models.
+_NATIVE = {"n_layers": 3, "n_heads": 4, "d_model": 24, "d_head": 6, "d_mlp": 40, "n_ctx": 64}
+NATIVE = {
+    "attn-only": {"attn_only": True, "normalization_type": "LNPre"},
+    "solu": {"act_fn": "solu_ln", "final_rms": True, "output_logits_soft_cap": 5.0},
+    "native-rotary": {
+        **{"act_fn": "silu", "gated_mlp": True, "normalization_type": "RMS", "n_key_value_heads": 2},
+        **{
+            "positional_embedding_type": "rotary",
+            "rotary_dim": 4,
+            "rotary_base": 30,
+            "attn_scores_soft_cap": 3.0,
+        },
+    },
+}
+FAMILIES = [*CONFIGS, *NATIVE]
+
+
+def native_config(name, vocab=VOCAB):
+    from transformer_lens.config import TransformerBridgeConfig
+
+    return TransformerBridgeConfig(**_NATIVE | NATIVE[name], d_vocab=vocab)
 
 
 def random_model(name, vocab=VOCAB, seed=0, **changes):
     kind, settings = CONFIGS[name]
     tokens = {"vocab_size": vocab, "bos_token_id": vocab - 1, "eos_token_id": vocab - 1, "pad_token_id": None}
-    config = AutoConfig.for_model(kind, **_SIZES | tokens | settings | changes)
+    sizes = _SIZES | ({"num_layers": 3} if kind == "gpt_neo" else {})
+    config = AutoConfig.for_model(kind, **sizes | tokens | settings | changes)
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
-    for parameter in model.parameters():
+    return randomized(model)
+
+
+def randomized(model):
+    for parameter in model.requires_grad_(False).parameters():
         if parameter.ndim == 1:
             parameter += 0.3 * torch.randn_like(parameter)
         else:
@@ -65,6 +100,12 @@ def random_model(name, vocab=VOCAB, seed=0, **changes):
 @cache
 def tiny(name):
     """A float64 Hugging Face model, and the engine's weights for it."""
+    if name in NATIVE:
+        from transformer_lens.model_bridge.sources.native.model import NativeModel
+
+        torch.manual_seed(0)
+        model = randomized(NativeModel(native_config(name))).double()
+        return model, _native.read(model).to(torch.device("cpu"), torch.float64)
     model = random_model(name).double()
     return model, family(model.config).read(model).to(torch.device("cpu"), torch.float64)
 
@@ -95,12 +136,11 @@ def telling_prompts(folder, n):
         random.Random(0),
         [],
     )
-    names, tokenizer = (
-        ["Tom", "Amy", "Ben", "Eve", "Sam", "Kate", "Paul", "Mary", "Jack", "Anna"],
-        gpt2_tokenizer(),
-    )
-    for number, (a, b, c, d) in enumerate(rng.sample(list(permutations(names, 4)), n)):
-        texts = [f"When {a} met {b}, it was {a}", f"When {c} met {d}, it was {c}"]
+    names = ["Tom", "Amy", "Ben", "Eve", "Sam", "Kate", "Paul", "Mary", "Jack", "Anna", "Mark", "Bob", "Lisa"]
+    tokenizer = gpt2_tokenizer()
+    for number, (a, b) in enumerate(rng.sample(list(permutations(names, 2)), n)):
+        c, d = rng.sample(sorted(set(names) - {a, b}), 2)
+        texts = [f"When {a} met {b}, it was {a}", f"When {c} met {d}, it was {d}"]
         clean, corrupt = (model(torch.tensor([[50256, *tokenizer.encode(x)]])).logits[0, -1] for x in texts)
         likely = clean.topk(10).indices
         answers = {

@@ -11,10 +11,15 @@ import torch
 
 class Twin:
     def __init__(self, model):
-        self.model, self.config, self.body = model, model.config, model.base_model
-        self.kind, self.n_heads = self.config.model_type, self.config.num_attention_heads
-        self.layers = self.body.h if self.kind == "gpt2" else self.body.layers
-        self.gemma = self.kind.startswith("gemma")
+        self.model, self.native = model, hasattr(model, "cfg")
+        self.config = model.cfg if self.native else model.config
+        self.body = model if self.native else getattr(model.base_model, "decoder", model.base_model)
+        self.kind = "native" if self.native else self.config.model_type
+        self.n_heads = self.config.n_heads if self.native else self.config.num_attention_heads
+        self.layers = first(self.body, "h", "layers")
+        self.embed = model.tok_embed if self.native else model.get_input_embeddings()
+        self.post_norms = self.kind in ("gemma2", "gemma3_text", "olmo2")
+        self.parallel = self.kind == "gptj" or getattr(self.config, "use_parallel_residual", False)
 
     def run(
         self, tokens, output=lambda name, live: live, kept=None, replaced=None, embedded=None, shift=None
@@ -26,9 +31,10 @@ class Twin:
         """
         arguments = self._attention_arguments(tokens)
         if embedded is None:
-            embedded = self.model.get_input_embeddings()(torch.tensor(tokens))
+            embedded = self.embed(torch.tensor(tokens))
         outputs, raw = {"input": embedded}, {}
-        fixed = self.body.wpe.weight[: len(tokens)] if self.kind == "gpt2" else 0
+        table = first(self.body, "wpe", "embed_positions", "pos")
+        fixed = 0 if table is None else table.weight[getattr(table, "offset", 0) :][: len(tokens)]
 
         def read(reader):
             parts = (v if kept is None or kept(s, reader) else replaced[s] for s, v in outputs.items())
@@ -40,21 +46,24 @@ class Twin:
                 name: self._head(layer, head, [read(f"{name}<{kind}>") for kind in "qkv"], arguments[number])
                 for head, name in enumerate(names)
             }
-            if self.gemma:
+            if self.post_norms:
                 raw |= {f"raw {name}": output(f"raw {name}", heads[name]) for name in names}
                 total = sum(raw[f"raw {name}"] for name in names)
                 scale = (total.square().mean(-1, keepdim=True) + self.config.rms_norm_eps).rsqrt()
-                gain = 1 + layer.post_attention_layernorm.weight
+                gain = (self.kind != "olmo2") + layer.post_attention_layernorm.weight
                 heads = {name: value * scale * gain for name, value in heads.items()}
             before = read(f"m{number}")
             outputs |= {name: output(name, value) for name, value in heads.items()}
             if (bias := self._parts(layer)[2].bias) is not None:
                 fixed = fixed + bias
-            stream = before if getattr(self.config, "use_parallel_residual", False) else read(f"m{number}")
-            outputs[f"m{number}"] = output(f"m{number}", self._mlp(layer, stream))
-        norm = getattr(self.body, {"gpt2": "ln_f", "gpt_neox": "final_layer_norm"}.get(self.kind, "norm"))
-        logits = self.model.get_output_embeddings()(norm(read("logits")))
-        cap = getattr(self.config, "final_logit_softcapping", None)
+            if not getattr(self.config, "attn_only", False):
+                stream = before if self.parallel else read(f"m{number}")
+                outputs[f"m{number}"] = output(f"m{number}", self._mlp(layer, stream))
+        norm = first(self.body, "ln_f", "final_layer_norm", "norm", "ln_out")
+        logits = first(self.model, "lm_head", "head")(norm(read("logits")))
+        cap = first(self.config, "final_logit_softcapping") or max(
+            getattr(self.config, "output_logits_soft_cap", 0), 0
+        )
         return (logits / cap).tanh() * cap if cap else logits, outputs | raw
 
     def circuit_logits(self, graph, example, replaced):
@@ -100,13 +109,12 @@ class Twin:
 
     def _parts(self, layer):
         """The attention's norm, module and output projection, and the projections of q, k and v."""
-        if self.kind == "gpt2":
-            return layer.ln_1, layer.attn, layer.attn.c_proj, [layer.attn.c_attn]
-        if self.kind == "gpt_neox":
-            heads = layer.attention
-            return layer.input_layernorm, heads, heads.dense, [heads.query_key_value]
-        heads = layer.self_attn
-        return layer.input_layernorm, heads, heads.o_proj, [heads.q_proj, heads.k_proj, heads.v_proj]
+        norm = first(layer, "ln_1", "input_layernorm", "self_attn_layer_norm", "ln1") or (lambda x: x)
+        heads = first(layer, "attn", "attention", "self_attn")
+        heads = first(heads, "attention") or heads
+        fused = first(heads, "c_attn", "query_key_value", "qkv_proj")
+        projections = [fused] if fused else [first(heads, f"{kind}_proj", kind) for kind in "qkv"]
+        return norm, heads, first(heads, "c_proj", "dense", "o_proj", "out_proj", "o"), projections
 
     def _attention_arguments(self, tokens):
         """The masks and rotary tables that the model gives each layer."""
@@ -130,6 +138,12 @@ class Twin:
             if len(projections) == 3:
                 return module.forward(normed[projections.index(module)])
             q, k, v = (module.forward(x) for x in normed)
+            if self.kind == "phi3":
+                ends = [
+                    self.n_heads * attention.head_dim,
+                    -self.config.num_key_value_heads * attention.head_dim,
+                ]
+                return torch.cat([q[..., : ends[0]], k[..., ends[0] : ends[1]], v[..., ends[1] :]], dim=-1)
             run = self.config.hidden_size // (1 if self.kind == "gpt2" else self.n_heads)
             kind = torch.arange(result.shape[-1]) // run % 3
             return torch.where(kind == 0, q, torch.where(kind == 1, k, v))
@@ -143,9 +157,16 @@ class Twin:
         return seen[0].chunk(self.n_heads, dim=1)[head] @ matrix.chunk(self.n_heads)[head]
 
     def _mlp(self, layer, stream):
-        if self.gemma:
-            return layer.post_feedforward_layernorm(layer.mlp(layer.pre_feedforward_layernorm(stream)))
-        return layer.mlp((layer.ln_2 if self.kind == "gpt2" else layer.post_attention_layernorm)(stream))
+        if self.post_norms:
+            before = first(layer, "pre_feedforward_layernorm") or (lambda x: x)
+            return layer.post_feedforward_layernorm(layer.mlp(before(stream)))
+        normed = first(layer, "ln_2", "ln2", "post_attention_layernorm", "final_layer_norm", "ln_1")(stream)
+        return layer.fc2(layer.activation_fn(layer.fc1(normed))) if self.kind == "opt" else layer.mlp(normed)
+
+
+def first(owner, *names):
+    """Families have other names for the same part."""
+    return next((part for name in names if (part := getattr(owner, name, None)) is not None), None)
 
 
 def prune(edges):

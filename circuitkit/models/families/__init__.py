@@ -2,7 +2,8 @@
 
 A family file has `read(model) -> Weights`, which takes the Hugging Face module, bare, as wrapped by
 TransformerLens or as a `Skeleton`, and optionally `unsupported(config)`,
-which yields the features it cannot handle.
+which yields the features it cannot handle, and
+`PARALLEL`, if its MLPs never see their own layer's heads.
 """
 
 import pkgutil

@@ -10,13 +10,15 @@ import torch
 
 from circuitkit.engine.weights import Attention, Linear, Norm, Rotary
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
     "silu": "silu",
+    "solu": "solu",
+    "solu_ln": "solu",
     "swish": "silu",
 }
 # The others, `dynamic` and `longrope`, change their frequencies with the prompt's length.
@@ -29,11 +31,11 @@ def _activation_name(config: Any) -> str:
 
 
 def activation(config: Any) -> str:
-    return _ACTIVATIONS[_activation_name(config)]
+    return ACTIVATIONS[_activation_name(config)]
 
 
 def common_unsupported(config: Any) -> Iterator[str]:
-    if _activation_name(config) not in _ACTIVATIONS:
+    if _activation_name(config) not in ACTIVATIONS:
         yield f"the activation {_activation_name(config)!r}"
     if getattr(config, "quantization_config", None):
         yield "quantized weights"
@@ -65,6 +67,18 @@ def layer_norm(module: Any) -> Norm:
 def rms_norm(module: Any, eps: float, offset: float = 0.0) -> Norm:
     weight = bare(module).weight.detach()
     return Norm(weight.to(torch.promote_types(weight.dtype, torch.float32)) + offset, None, eps, centre=False)
+
+
+def no_norm(like: torch.Tensor) -> Norm:
+    return Norm(torch.ones_like(like), None, 0.0, centre=False, active=False)
+
+
+def pairs_apart(projection: Linear, n_heads: int, width: int) -> Linear:
+    """Reorder each head's first `width` rows: the model rotates neighbours, and the engine halves."""
+    d_head = len(projection.weight) // n_heads
+    order = [*range(0, width, 2), *range(1, width, 2), *range(width, d_head)]
+    rows = [head * d_head + row for head in range(n_heads) for row in order]
+    return Linear(projection.weight[rows], None if projection.bias is None else projection.bias[rows])
 
 
 def rotary(module: Any, prefix: str = "") -> Rotary:

@@ -1,6 +1,6 @@
 """GPT-2: learned positions, LayerNorm, one fused projection."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from circuitkit.engine.weights import Layer, Mlp, Weights
@@ -12,11 +12,11 @@ def unsupported(config: Any) -> Iterator[str]:
         yield "cross-attention"
 
 
-def read(model: Any) -> Weights:
+def read(model: Any, layer: Callable[[Any, Any], Layer] | None = None) -> Weights:
     body = model.transformer
     return Weights(
         parts.bare(body.wte).weight.detach(),
-        tuple(_layer(parts.bare(module), model.config) for module in body.h),
+        tuple((layer or _layer)(parts.bare(module), model.config) for module in body.h),
         parts.layer_norm(body.ln_f),
         parts.linear(model.lm_head),
         position_embedding=parts.bare(body.wpe).weight.detach(),

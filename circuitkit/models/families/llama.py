@@ -11,13 +11,16 @@ Adjust = Callable[[Layer, Any], Layer]
 
 
 def read(model: Any, adjust: Adjust = lambda layer, module: layer, norm_offset: float = 0.0) -> Weights:
-    body, config = model.model, model.config
-    modules = [parts.bare(module) for module in body.layers]
+    modules = [parts.bare(module) for module in model.model.layers]
+    return assemble(
+        model, [adjust(_layer(module, model, norm_offset), module) for module in modules], norm_offset
+    )
+
+
+def assemble(model: Any, layers: list[Layer], norm_offset: float = 0.0) -> Weights:
+    norm = parts.rms_norm(model.model.norm, model.config.rms_norm_eps, norm_offset)
     return Weights(
-        parts.bare(body.embed_tokens).weight.detach(),
-        tuple(adjust(_layer(module, model, norm_offset), module) for module in modules),
-        parts.rms_norm(body.norm, config.rms_norm_eps, norm_offset),
-        parts.linear(model.lm_head),
+        parts.bare(model.model.embed_tokens).weight.detach(), tuple(layers), norm, parts.linear(model.lm_head)
     )
 
 

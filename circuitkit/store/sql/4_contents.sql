@@ -28,7 +28,7 @@ FROM named JOIN _stored_attributions USING (attributions)
 ORDER BY study, run_id, model, task, circuit, rank;
 
 CREATE VIEW _shapes AS
-SELECT DISTINCT study, model, n_layers, n_heads, d_model, parallel FROM _settings;
+SELECT DISTINCT study, model, n_layers, n_heads, d_model, parallel, mlps FROM _settings;
 
 -- A node circuit has every edge from one of its nodes to a later one. A layer's heads are one stage, its MLP the next.
 CREATE VIEW edges AS

@@ -1,0 +1,34 @@
+"""A model that a caller holds, lent to one run at a time."""
+
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from circuitkit.models.card import Card
+from circuitkit.models.chat import render
+from circuitkit.models.locate import Located
+from circuitkit.study.request import Lent
+
+
+class Lender:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._model, self._tokenizer = model, tokenizer
+        wrapped = getattr(model, "original_model", model)
+        half = any(x.element_size() < 4 for x in getattr(wrapped, "parameters", tuple)())
+        name = getattr(wrapped, "name_or_path", None) or type(wrapped).__name__
+        self.keys = {"name": f"{name} (in memory)", "dtype": "bfloat16" if half else "float32"}
+
+    def read(self) -> Lent:
+        """As it is now: it may have been edited since the last run."""
+        from circuitkit.models.borrowed import borrow, content_hash
+
+        self._weights, tokens = borrow(self._model, self._tokenizer)
+        self._identity, tokenizer = content_hash(self._weights), self._tokenizer or self._model.tokenizer
+        card = Card(self._weights.shape, self._weights.d_model, tokens, {})
+        return Lent(Located("memory", None, self._identity), card, partial(render, tokenizer))
+
+    def lending(self) -> AbstractContextManager[None]:
+        """Of what was last read."""
+        from circuitkit.models.resident import lent
+
+        return lent(self._identity, vars(self).pop("_weights"))

@@ -1,0 +1,45 @@
+"""A tokenizer's chat template, applied to a user's turn."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from circuitkit.errors import InputError
+from circuitkit.memo import file_hash, remembered
+from circuitkit.models.card import load_tokenizer
+from circuitkit.models.locate import Located, model_file
+from circuitkit.prompts.chat import Turn
+
+# What a template is told that today is, so that a result does not change from night to night.
+TODAY = datetime(2024, 7, 26)
+
+
+def render(tokenizer: Any, turns: Sequence[Turn]) -> list[str]:
+    """Each turn's text, up to where the reply begins."""
+    from jinja2 import TemplateError
+
+    if not tokenizer.chat_template:
+        raise InputError(
+            "the model's tokenizer has no chat template. Remove `chat`, or use its chat version."
+        )
+    chats = [
+        [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": user}]
+        for system, user in turns
+    ]
+    try:
+        return list(
+            tokenizer.apply_chat_template(
+                chats, tokenize=False, add_generation_prompt=True, strftime_now=TODAY.strftime
+            )
+        )
+    except TemplateError as error:
+        raise InputError(
+            f"the model's chat template refuses these prompts ({error}). Check `system`."
+        ) from None
+
+
+def rendered(model: Located, turns: Sequence[Turn]) -> list[str]:
+    """Only the first sight of these turns imports transformers."""
+    template = None if model.commit else model_file(model, "chat_template.jinja")
+    key = ["chat", model.identity, template and file_hash(template), turns]
+    return list(remembered(key, lambda: render(load_tokenizer(model), turns)))

@@ -1,0 +1,114 @@
+"""Every path of the engine on a pretend GPU, where a tensor on the wrong device is an error, as on a real one."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from circuitkit.engine.replacement import Replacer
+from circuitkit.engine.scoring import circuit_logits
+from circuitkit.engine.session import Session
+from circuitkit.engine.weights import Linear
+from circuitkit.interventions import INTERVENTIONS
+from circuitkit.metrics import functions
+from tests.support.circuits import random_graph
+from tests.support.models import random_examples, tiny
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+# CUDA takes indices from the CPU, and copies across devices.
+MAY_MIX = {"copy_"}
+
+
+class PretendGpu(TorchFunctionMode):
+    """Tensors hold real values on the CPU, and those marked `on_gpu` say that they are on CUDA."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        name, options = getattr(function, "__name__", ""), dict(options or {})
+        given = [x for x in pytree.tree_leaves((arguments, options)) if isinstance(x, torch.Tensor)]
+        here = any(getattr(x, "on_gpu", False) for x in given)
+        if name == "__get__" and function.__self__.__name__ in ("device", "is_cpu"):
+            return (GPU if here else CPU) if function.__self__.__name__ == "device" else not here
+        assert not (here and name in ("numpy", "__array__")), "a CUDA tensor is read without .cpu()"
+        checked = given
+        if name in ("__getitem__", "__setitem__") and getattr(arguments[0], "on_gpu", False):
+            checked = [arguments[0], *(x for x in arguments[2:] if isinstance(x, torch.Tensor))]
+        assert name in MAY_MIX or not here or all(getattr(x, "on_gpu", not x.ndim) for x in checked), (
+            f"{name} mixes devices"
+        )
+        asked = [x for x in (*arguments, options.get("device")) if isinstance(x, torch.device)]
+        if asked or name == "cpu":
+            here = GPU in asked
+            arguments = [CPU if isinstance(x, torch.device) else x for x in arguments]
+            options |= {"device": CPU} if "device" in options else {}
+        result = function(*arguments, **options)
+        if name in ("to", "cpu") and result is given[0] and here != getattr(result, "on_gpu", False):
+            result = result.clone()
+        for tensor in pytree.tree_leaves(tuple(result) if isinstance(result, tuple) else result):
+            if isinstance(tensor, torch.Tensor) and here and not any(tensor is x for x in given):
+                tensor.on_gpu = True
+        return result
+
+
+def everything(weights, examples):
+    rng, found = random.Random(0), []
+    circuits = [
+        random_graph(weights.shape, kind, rng).fit(weights.shape, 24)
+        for kind in ("nodes", "edges", "positions")
+    ]
+    whole = [replace(e, correct=(*e.correct, 3, 4), whole=True) for e in examples]
+    for metric, some in [
+        *((name, examples) for name in ("kl", "accuracy", "prob_diff")),
+        ("answer_logprob_diff", whole),
+        ("logit_diff", examples),
+    ]:
+        session = Session(weights, getattr(functions, metric), budget=10**8)
+        found += [session.score(some, circuits), [row["y_clean"] for row in session.predictions(some)]]
+    (sums := session.mean_sums(examples)).add(examples, session.budget)
+    means = sums.means()
+    for name in INTERVENTIONS:
+        replacer = session.replacer(name, (means.table.cpu().numpy(), means.groups), True)
+        found.append(session.score(examples, [*circuits, *circuits], replacer))
+    found.append(circuit_logits(weights, examples, circuits[2], Replacer("zero")).cpu())
+    return [
+        torch.as_tensor(x)
+        for x in (*found, session.attributions(examples, [0.5, 1], False), session.weight_norms())
+    ]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gptj", "qwen3", "gemma2", "olmo2", "attn-only", "solu"])
+def test_every_path_keeps_to_its_device(name, monkeypatch):
+    monkeypatch.setattr("circuitkit.engine.batches.default_budget", lambda weights: 10**8)
+    weights, examples = tiny(name)[1].to(CPU, torch.float32), random_examples()
+    expected = everything(weights, examples)
+    with PretendGpu():
+        moved = weights.to(GPU, torch.float32)
+        assert (moved.device, weights.device) == (GPU, CPU)
+        found = everything(moved, examples)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_tensor_left_on_the_cpu_is_caught():
+    weights = tiny("gpt2")[1]
+    with PretendGpu(), pytest.raises(AssertionError, match="mixes devices"):
+        astray = replace(weights.to(GPU, torch.float64), unembedding=Linear(weights.unembedding.weight))
+        Session(astray, functions.kl, 10**8).baselines(random_examples())
+
+
+def test_a_callers_lower_precision_is_set_aside_and_restored():
+    weights, examples, seen = tiny("llama")[1].to(CPU, torch.float32), random_examples(), []
+
+    def noting(*arguments):
+        seen.append(torch.backends.cuda.matmul.fp32_precision)
+        return functions.kl(*arguments)
+
+    expected = Session(weights, noting).baselines(examples)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu"):
+            assert (Session(weights, noting).baselines(examples) == expected).all()
+        assert (set(seen), torch.backends.cuda.matmul.fp32_precision) == ({"ieee"}, "tf32")
+    finally:
+        torch.set_float32_matmul_precision("highest")
