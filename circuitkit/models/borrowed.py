@@ -58,7 +58,7 @@ def content_hash(weights: Weights) -> str:
     def add(part: Any) -> None:
         if isinstance(part, torch.Tensor):
             hashed.update(f"{part.dtype} {part.shape}".encode())
-            hashed.update(part.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+            hashed.update(part.detach().cpu().flatten().clone().view(torch.uint8).numpy().data)
         elif isinstance(part, tuple) or is_dataclass(part):
             for inner in part if isinstance(part, tuple) else (getattr(part, f.name) for f in fields(part)):
                 add(inner)

@@ -1,5 +1,7 @@
 """A tokenizer's chat template, applied to a user's turn."""
 
+import json
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
@@ -12,6 +14,7 @@ from circuitkit.prompts.chat import Turn
 
 # What a template is told that today is, so that a result does not change from night to night.
 TODAY = datetime(2024, 7, 26)
+_DATE = r"""strftime_now\s*\(\s*(['"])(.*?)\1\s*\)"""
 
 
 def render(tokenizer: Any, turns: Sequence[Turn]) -> list[str]:
@@ -22,6 +25,11 @@ def render(tokenizer: Any, turns: Sequence[Turn]) -> list[str]:
         raise InputError(
             "the model's tokenizer has no chat template. Remove `chat`, or use its chat version."
         )
+    template = re.sub(_DATE, lambda call: json.dumps(TODAY.strftime(call[2])), tokenizer.get_chat_template())
+    if re.search(r"strftime_now\s*\(", template):
+        raise InputError(
+            "the model's chat template works out today's date in a way that cannot be fixed. Edit it."
+        )
     chats = [
         [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": user}]
         for system, user in turns
@@ -29,7 +37,7 @@ def render(tokenizer: Any, turns: Sequence[Turn]) -> list[str]:
     try:
         return list(
             tokenizer.apply_chat_template(
-                chats, tokenize=False, add_generation_prompt=True, strftime_now=TODAY.strftime
+                chats, tokenize=False, add_generation_prompt=True, chat_template=template
             )
         )
     except TemplateError as error:

@@ -1,4 +1,4 @@
-"""Every path of the engine on a pretend GPU, where a tensor on the wrong device is an error, as on a real one."""
+"""Every path of the engine on a pretend GPU, where a tensor on the wrong device is an error."""
 
 import random
 from dataclasses import replace

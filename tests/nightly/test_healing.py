@@ -128,7 +128,7 @@ def test_a_file_name_that_is_not_utf_8(lab):
 def test_times_are_in_utc():
     code = (
         "import sys, circuitkit; print(circuitkit.Store(sys.argv[1]).sql('SELECT min(started_at) FROM "
-        "runs').fetchone()[0])"
+        "runs').fetchall()[0][0])"
     )
     command = [sys.executable, "-c", code, FIXTURES / "format-1/store"]
     printed = subprocess.check_output(command, env=os.environ | {"TZ": "Asia/Tokyo"}, text=True)

@@ -17,16 +17,16 @@ pytestmark = [
         not (bucket_server.program() or os.getenv("CI")), reason="`make s3-server` needs conda or mamba"
     ),
 ]
-# Each process stops in its second intervention, once a first is stored, for as long as `gate` exists.
+# A metric that holds its process still, once a first result is stored, for as long as `gate` exists.
 GATED = """
-import itertools, os, time
+import os, time
 from pathlib import Path
+from circuitkit.store.places import place_at
 
-HERE, calls = Path(__file__).parent, itertools.count()
+HERE = Path(__file__).parent
 
 def margin(logits, clean, lengths, labels):
-    late = next(calls) >= 4
-    while late and (HERE / "gate").exists():
+    while (HERE / "gate").exists() and place_at(os.environ["GATED_STORE"]).list("results"):
         (HERE / f"{os.getpid()}.waiting").touch()
         time.sleep(0.05)
     return -logits[:, -1].gather(1, labels).diff()[:, 0]
@@ -49,6 +49,7 @@ def bucket(lab, server, monkeypatch, request):
     lab.run(task={"path": "prompts.csv", "metric": "gated:margin"})
     rows = lab.sql("FROM examples")
     lab.store = f"s3://lab/{request.node.name}"
+    monkeypatch.setenv("GATED_STORE", lab.store)
     lab.study(task={"path": "prompts.csv", "metric": "gated:margin"}, store=lab.store)
     return [pytest.approx(row, abs=1e-5) for row in rows]
 
@@ -89,7 +90,7 @@ def test_a_kill_two_writers_and_an_outage(lab, bucket, start, server):
     slow = start("run", "study.yaml")
     slow.held().suspend()
     Path("gate").unlink()
-    assert lab.run() == (4, 4)
+    assert lab.run() == (6, 2)
     server.stop()
     psutil.Process(slow.process.pid).resume()
     slow.until(lambda: "Trying again" in slow.err)

@@ -45,6 +45,6 @@ WITH own AS MATERIALIZED (
     WHERE paired GROUP BY ALL HAVING count(*) = any_value(c.n_examples)
 )
 SELECT model, task, circuit, intervention, kind, before, after, after - before AS change,
-    change - reach AS ci_low, change + reach AS ci_high, cause
+    change - reach AS ci_low, change + reach AS ci_high, if(kind = 'changed', cause, NULL) AS cause
 FROM changed LEFT JOIN reaches USING (model, task, circuit, intervention)
 ORDER BY kind = 'removed', ordinal;

@@ -1,0 +1,48 @@
+"""The time of the smallest uncached run, and of two studies that share the cores."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from benchmarks import gpt2
+from benchmarks.command import run_study
+from benchmarks.measure import best_of, print_machine, print_table
+
+
+def main() -> None:
+    print_machine()
+    with TemporaryDirectory() as name, ThreadPoolExecutor(2) as pool:
+        folder, stores = Path(name), count()
+
+        def run(study: dict[str, Any], at_once: int = 1, **environment: str) -> None:
+            runs = [
+                pool.submit(run_study, folder, str(next(stores)), study, **environment)
+                for _ in range(at_once)
+            ]
+            for one in runs:
+                one.result()
+
+        small = gpt2.study(
+            circuits=str(gpt2.FOLDER / "circuits/top-64.json"), interventions="patching", n_examples=8
+        )
+        larger = gpt2.study(interventions=["patching", "zero"])
+        times = best_of({"one small circuit": partial(run, small)}, rounds=3)
+        spinning = partial(run, larger, GOMP_SPINCOUNT="300000")  # OpenMP's own default
+        works = {
+            "a study alone": partial(run, larger),
+            "alone, threads spinning": spinning,
+            "two at once": partial(run, larger, 2),
+        }
+        times |= best_of(works, rounds=2)
+    print_table(
+        "circuitkit run",
+        ["what", "seconds", "times a study alone"],
+        ([n, t, t / times["a study alone"]] for n, t in times.items()),
+    )
+
+
+if __name__ == "__main__":
+    main()
