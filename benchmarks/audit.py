@@ -9,7 +9,8 @@ from benchmarks.measure import best_of, print_machine, print_table
 from circuitkit import Store
 
 _ROWS = """
-SELECT test, coalesce(detail, ''), score, if(test = 'completeness', score * (y_clean - y_corrupt), NULL),
+SELECT intervention, test, coalesce(detail, ''), score, if(test = 'completeness', score * (y_clean -
+    y_corrupt), NULL),
     a.ci_low, a.ci_high, p_value, outcome, note
 FROM audit a JOIN scores USING (intervention) WHERE detail IS NULL OR test <> 'minimality'
 """
@@ -34,7 +35,9 @@ def main() -> None:
         table,
     )
     print_table(
-        "The audit", ["test", "detail", "score", "in the metric", "from", "to", "p", "outcome", "note"], rows
+        "The audit",
+        ["intervention", "test", "detail", "score", "in the metric", "from", "to", "p", "outcome", "note"],
+        rows,
     )
 
 

@@ -1,4 +1,4 @@
-"""A random checkpoint of Llama-3.2-1B's shape in bfloat16: peak memory, the time to load, and a circuit's cost."""
+"""A random checkpoint of Llama-3.2-1B's shape in bfloat16: memory, the time to load, a circuit's cost."""
 
 import json
 import random
@@ -73,6 +73,9 @@ def main() -> None:
             "incorrect": " e",
         }
         (folder / "long.json").write_text(json.dumps([pair]))
+        (folder / "medium.json").write_text(
+            json.dumps([{k: text[: LONG // 2 - 3] for k, text in pair.items()}])
+        )
         usual = gpt2.study(
             model={"name": str(model), "dtype": "bfloat16"}, circuits="c.txt", memory_mb=MEMORY_MB
         )
@@ -87,6 +90,9 @@ def main() -> None:
             },
             f"a prompt of {LONG:,} tokens, patching and mean": usual
             | {"task": "long.json", "interventions": ["patching", "mean"]},
+        }
+        studies[f"a prompt of {LONG // 4} tokens, discovery"] = studies["4 pairs, discovery with kl"] | {
+            "task": "medium.json"
         }
         runs = {
             title: run_study(folder, str(number), study)

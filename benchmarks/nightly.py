@@ -91,11 +91,12 @@ def bucket(folder: Path) -> None:
     study, rows = write_study(folder, "workload", gpt2.study()), []
     circuitkit("run", write_study(folder, "warm", gpt2.study(n_examples=2, interventions="zero")))
     try:
-        for name, words in {
-            "run": ["run", study],
-            "cached": ["run", study],
+        commands = {
+            "run": ["run", str(study)],
+            "cached": ["run", str(study)],
             "scores": ["sql", "FROM scores"],
-        }.items():
+        }
+        for name, words in commands.items():
             stores = (folder / "workload", "s3://lab/workload")
             disk, s3 = (
                 circuitkit(*words, "--store", store, **server.environment).seconds for store in stores

@@ -62,7 +62,7 @@ def load_first_model(run: Run, quiet: bool = False) -> None:
         check_fits(model.label, need := run.needs(model), run.device)
         if run.study.memory_mb and need.one_prompt > need.budget:
             run.plan.warn(
-                f"{model.label}: the longest prompt alone takes {need.one_prompt // MB:,} MB, over "
+                f"{model.label}: one prompt's gradients or the means take {need.one_prompt // MB:,} MB, over "
                 "`memory_mb`."
             )
     for model in models[: not (run.plan.keep_going and len(run.plan.models) > 1)]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from circuitkit.flows.executor import Outcome
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,11 @@ def layer_floats(weights: Weights) -> int:
     return 3 * weights.d_model + (5 if weights.coupled else 4) * weights.shape.n_heads * weights.d_head
 
 
+def example_bytes(weights: Weights, length: int, footprint: int) -> int:
+    per_token = footprint + 2 * layer_floats(weights) + 3 * weights.d_mlp + 3 * weights.shape.n_heads * length
+    return (length * per_token + 4 * len(weights.embedding)) * weights.dtype.itemsize
+
+
 def map_batches(
     weights: Weights,
     examples: Sequence[Example],
@@ -49,11 +54,9 @@ def map_batches(
     budget = budget or default_budget(weights)
     lengths = [max(len(example.clean), len(example.corrupt)) for example in examples]
     order = sorted(range(len(examples)), key=lambda i: (lengths[i], examples[i].group, examples[i].clean))
-    per_token = footprint + 2 * layer_floats(weights) + 3 * weights.d_mlp
 
     def capacity(length: int) -> int:
-        floats = length * (per_token + 3 * weights.shape.n_heads * length) + 4 * len(weights.embedding)
-        by_memory = budget // (floats * weights.dtype.itemsize)
+        by_memory = budget // example_bytes(weights, length, footprint)
         return max(1, min(by_memory, MAX_TOKENS.get(weights.device.type, 4096) // length))
 
     done, limit = 0, len(order)

@@ -45,10 +45,12 @@ def widths(weights: Weights) -> list[int]:
 class MeanSums:
     """Running sums over each prompt's `clean` tokens, within its `group`. The last column counts them."""
 
-    def __init__(self, weights: Weights, prompts: Sequence[Example]) -> None:
+    def __init__(self, weights: Weights, prompts: Sequence[Example], positional: bool = True) -> None:
+        """Unless `positional`, every token goes to its group's first slot, which spares memory."""
+        self.positional = positional
         reaches: dict[str, int] = {}
         for prompt in prompts:
-            reaches[prompt.group] = max(reaches.get(prompt.group, 0), len(prompt.clean))
+            reaches[prompt.group] = max(reaches.get(prompt.group, 0), len(prompt.clean) if positional else 1)
         self.weights, self.groups, n_slots = weights, {}, 0
         for group, reach in sorted(reaches.items()):
             self.groups[group] = (n_slots, reach)
@@ -57,13 +59,15 @@ class MeanSums:
 
     @torch.no_grad()
     def add(self, prompts: Sequence[Example], budget: int | None = None) -> None:
-        for _, (slots, total) in map_batches(self.weights, prompts, self._sum, 3 * len(self.sums[0]), budget):
+        for _, (slots, total) in map_batches(
+            self.weights, prompts, self._sum, 3 * len(self.sums[0]) * self.positional, budget
+        ):
             self.sums.index_add_(0, slots, total.double())
 
     def _sum(self, batch: list[Example]) -> tuple[Tensor, Tensor]:
         weights, layout = self.weights, Layout(batch, self.weights.device)
         tokens = [(i, t) for i, example in enumerate(batch) for t in range(len(example.clean))]
-        wanted = torch.tensor([self.groups[batch[i].group][0] + t for i, t in tokens])
+        wanted = torch.tensor([self.groups[batch[i].group][0] + t * self.positional for i, t in tokens])
         slots, slot = wanted.unique(return_inverse=True)
         tally = torch.zeros(len(slots), layout.n_rows, dtype=weights.dtype)  # how often a slot takes a row
         row = layout.grid.cpu()[tuple(torch.tensor(tokens).T)]

@@ -25,6 +25,7 @@ ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
     "silu": (functional.silu, "swish", ""),
 }
 USUAL_ROWS, VOCAB_ROWS = 256, 2048
+MAX_SCORES = 1 << 22  # long prompts attend a few heads at a time
 MAX_PACKED_BYTES = 384 << 20
 # For many small matmuls, MKL is twice as fast as oneDNN on Intel's processors, and slower on AMD's.
 MKL_IS_FAST = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get(
@@ -190,6 +191,12 @@ def attend(attention: Attention, qkv: Tensor, which: Tensor, rows: Rows, layout:
 
     `qkv` is [projection, row, d_head], and `which` [3, head] gives each head's q, k and v in it.
     """
+    if (size := rows.queries.numel() * layout.grid.shape[1]) * which.shape[
+        1
+    ] > MAX_SCORES > size and qkv.is_cpu:
+        return torch.cat(
+            [attend(attention, qkv, some, rows, layout) for some in which.split(MAX_SCORES // size, 1)]
+        )
     flat, starts = qkv.flatten(0, 1), which[..., None, None] * layout.n_rows
     q = functional.embedding(starts[0] + rows.queries, flat)  # [head, example, query, d_head]
     k, v = functional.embedding(starts[1:] + layout.grid, flat)  # [head, example, position, d_head]

@@ -1,6 +1,6 @@
 """What stands in for each output outside the circuit: the run in which everything is replaced."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +17,7 @@ from circuitkit.interventions import INTERVENTIONS, Intervention
 @dataclass(frozen=True)
 class Replacement:
     embedded: Tensor  # [row, d_model]
-    layers: list[Activations]
+    layers: Iterator[Activations]  # each is computed when it is asked for
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class StandIns:
     def run_on(self, tokens: Tensor) -> Replacement:
         """The model's own outputs on other tokens [row]."""
         embedded = ops.embed(self.weights, tokens)
-        return Replacement(embedded, list(dense.forward(self.weights, embedded, self.layout)))
+        return Replacement(embedded, dense.forward(self.weights, embedded, self.layout))
 
     def zeros(self) -> Replacement:
         weights, n_rows = self.weights, self.layout.n_rows
@@ -73,16 +73,19 @@ class StandIns:
 
     def assemble(self, embedded: Tensor, outputs: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Replacement:
         """Add up given (z, raw z, MLP output) for each layer into the streams that readers start from."""
-        stream, seen = ops.with_positions(self.weights, embedded, self.layout), []
-        for layer, (z, raw_z, mlp_out) in zip(self.weights.layers, outputs, strict=True):
-            middle = ops.add_attention(layer.attention, stream, ops.sum_heads(layer.attention, z))
-            qkv, mlp_in = (
-                ops.project_all(layer.attention, stream),
-                stream if self.weights.parallel else middle,
-            )
-            seen.append(Activations(stream, qkv, raw_z, z, mlp_in, mlp_out, middle + mlp_out))
-            stream = seen[-1].out
-        return Replacement(embedded, seen)
+
+        def layers() -> Iterator[Activations]:
+            stream = ops.with_positions(self.weights, embedded, self.layout)
+            for layer, (z, raw_z, mlp_out) in zip(self.weights.layers, outputs, strict=True):
+                middle = ops.add_attention(layer.attention, stream, ops.sum_heads(layer.attention, z))
+                qkv, mlp_in = (
+                    ops.project_all(layer.attention, stream),
+                    stream if self.weights.parallel else middle,
+                )
+                yield (seen := Activations(stream, qkv, raw_z, z, mlp_in, mlp_out, middle + mlp_out))
+                stream = seen.out
+
+        return Replacement(embedded, layers())
 
 
 def _zero_z(attention: Attention, process_weights: bool) -> Tensor:

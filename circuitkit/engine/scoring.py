@@ -10,7 +10,7 @@ from torch import Tensor
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.positions import END, EVERYWHERE, Where
 from circuitkit.engine import dense, ops
-from circuitkit.engine.batches import layer_floats, map_batches
+from circuitkit.engine.batches import default_budget, example_bytes, layer_floats, map_batches
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.program import Compiler, Program
 from circuitkit.engine.replacement import Replacer
@@ -28,19 +28,23 @@ def compile_all(weights: Weights, circuits: Sequence[Circuit], output: Where = E
     return [Compiler(weights, trace).compile() for trace in trace_all(weights, circuits, output)]
 
 
-def footprint(weights: Weights, programs: Sequence[Program]) -> int:
+def footprint(weights: Weights, programs: Sequence[Program], lean: bool = False) -> int:
     """What a `Batch` holds for each row while it runs these programs."""
     sums = (len(s.starts) for p in programs for step in p.steps for s, _ in getattr(step, "reads", ()))
     vectors = max(program.n_slots for program in programs) + 2 * max(sums, default=0)
     shared = max(program.trace.footprint for program in programs)
-    return len(weights.layers) * layer_floats(weights) + vectors * weights.d_model + shared
+    return len(weights.layers) * (not lean) * layer_floats(weights) + vectors * weights.d_model + shared
 
 
 def prepare(
-    weights: Weights, examples: Sequence[Example], replacer: Replacer, programs: Sequence[Program]
+    weights: Weights,
+    examples: Sequence[Example],
+    replacer: Replacer,
+    programs: Sequence[Program],
+    lean: bool = False,
 ) -> Batch:
     layout = Layout(examples, weights.device, paired=replacer.intervention.paired)
-    return Batch(weights, layout, replacer, max(program.n_slots for program in programs))
+    return Batch(weights, layout, replacer, max(program.n_slots for program in programs), lean)
 
 
 @torch.inference_mode()
@@ -58,13 +62,16 @@ def score_circuits(
 
     Only the first circuits are scored, at least one, if all would take much longer than `seconds`.
     """
-    programs = compile_all(weights, circuits)
+    programs, longest = compile_all(weights, circuits), max(len(example.clean) for example in examples)
+    one_example = example_bytes(weights, longest, footprint(weights, programs))
+    if lean := one_example > (budget or default_budget(weights)):  # then circuits keep nothing for each other
+        programs = [compile_all(weights, [circuit])[0] for circuit in circuits]
 
     def score(some: list[Example]) -> Tensor:
         nonlocal seconds
         began = time.monotonic()
         read = metric(weights, some)
-        batch = prepare(weights, some, replacer, programs)
+        batch = prepare(weights, some, replacer, programs, lean)
         # On a large model, the replacement run alone can take the time. It must not be most of the work.
         deadline = began + max(seconds * len(some) / len(examples), 3 * (time.monotonic() - began))
         values = []
@@ -77,7 +84,7 @@ def score_circuits(
         seconds = math.inf
         return torch.stack(values).cpu()
 
-    return _collect(weights, examples, score, footprint(weights, programs), budget)
+    return _collect(weights, examples, score, footprint(weights, programs, lean), budget)
 
 
 @torch.inference_mode()

@@ -87,8 +87,8 @@ class Session:
                 )
         return norms
 
-    def mean_sums(self, prompts: Sequence[Example]) -> MeanSums:
-        return MeanSums(self.weights, prompts)
+    def mean_sums(self, prompts: Sequence[Example], positional: bool = True) -> MeanSums:
+        return MeanSums(self.weights, prompts, positional)
 
     def replacer(self, intervention: str, means: tuple[Array, Any] | None, process_weights: bool) -> Replacer:
         """`means` is the table and the groups of a `Means`."""

@@ -1,6 +1,7 @@
 """Running compiled circuits on one batch of examples."""
 
-from functools import reduce
+from collections.abc import Iterator
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from circuitkit.circuits.positions import Where
 from circuitkit.engine import ops
+from circuitkit.engine.dense import Activations
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.program import INPUT_SLOT, STREAM_SLOT, AttentionStep, MlpStep, Program, Sums, Write
 from circuitkit.engine.replacement import Replacer
@@ -16,28 +18,43 @@ from circuitkit.engine.weights import Weights
 
 
 class Batch:
-    """The replacements for some examples, and the buffers that circuits reuse on them."""
+    """The replacements for some examples, and the buffers that circuits reuse on them.
 
-    def __init__(self, weights: Weights, layout: Layout, replacer: Replacer, n_slots: int) -> None:
+    A `lean` batch holds one layer's replacement at a time, and so computes them again for each circuit.
+    """
+
+    def __init__(
+        self, weights: Weights, layout: Layout, replacer: Replacer, n_slots: int, lean: bool = False
+    ) -> None:
         self.weights, self.layout = weights, layout
         replaced = replacer.run(weights, layout)
-        self.replaced = replaced.layers
+        self._again = partial(replacer.run, weights, layout) if lean else None
+        self.replaced = {} if lean else dict(enumerate(replaced.layers))
         self.pool = replaced.embedded.new_empty(n_slots, layout.n_live, weights.d_model)
         self.pool[INPUT_SLOT] = (ops.embed(weights, layout.clean) - replaced.embedded)[: layout.n_live]
         self.shared: dict[Key, Tensor] = {}
 
     def run(self, program: Program) -> Tensor:
         """[row, d_model]: the stream that the logits read, right at the positions that were asked for."""
+        coming = enumerate(self._again().layers if self._again else ())
         for step in program.steps:
+            self._reach(step.layer, coming)
             if isinstance(step, MlpStep):
                 self._mlp(step, program.trace)
             else:
                 self._attention(step, program.trace)
         for key in program.trace.release:
             del self.shared[key]
-        stream = self.replaced[-1].out.clone()
+        self._reach(last := len(self.weights.layers) - 1, coming)
+        stream = self.replaced[last].out.clone()
+        if self._again:
+            self.replaced.clear()
         stream[self.layout.rows(program.output.where).at] = self._add_up(program.output, stream)[:, 0]
         return stream
+
+    def _reach(self, layer: int, coming: Iterator[tuple[int, Activations]]) -> None:
+        while layer not in self.replaced:
+            self.replaced = dict([next(coming)])
 
     def _add_up(self, sums: Sums, stream: Tensor) -> Tensor:
         """[selected, sum, d_model]. Going row by row keeps each row's slots in the processor's cache."""

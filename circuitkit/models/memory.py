@@ -14,7 +14,7 @@ LIBRARIES, CPU_BUDGET, PACKED_BELOW = 600 * MB, 400 * MB, 384 * MB
 class Needs(NamedTuple):
     weights: int
     budget: int  # for activations
-    one_prompt: int  # the activations of the longest prompt, which no batch can go below
+    one_prompt: int  # of the longest prompt, or of the positional means: no batch goes below it
 
     @property
     def activations(self) -> int:
@@ -30,13 +30,23 @@ class Needs(NamedTuple):
         )
 
 
-def needs(card: Card, dtype: str, memory_mb: int | None, length: int) -> Needs:
-    """For prompts of up to `length` tokens."""
+def needs(card: Card, dtype: str, memory_mb: int | None, length: int, slots: int, gradients: bool) -> Needs:
+    """For prompts of up to `length` tokens, and a table of means with so many `slots`."""
     size, shape, sizes = 4 if dtype == "float32" else 2, card.shape, card.sizes
     packed = size * sizes["mlps"] if size * sizes["mlps"] < PACKED_BELOW else 0
     weights = size * sizes["matrices"] + max(size, sizes["saved_bytes"]) * sizes["others"] + packed
-    replacement = shape.n_layers * (3 * card.d_model + 4 * sizes["head_width"])
-    one_prompt = 4 * length * (replacement + 3 * shape.n_heads * length + 16 * card.d_model)
+    d_model, width, hidden = (
+        card.d_model,
+        sizes["head_width"],
+        sizes["mlps"] // (shape.n_layers * card.d_model),
+    )
+    layer = 3 * d_model + 4 * width + hidden
+    per_token = 2 * layer + 8 * d_model
+    if gradients:  # every layer is kept for the way back, and every source's output
+        per_token = (shape.logits + 9 * shape.n_heads) * d_model + shape.n_layers * (
+            2 * layer + 2 * shape.n_heads * length
+        )
+    one_prompt = max(4 * length * per_token, 20 * slots * shape.n_layers * (d_model + width))
     return Needs(
         weights, memory_mb * MB if memory_mb else max(CPU_BUDGET, size * sizes["mlps"] // 2), one_prompt
     )

@@ -112,7 +112,7 @@ def jobs(run: Run, model: Model) -> Iterator[Ablate]:
     """Circuits stay in order, since neighbours share work. Those whose inputs failed are left out."""
     for (setting, name), lacking in run.lacking(model).items():
         context, blocks = run.context(model, setting.task), setting.blocks(name)
-        means = setting.keys.means if INTERVENTIONS[name].means else None
+        means = setting.means_file if INTERVENTIONS[name].means else None
         if not lacking:
             yield Ablate(context, name, "", 0, {}, {}, {}, None, [])
         elif (stored := run.baselines(setting)) and (means is None or run.has("cache/means", means)):

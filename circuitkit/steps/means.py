@@ -20,11 +20,12 @@ from circuitkit.study.models import Model
 class Means(Job):
     step = "means"
     prompts: list[Example]
+    positional: bool
 
     def do(self, folder: Folder) -> Any:
         session, checkpoint, done = self.session(), digest(self.key, "sums"), 0
         prompts = sorted(self.prompts, key=lambda prompt: (len(prompt.clean), prompt.group, prompt.clean))
-        running = session.mean_sums(prompts)
+        running = session.mean_sums(prompts, self.positional)
         if not self.context.fresh and folder.has("cache/parts", checkpoint):
             sums, facts = folder.read_array("cache/parts", checkpoint)
             running.sums.numpy()[:], done = sums, facts["done"]
@@ -44,8 +45,8 @@ class Means(Job):
 
 def jobs(run: Run, model: Model) -> Iterator[Means]:
     steps = {step: lacking for step, lacking in run.lacking(model).items() if INTERVENTIONS[step[1]].means}
-    needed = {setting.keys.means for (setting, _), lacking in steps.items() if lacking}
-    for key, setting in {setting.keys.means: setting for setting, _ in steps}.items():
-        assert key and setting.means
+    needed = {setting.means_file for (setting, _), lacking in steps.items() if lacking}
+    for key, setting in {setting.means_file: setting for setting, _ in steps}.items():
+        assert setting.means
         prompts = setting.means.prompts if key in needed and not run.has("cache/means", key) else []
-        yield Means(run.context(model, setting.task), "means", key, len(prompts), prompts)
+        yield Means(run.context(model, setting.task), "means", key, len(prompts), prompts, setting.positional)

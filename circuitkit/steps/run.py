@@ -59,7 +59,10 @@ class Run:
     def needs(self, model: Model) -> Needs:
         parts = [*self.plan.settings, *self.plan.findings, *(found.scored_on for found in self.plan.findings)]
         lengths = (len(e.clean) for part in parts if part and part.model is model for e in part.examples)
-        return needs(model.card, model.entry.dtype, self.study.memory_mb, max(lengths))
+        placed = (s.means for s in self.plan.settings if s.model is model and s.positional)
+        slots = max((len(x.groups) * max(len(p.clean) for p in x.prompts) for x in placed if x), default=0)
+        gradients = any(found.entry.method.gradients for found in self.findings(model))
+        return needs(model.card, model.entry.dtype, self.study.memory_mb, max(lengths), slots, gradients)
 
     def has(self, kind: str, key: str) -> bool:
         return key in self.written or (not self.fresh and self.folder.has(kind, key))

@@ -51,6 +51,16 @@ class Setting:
         means = digest(ENGINE_VERSION, model.key, self.means.key) if self.means else None
         return Keys(examples_key(model, self.task, self.examples), means, model.entry.process_weights, rows)
 
+    @property
+    def positional(self) -> bool:
+        return any(INTERVENTIONS[name].positional for name in self.interventions)
+
+    @property
+    def means_file(self) -> str:
+        """The key of its mean activations, which are by position only if an intervention needs that."""
+        assert self.keys.means
+        return self.keys.means if self.positional else digest(self.keys.means, "without positions")
+
     def blocks(self, intervention: str) -> list[list[Example]]:
         """The examples that an intervention scores, with like ones together."""
         if (paired := INTERVENTIONS[intervention].paired) not in self._blocks:

@@ -2,7 +2,7 @@
 model: openai-community/gpt2
 task: ioi
 circuits: [ioi]
-interventions: [mean-positional]
+interventions: [patching, mean-positional]
 mean: {over: corrupt, group_by: group}
 n_examples: 128
 audit: all

@@ -2,8 +2,10 @@
 
 import re
 
+import nbformat
 import pytest
 from markdown_it import MarkdownIt
+from nbclient import NotebookClient
 
 from circuitkit import Store
 from circuitkit.sections import validate
@@ -45,6 +47,19 @@ def test_the_python_page(lab):
     assert names["values"].shape == (1,)
 
 
+@pretrained
+def test_the_notebook(lab):
+    notebook = nbformat.read(ROOT / "docs/walkthrough.ipynb", 4)
+    NotebookClient(notebook, timeout=600).execute()
+    assert not re.search(r"circuitkit\.\w|\._", "".join(cell.source for cell in notebook.cells))
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("image/svg+xml" in data for data in shown)
+    assert any("Putting back one node raises F" in data.get("text/html", "") for data in shown)
+    base, edit = (row["faithfulness"] for row in lab.sql("FROM history WHERE intervention = 'mean'")[-2:])
+    assert edit > base + 0.1
+    assert len(lab.sql("FROM audit WHERE detail IS NULL AND score IS NOT NULL")) == 4
+
+
 def test_the_sql_recipes_and_views(lab, monkeypatch):
     lab.write("named/ioi.json", HEADS)
     lab.write("named/ioi-all-positions.json", EDGES)
@@ -64,7 +79,7 @@ def test_the_sql_recipes_and_views(lab, monkeypatch):
     assert run_python("docs/store.md")["duckdb"].sql("FROM scores").shape[0] == 6
 
 
-@pytest.mark.parametrize("page", ["studies", "circuits", "discovery", "published"])
+@pytest.mark.parametrize("page", ["studies", "circuits", "discovery", "published", "audit", "nightly"])
 def test_study_examples_are_valid(page):
     for text in blocks(f"docs/{page}.md", "yaml"):
         assert validate(schema.Study, {"model": "gpt2", "task": "ioi"} | parse_yaml(text)).circuits
@@ -72,7 +87,15 @@ def test_study_examples_are_valid(page):
 
 def test_every_study_key_is_documented():
     code = " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in PAGES)))
-    for section in (schema.Study, schema.ModelEntry, schema.TaskEntry, schema.CircuitEntry, schema.MeanSet):
+    for section in (
+        schema.Study,
+        schema.ModelEntry,
+        schema.TaskEntry,
+        schema.CircuitEntry,
+        schema.MeanSet,
+        schema.Split,
+        schema.Expectation,
+    ):
         assert section.model_fields.keys() <= set(re.findall(r"\w+", code))
 
 

@@ -10,8 +10,9 @@ from circuitkit import Graph
 from circuitkit.circuits import derived
 from circuitkit.circuits.circuit import empty, full, of_edges
 from circuitkit.circuits.shape import members
+from circuitkit.engine import ops
 from circuitkit.engine.batches import map_batches
-from circuitkit.engine.means import compute_means
+from circuitkit.engine.means import MeanSums, compute_means
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import compile_all, score_baselines, score_circuits
 from circuitkit.interventions import INTERVENTIONS
@@ -50,7 +51,7 @@ def test_full_is_clean_and_empty_is_corrupt(name):
 def test_batches_and_order_change_nothing(name, intervention):
     weights = tiny(name)[1]
     circuits = drawn(weights, name + intervention, KINDS * 2)
-    together = scores(weights, circuits, intervention)
+    together = scores(weights, circuits, intervention)  # with a budget of 1, batches are also lean
     torch.testing.assert_close(scores(weights, circuits, intervention, budget=1), together, **EXACT)
     backwards = scores(weights, circuits[::-1], intervention, EXAMPLES[::-1])
     torch.testing.assert_close(backwards.flip(0, 1), together, **EXACT)
@@ -114,3 +115,18 @@ def test_batches_halve_when_memory_runs_out(caplog):
     assert "continuing with 2" in caplog.text
     with pytest.raises(RuntimeError, match="allocate"):
         list(map_batches(tiny("gpt2")[1], EXAMPLES, lambda batch: torch.empty(2**50)))
+
+
+def test_long_prompts_attend_a_few_heads_at_a_time(monkeypatch):
+    weights = tiny("gemma2")[1]
+    circuits = drawn(weights, 5)
+    whole = scores(weights, circuits, "patching")
+    monkeypatch.setattr(ops, "MAX_SCORES", 1000)
+    torch.testing.assert_close(scores(weights, circuits, "patching"), whole, **EXACT)
+
+
+def test_means_without_positions_are_the_same_means():
+    weights = tiny("gemma2")[1]
+    (sums := MeanSums(weights, EXAMPLES, positional=False)).add(EXAMPLES)
+    flat = score_circuits(weights, EXAMPLES, drawn(weights, 6), Replacer("mean", sums.means()), logit_diff)
+    torch.testing.assert_close(flat, scores(weights, drawn(weights, 6), "mean"), **EXACT)
