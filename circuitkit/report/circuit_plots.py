@@ -208,6 +208,7 @@ def _intervals(rows: list[Row], name: str, value: str, meaning: str, axes: Axes)
     axes.axvline(0, color=GREY, linewidth=0.8)
     name_rows(axes, [label(row[name], 24) for row in rows])
     axes.set_xlabel(meaning)
+    axes.locator_params("x", nbins=5)
 
 
 def _by_value(rows: list[Row], axes: Axes) -> None:

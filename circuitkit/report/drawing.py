@@ -23,13 +23,13 @@ def draw(graph: Graph, title: str, format: str = "svg") -> bytes:
         directed=True,
         strict=False,
         rankdir="BT",
-        nodesep=0.12,
-        ranksep=0.28,
+        nodesep=0.07,
+        ranksep=0.24,
         labelloc="t",
         dpi=150 if format == "png" else 72,
     )
-    picture.graph_attr.update(fontname="Helvetica", fontsize=11, nslimit=2, mclimit=0.5)
-    picture.node_attr.update(shape="box", style="filled,rounded", fontname="Helvetica", fontsize=10)
+    picture.graph_attr.update(fontname="Helvetica", fontsize=13, nslimit=2, mclimit=0.5)
+    picture.node_attr.update(shape="box", style="filled,rounded", fontname="Helvetica", fontsize=13)
     picture.node_attr.update(height=0.24, width=0.4, margin="0.05,0.02", color="#1c2430", penwidth=0.6)
     if graph.edges is None:
         boxes, key = _placed(graph), "Every edge among these nodes is kept."

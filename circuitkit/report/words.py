@@ -9,7 +9,7 @@ from circuitkit.store.statistics import EMPTY_MATTERS, MODERATE, STRONG
 HIGH, MIDDLING = f"{STRONG:.2f}", f"{MODERATE:.2f}"
 UNCERTAIN = f"? marks a band or verdict with an interval on both sides of {HIGH}."
 NO_BEHAVIOUR = "these prompts do not show the behaviour"
-NOTABLE = 0.05  # a change in F worth a sentence
+NOTABLE = 0.02  # a change in F worth a sentence
 
 
 def number(value: float | None, digits: int = 2) -> str:
@@ -121,6 +121,8 @@ def responsible(knockouts: list[Row], additions: list[Row]) -> str:
         if best := sorted(clear, key=lambda row: -row["change"])[:3]:
             gains = listed(f"{row['node']} by {change(row)}" for row in best)
             sentences.append(f"{verb} one node raises F: {gains}.")
+    if not sentences and any(math.isfinite(row["ci_low"]) for row in additions):
+        return f"No one node surely raises F by {NOTABLE} when it is put back."
     return " ".join(sentences)
 
 
