@@ -14,8 +14,9 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("KMP_BLOCKTIME", "0")
 
 if TYPE_CHECKING:
+    from circuitkit.api.config import evaluate_circuit
     from circuitkit.api.graph import Graph
-    from circuitkit.api.pipeline import Pipeline, evaluate_circuit
+    from circuitkit.api.pipeline import Pipeline
     from circuitkit.errors import InputError
     from circuitkit.evaluation.evaluate import evaluate_graph
     from circuitkit.report.report import Report
@@ -28,7 +29,7 @@ _HOMES = {
     "Pipeline": "api.pipeline",
     "Report": "report.report",
     "Store": "store.store",
-    "evaluate_circuit": "api.pipeline",
+    "evaluate_circuit": "api.config",
     "evaluate_graph": "evaluation.evaluate",
 }
 

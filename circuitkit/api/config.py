@@ -1,13 +1,16 @@
 """The keys of `evaluate_circuit`'s dict."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import Field, create_model, model_validator
 
-from circuitkit.api.pillar_report import PILLARS
+from circuitkit.api.pillar_report import PILLARS, PillarReport, chosen
+from circuitkit.api.pipeline import Pipeline
 from circuitkit.discovery.options import DEFAULT_METHOD, Options
 from circuitkit.errors import InputError
-from circuitkit.sections import Count, Many, Section, Text
+from circuitkit.interventions import MEAN
+from circuitkit.sections import Count, Many, Section, Text, validate
 from circuitkit.study.schema import MeanSet
 
 
@@ -58,3 +61,24 @@ class Config(Section):
         if not (self.task is None or inner is None or self.task is inner or str(self.task) == str(inner)):
             raise InputError("`task` and `discovery.task` differ. Give one task.")
         return self
+
+
+def evaluate_circuit(config: Mapping[str, Any]) -> PillarReport:
+    """`Pipeline` from one dict: `model`, `task`, `circuit` or `discovery`, and `eval`."""
+    keys = validate(Config, config)
+    search = keys.discovery
+    task = keys.task if keys.task is not None else search and search.task
+    pipe = Pipeline(
+        keys.model,
+        task,
+        keys.circuit,
+        keys.output_dir,
+        keys.device,
+        keys.precision,
+        seed=keys.seed,
+        tokenizer=keys.tokenizer,
+    )
+    chosen(keys.eval.pillars, keys.eval.intervention, MEAN.name)  # refuse before discovery's work
+    if search:
+        pipe.discover(**{key: value for key, value in search if key != "task" and value is not None})
+    return pipe.evaluate(**dict(keys.eval))

@@ -1,25 +1,27 @@
-"""`Pipeline` and `evaluate_circuit`: one circuit from Python, on the same steps and store as a study."""
+"""`Pipeline`: one circuit from Python, on the same steps and store as a study."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from circuitkit.api.config import Config
 from circuitkit.api.graph import Graph
 from circuitkit.api.lender import Lender
 from circuitkit.api.pillar_report import PILLARS, PillarReport, chosen
 from circuitkit.devices import check_device
+from circuitkit.discovery import METHODS
 from circuitkit.discovery.options import DEFAULT_METHOD
+from circuitkit.engine.held import Held
 from circuitkit.errors import InputError
 from circuitkit.files import digest
 from circuitkit.flows.executor import Submit, load_first_model
 from circuitkit.flows.study import evaluate
-from circuitkit.interventions import MEAN, MEAN_POSITIONAL
+from circuitkit.interventions import MEAN, MEAN_POSITIONAL, PATCHING
+from circuitkit.models.locate import Located
 from circuitkit.prompts.table import Table, from_python
-from circuitkit.sections import validate
+from circuitkit.sections import validate, word
 from circuitkit.steps.run import Run
 from circuitkit.store.places import resolve
 from circuitkit.store.statistics import STRONG
@@ -30,6 +32,17 @@ from circuitkit.study.tasks import built_in_task
 
 DEFAULT_SPARSITY = 0.3
 Circuit = str | PathLike[str] | Graph
+
+
+class Score(NamedTuple):
+    """F, and its 95% interval."""
+
+    faithfulness: float
+    ci_low: float
+    ci_high: float
+
+    def __float__(self) -> float:
+        return self.faithfulness
 
 
 class Pipeline:
@@ -73,8 +86,10 @@ class Pipeline:
         check_device(self._device)
         self._folder, self._name, self._seed, self._quiet = Path.cwd(), name, seed, quiet
         self._discovered: tuple[Graph, CircuitEntry] | None = None
+        self._located: dict[str, Located] = {}  # at the last run: `score` does not ask the hub again
+        self._starts: dict[str, Graph] = {}  # that discovery has been given
         self._report: PillarReport | None = None
-        location = resolve(output_dir)
+        location, self._held = resolve(output_dir), Held()
         self.circuit, self.output_dir = circuit, location if "://" in location else Path(location)
 
     @property
@@ -98,14 +113,30 @@ class Pipeline:
         greedy: bool = False,
         steps: int | None = None,
         held_out: bool = True,
+        start: Circuit | None = None,
         **others: Any,
     ) -> Graph:
         """Score every edge or node on the first examples, select a circuit, and make it the pipeline's.
 
-        With no size, nodes are pruned to a sparsity of 0.3, and edges to a target F of 0.8.
+        With no size, nodes are pruned to a sparsity of 0.3, and edges to a target F of 0.8. `shrink`
+        takes the pipeline's circuit as its `start`, unless given another.
         `evaluate` then scores it on the examples that follow, unless `held_out` is false.
         """
         given = {key: value for key, value in locals().items() if key in CircuitEntry.model_fields}
+        method = METHODS.get(word(algorithm))
+        if start is None and method and "start" in method.options:
+            start = self.circuit
+        if seen := self._found_on([start]):
+            if held_out and (n_examples or seen) < seen:
+                raise InputError(
+                    f"`start` was found on {seen} examples. Use at least those, or none is held out."
+                )
+            given["n_examples"] = n_examples or seen
+        if isinstance(start, Graph):
+            self._starts[_name_of(start)] = start
+        given["start"] = start and _name_of(start)
+        if method and method.goal == "target" and target is None:
+            given["target"] = STRONG
         entry = validate(CircuitEntry, given | others | {"discover": algorithm})
         if not entry.picks:
             size = {"sparsity": [DEFAULT_SPARSITY]} if entry.finds_nodes else {"target": [STRONG]}
@@ -141,7 +172,7 @@ class Pipeline:
         """
         templated = built_in_task(self._task.path or self._task.name or "") is not None
         interventions, audit = chosen(pillars, intervention, (MEAN_POSITIONAL if templated else MEAN).name)
-        graphs: dict[str, Graph] = {}
+        graphs = dict(self._starts)
         entries = [
             self._entry(self.circuit, None, graphs),
             *(self._entry(c, n, graphs) for n, c in (beside or {}).items()),
@@ -171,15 +202,47 @@ class Pipeline:
             one if one.name in names else replace(one, base=names[0]) for one in plan.candidates
         ]
         run = self._run(plan, fresh)
-        for failure in run.plan.failures:
-            raise ArithmeticError(f"{failure['circuit']} under {failure['intervention']}: {failure['cause']}")
         self._report = PillarReport(request.store, run.run_id, names[0], interventions)
         return self._report
 
-    def _run(self, plan: Plan, fresh: bool = False) -> Run:
+    def score(
+        self,
+        circuits: Circuit | Sequence[Circuit] | None = None,
+        intervention: str = PATCHING.name,
+        *,
+        n_examples: int | None = None,
+        mean: Mapping[str, str] | None = None,
+    ) -> Score | list[Score]:
+        """F and its interval, for one circuit or a list. The values are stored, as `evaluate`'s are.
+
+        The pipeline keeps the replacements and the last circuit's outputs in memory, so an edit costs little.
+        """
+        several = isinstance(circuits, list | tuple)
+        given: Any = circuits if several else [self.circuit if circuits is None else circuits]
+        names, graphs = [*map(_name_of, given)], dict[str, Graph]()
+        entries = [
+            self._entry(
+                replace(one, scores={}) if isinstance(one, Graph) and one.marks_circuit else one, name, graphs
+            )
+            for name, one in dict(zip(names, given, strict=True)).items()
+        ]
+        if not entries:
+            return []
+        keys = {"interventions": [intervention], "n_examples": n_examples, "mean": mean}
+        request = self._request(circuits=entries, **keys, **self._holding_out(given))
+        run = self._run(
+            make_plan(replace(request, graphs=graphs, located=self._located)), held=self._held, quiet=True
+        )
+        found = {row["circuit"]: Score(*(row[key] for key in Score._fields)) for row in run.scores}
+        return [found[name] for name in names] if several else found[names[0]]
+
+    def _run(self, plan: Plan, fresh: bool = False, held: Held | None = None, quiet: bool = False) -> Run:
         with self._lender.lending() if self._lender else nullcontext():
-            load_first_model(run := Run(plan, self._device, fresh), self._quiet)
-            evaluate(run, Submit(), self._quiet)
+            load_first_model(run := Run(plan, self._device, fresh, held=held), self._quiet)
+            evaluate(run, Submit(), quiet or self._quiet)
+        self._located = {one.label: one.located for one in plan.models if one.located.commit}
+        for failure in run.plan.failures:
+            raise ArithmeticError(f"{failure['circuit']} under {failure['intervention']}: {failure['cause']}")
         return run
 
     def _entry(self, circuit: Circuit | None, name: str | None, graphs: dict[str, Graph]) -> object:
@@ -190,20 +253,22 @@ class Pipeline:
             return {"path": fspath(circuit), "name": name}
         if self._discovered and self._discovered[0] is circuit and not name:
             return self._discovered[1].model_dump(exclude_defaults=True)
-        content = (
-            sorted(names) for names in (circuit.nodes, circuit.edges, circuit.removed) if names is not None
-        )
-        name = name or circuit.name or f"circuit-{digest(circuit.removed is None, *content)[:8]}"
+        name = name or circuit.name or _name_of(circuit)
         graphs[key := f"graph {len(graphs)}"] = circuit
         return {"path": key, "name": name}
 
     def _holding_out(self, circuits: Sequence[object]) -> dict[str, object]:
         """A graph made from the discovered one has seen its examples too, and is scored on the others."""
+        seen = self._found_on(circuits)
+        return {"held_out": True, "split": {**self._split, "n_examples": seen}} if seen else {}
+
+    def _found_on(self, circuits: Sequence[object]) -> int | None:
+        """How many examples discovery took, if it held out the rest and one of these comes from it."""
         if self._discovered and self._discovered[1].held_out:
             graph, entry = self._discovered
             if any(isinstance(circuit, Graph) and circuit.scores is graph.scores for circuit in circuits):
-                return {"held_out": True, "split": {**self._split, "n_examples": entry.n_examples}}
-        return {}
+                return entry.n_examples
+        return None
 
     def _tasks(self, given: Any, name: str) -> list[TaskEntry] | None:
         """A task in any form that the pipeline takes, or a list of names, paths and keys."""
@@ -224,29 +289,23 @@ class Pipeline:
             {self._model.name: self._lender.read()} if self._lender else {},
         )
         return Request(
-            self._name, study, self._folder, resolve(self.output_dir), tables=self._tables, models=lent
+            self._name,
+            study,
+            self._folder,
+            resolve(self.output_dir),
+            tables=self._tables,
+            models=lent,
+            graphs=self._starts,
         )
 
 
-def evaluate_circuit(config: Mapping[str, Any]) -> PillarReport:
-    """`Pipeline` from one dict: `model`, `task`, `circuit` or `discovery`, and `eval`."""
-    keys = validate(Config, config)
-    search = keys.discovery
-    task = keys.task if keys.task is not None else search and search.task
-    pipe = Pipeline(
-        keys.model,
-        task,
-        keys.circuit,
-        keys.output_dir,
-        keys.device,
-        keys.precision,
-        seed=keys.seed,
-        tokenizer=keys.tokenizer,
-    )
-    chosen(keys.eval.pillars, keys.eval.intervention, MEAN.name)  # refuse before discovery's work
-    if search:
-        pipe.discover(**{key: value for key, value in search if key != "task" and value is not None})
-    return pipe.evaluate(**dict(keys.eval))
+def _name_of(circuit: Circuit | None) -> str:
+    """Two circuits that differ have different names."""
+    if not isinstance(circuit, Graph):
+        return "" if circuit is None else fspath(circuit)
+    lists = (circuit.nodes, circuit.edges, circuit.removed)
+    content = digest(circuit.removed is None, *(sorted(names) for names in lists if names is not None))
+    return f"{circuit.name or 'circuit'}-{content[:8]}"
 
 
 def _names_a_task(task: Any) -> bool:

@@ -3,6 +3,7 @@
 import json
 from argparse import Namespace
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from circuitkit.api.graph import Graph
@@ -39,17 +40,21 @@ def discover(arguments: Namespace) -> None:
     keys = {key: getattr(arguments, key, None) for key in Options.model_fields} | {
         "discover": arguments.method
     }
+    if arguments.start and Path(arguments.start).is_file():  # a study's own paths start at its folder
+        keys["start"] = str(Path(arguments.start).absolute())
     out = output_file(arguments.out, ".json")
     finished = launch(_order(arguments, discover=json.dumps(keys)))
     [found] = finished.plan.findings
     [graph] = map(Graph.of, finished.found_graphs(found).values())
     graph.to_json(out)
-    kind = "edges" if graph.scores_edges else "nodes"
+    kind = "nodes" if found.entry.finds_nodes else "edges"
     print(
         f"{out}: {len(graph.scores):,} {kind} scored by {arguments.method} on {len(found.examples):,} pairs."
     )
     if graph.unpruned:
         print(f"The circuit has {len(graph.edges or ()):,} edges ({graph.unpruned[1]:,} before pruning).")
+    elif graph.edges is not None:
+        print(f"The circuit has {len(graph.edges):,} edges.")
     elif graph.nodes is not None:
         print(f"The circuit has {len(graph.nodes):,} nodes.")
     else:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from circuitkit.discovery.search import Schedule
 from circuitkit.prompts.example import Example
 
 if TYPE_CHECKING:
@@ -23,10 +24,12 @@ class Part(NamedTuple):
 class Method:
     name: str
     # Gives [example, name]: how much the metric is higher with that edge or node than with it patched.
-    score: Callable[["Session", Part], Any]
+    score: Callable[["Session", Part], Any] | None = None
+    schedule: Schedule | None = None  # of a method that searches for a circuit, in place of `score`
+    goal: str | None = None  # the key that a search takes its goal from
     options: Mapping[str, Any] = field(default_factory=dict)  # the keys that only it takes, with defaults
     levels: tuple[str, ...] = ("edge", "node")  # the first is its default
     gradients: bool = False
     refuses: Mapping[str, str] = field(default_factory=dict)  # a metric -> why
     examples_a_part: int = 32
-    names_a_part: int | None = None  # None where all are scored at once
+    names_a_part: Mapping[str, int] = field(default_factory=dict)  # by level; by default all at once

@@ -11,7 +11,7 @@ from circuitkit.circuits.graph import Graph
 from circuitkit.discovery import METHODS
 from circuitkit.discovery.method import Method
 from circuitkit.errors import InputError
-from circuitkit.sections import Count, Many, Section, Word, one_of
+from circuitkit.sections import Count, Many, Section, Text, Word, one_of
 
 DEFAULT_METHOD = "eap-ig"
 SIZES = ("edges", "nodes", "sparsity", "threshold", "target")
@@ -29,7 +29,7 @@ class Selection(Section):
     edges: Many[Size] = _flag([], "N", "mark the top N edges by absolute score, pruned")
     nodes: Many[Size] = _flag([], "N", "mark the top N nodes")
     sparsity: Many[Annotated[float, Field(ge=0, le=1)]] = _flag([], "S", "mark all but this share")
-    threshold: Many[float] = _flag([], "T", "mark all that scores at least T")
+    threshold: Many[float] = _flag([], "T", "mark all that scores at least T; acdc drops what costs less")
     greedy: bool = _flag(False, None, "grow the circuit from the logits")
 
     @property
@@ -60,6 +60,7 @@ class Options(Selection):
         None, "{edge,node}", "what to score (default: edges; nodes for exact)"
     )
     steps: Annotated[int, Field(ge=1, le=1000)] | None = _flag(None, "N", "of eap-ig (default: 5)")
+    start: Text | None = _flag(None, "CIRCUIT", "what shrink starts from: a file or a built-in name")
     n_examples: Count | None = _flag(None, "N", "how many to use (default: the study's)")
     held_out: bool = True
 
@@ -92,6 +93,10 @@ class Options(Selection):
             if getattr(self, key):
                 takers = " and ".join(name for name, method in METHODS.items() if key in method.options)
                 raise InputError(f"only {takers} takes `{key}`. Remove it.")
+        if (goal := self.method.goal) and (self.greedy or {kind for kind, _ in self.picks} != {goal}):
+            raise InputError(f"`{self.discover}` searches with a `{goal}`. Give one, and no other size.")
+        for key in (key for key, value in self.own_options.items() if value is None):
+            raise InputError(f"`{self.discover}` needs `{key}`. Give it.")
         if ("node" if self.finds_nodes else "edge") not in self.method.levels:
             raise InputError(f"`{self.discover}` scores {self.method.levels[0]}s only. Use another method.")
         if (self.edges or self.greedy) if self.finds_nodes else self.nodes:

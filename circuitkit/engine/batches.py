@@ -30,6 +30,10 @@ def default_budget(weights: Weights) -> int:
     return max(CPU_BUDGET, 2 * len(weights.layers) * weights.layers[0].mlp.up.weight.nbytes * 3 // 4)
 
 
+def max_tokens(weights: Weights) -> int:
+    return MAX_TOKENS.get(weights.device.type, 4096)
+
+
 def layer_floats(weights: Weights) -> int:
     """The size of one row of a `dense.Activations`."""
     return 3 * weights.d_model + (5 if weights.coupled else 4) * weights.shape.n_heads * weights.d_head
@@ -57,7 +61,7 @@ def map_batches(
 
     def capacity(length: int) -> int:
         by_memory = budget // example_bytes(weights, length, footprint)
-        return max(1, min(by_memory, MAX_TOKENS.get(weights.device.type, 4096) // length))
+        return max(1, min(by_memory, max_tokens(weights) // length))
 
     done, limit = 0, len(order)
     while left := len(order) - done:

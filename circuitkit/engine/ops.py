@@ -241,7 +241,9 @@ def add_attention(attention: Attention, stream: Tensor, out: Tensor) -> Tensor:
 
 @exact_matmuls()
 def logits(weights: Weights, stream: Tensor) -> Tensor:
-    """[row, d_model] -> [row, vocab]. An unembedding that is kept narrow is widened a part at a time."""
+    """[..., d_model] -> [..., vocab]. An unembedding that is kept narrow is widened a part at a time."""
+    if stream.ndim > 2:
+        return logits(weights, stream.flatten(0, -2)).unflatten(0, stream.shape[:-1])
     normed, whole = normalize(stream, weights.final_norm), weights.unembedding
     if whole.weight.dtype == normed.dtype:
         return soft_cap(linear(normed, whole), weights.soft_cap)

@@ -139,7 +139,7 @@ class Compiler:
             table += groups.pop(0, {}).values()  # with no kept edge, it stays the replacement's
             ordered: list[int] = []
             projections = []
-            for run in _grouped((len(users), sources) for sources, users in groups.items()).values():
+            for run in grouped((len(users), sources) for sources, users in groups.items()).values():
                 start = len(table)
                 table += [users for sources in run for users in groups[sources].values()]
                 which = indices([list(groups[sources]) for sources in run], device)
@@ -161,7 +161,7 @@ class Compiler:
         return AttentionStep(layer, indices(seeds, device), reads, attends, loads, neighbours, writes)
 
     def _by_position(self, nodes: list[int]) -> dict[Where, list[int]]:
-        return _grouped((self.trace.where[node], node) for node in nodes)
+        return grouped((self.trace.where[node], node) for node in nodes)
 
     def _heads(self, nodes: list[int], first: int) -> Heads:
         return Heads(
@@ -171,19 +171,19 @@ class Compiler:
     def _writes(self, heads: list[int], first: int) -> list[Write]:
         in_layer = reduce(int.__or__, (1 << node for node in heads))
         seen = list({sources & in_layer for sources in self.source_sets} - {0})
-        bundles = _grouped(
+        bundles = grouped(
             ((self.trace.where[node], node in self.trace.circuit.places, readers), node)
             for node in heads
             if any(readers := tuple(sources >> node & 1 for sources in seen))
         )
-        runs = _grouped(((where, placed, len(nodes)), nodes) for (where, placed, _), nodes in bundles.items())
+        runs = grouped(((where, placed, len(nodes)), nodes) for (where, placed, _), nodes in bundles.items())
         return [
             Write(self._heads([node for nodes in run for node in nodes], first), self._allocate(run), placed)
             for (_, placed, _), run in runs.items()
         ]
 
 
-def _grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
+def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
     groups: dict[K, list[V]] = {}
     for key, value in pairs:
         groups.setdefault(key, []).append(value)

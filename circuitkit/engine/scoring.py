@@ -2,30 +2,35 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.circuit import Circuit, full
 from circuitkit.circuits.positions import END, EVERYWHERE, Where
-from circuitkit.engine import dense, ops
+from circuitkit.engine import dense, ops, trials
 from circuitkit.engine.batches import default_budget, example_bytes, layer_floats, map_batches
+from circuitkit.engine.held import Held
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.program import Compiler, Program
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.sparse import Batch
-from circuitkit.engine.trace import trace_all
+from circuitkit.engine.trace import Shared, shared_floats, trace_all
 from circuitkit.engine.weights import Weights
 from circuitkit.prompts.example import Example
 
-# Given a batch, a metric returns the function from its last tokens' streams [example, d_model] to
-# its values [example].
+# Given a batch, a metric returns the function from its last tokens' streams [..., example, d_model] to
+# its values [..., example].
 Metric = Callable[[Weights, Sequence[Example]], Callable[[Tensor], Tensor]]
 
 
-def compile_all(weights: Weights, circuits: Sequence[Circuit], output: Where = END) -> list[Program]:
-    return [Compiler(weights, trace).compile() for trace in trace_all(weights, circuits, output)]
+def compile_all(
+    weights: Weights, circuits: Sequence[Circuit], output: Where = END, shared: Shared | None = None
+) -> list[Program]:
+    return [Compiler(weights, trace).compile() for trace in trace_all(weights, circuits, output, shared)]
 
 
 def footprint(weights: Weights, programs: Sequence[Program], lean: bool = False) -> int:
@@ -44,7 +49,54 @@ def prepare(
     lean: bool = False,
 ) -> Batch:
     layout = Layout(examples, weights.device, paired=replacer.intervention.paired)
-    return Batch(weights, layout, replacer, max(program.n_slots for program in programs), lean)
+    return Batch(weights, layout, replacer, max((program.n_slots for program in programs), default=2), lean)
+
+
+@dataclass(frozen=True)
+class _Way:
+    """A way to run circuits."""
+
+    footprint: int
+    prepare: Callable[[list[Example]], Any]
+    # On what was prepared, the first so many circuits' last streams, as parts of [circuit, example, d_model].
+    run: Callable[[Any, int], Iterator[Tensor]]
+
+
+def _compiled(
+    weights: Weights, longest: int, circuits: Sequence[Circuit], replacer: Replacer, budget: int
+) -> _Way:
+    programs = compile_all(weights, circuits)
+    if lean := example_bytes(weights, longest, footprint(weights, programs)) > budget:
+        programs = [compile_all(weights, [circuit])[0] for circuit in circuits]  # they keep nothing
+    return _Way(
+        footprint(weights, programs, lean),
+        lambda some: prepare(weights, some, replacer, programs, lean),
+        lambda batch, count: (batch.run(program)[None, batch.layout.last] for program in programs[:count]),
+    )
+
+
+def _warm(weights: Weights, circuits: Sequence[Circuit], replacer: Replacer) -> _Way:
+    """For batches that are held: they fit any circuit, and remember the last one's outputs."""
+
+    def run(batch: Batch, count: int) -> Iterator[Tensor]:
+        for trace in trace_all(weights, circuits[:count], END, batch.shared):
+            yield batch.run(Compiler(weights, trace).compile())[None, batch.layout.last]
+
+    vectors = weights.shape.logits + 6 * weights.shape.n_heads
+    floats = len(weights.layers) * layer_floats(weights) + vectors * weights.d_model + shared_floats(weights)
+    return _Way(floats, lambda some: prepare(weights, some, replacer, []), run)
+
+
+def _as_trials(
+    weights: Weights, circuits: Sequence[Circuit], replacer: Replacer, parent: Circuit, largest: Circuit
+) -> _Way:
+    def start(some: list[Example]) -> trials.Parent:
+        layout = Layout(some, weights.device, paired=replacer.intervention.paired)
+        return trials.Parent(weights, layout, replacer, largest.n_nodes)
+
+    return _Way(
+        trials.footprint(weights, largest), start, lambda held, count: held.trials(parent, circuits[:count])
+    )
 
 
 @torch.inference_mode()
@@ -57,34 +109,57 @@ def score_circuits(
     budget: int | None = None,
     advance: Callable[[int], None] = lambda n_values: None,
     seconds: float = math.inf,
+    parent: Circuit | None = None,
+    held: Held | None = None,
 ) -> Tensor:
     """[circuit, example], on the CPU. `advance` is told of the values as they are computed.
 
     Only the first circuits are scored, at least one, if all would take much longer than `seconds`.
+    Given a `parent` of which each circuit lacks only a little, they run as its trials. `held` keeps the
+    batches for the next call, and its room is then the budget.
     """
-    programs, longest = compile_all(weights, circuits), max(len(example.clean) for example in examples)
-    one_example = example_bytes(weights, longest, footprint(weights, programs))
-    if lean := one_example > (budget or default_budget(weights)):  # then circuits keep nothing for each other
-        programs = [compile_all(weights, [circuit])[0] for circuit in circuits]
+    budget, longest = (
+        held.room if held else budget or default_budget(weights),
+        max(len(e.clean) for e in examples),
+    )
+    way, count = None, len(circuits)
+    if parent:
+        way = _as_trials(weights, circuits, replacer, parent, full(weights.shape) if held else parent)
+    elif held:
+        way = _warm(weights, circuits, replacer)
+    if way is None or example_bytes(weights, longest, way.footprint) > budget:
+        if held:
+            held.overflowed = True
+        way, held = _compiled(weights, longest, circuits, replacer, budget), None
+    # The metric reads several circuits at once, since few rows would not pay for reading the unembedding.
+    rows_to_read = min(ops.USUAL_ROWS, budget // (64 * len(weights.embedding)))
 
     def score(some: list[Example]) -> Tensor:
-        nonlocal seconds
+        nonlocal seconds, count
         began = time.monotonic()
-        read = metric(weights, some)
-        batch = prepare(weights, some, replacer, programs, lean)
+
+        def start() -> tuple[Callable[[Tensor], Tensor], Any]:
+            return metric(weights, some), way.prepare(some)
+
+        size = len(some) * example_bytes(weights, len(some[-1].clean), way.footprint)
+        read, prepared = held.get(some, size, start) if held else start()
         # On a large model, the replacement run alone can take the time. It must not be most of the work.
         deadline = began + max(seconds * len(some) / len(examples), 3 * (time.monotonic() - began))
-        values = []
-        for program in programs:
-            values.append(read(batch.run(program)[batch.layout.last]))
-            advance(len(some))
-            if time.monotonic() > deadline:
+        values, unread, done, step = [], list[Tensor](), 0, max(1, rows_to_read // len(some))
+        for streams in way.run(prepared, count):
+            unread += streams.unbind()
+            done += len(streams)
+            advance(len(streams) * len(some))
+            last = done == count or time.monotonic() > deadline
+            while len(unread) >= step or (last and unread):
+                values.append(read(torch.stack(unread[:step])))
+                del unread[:step]
+            if last:
                 break
-        del programs[len(values) :]  # the first batch decides for the others
-        seconds = math.inf
-        return torch.stack(values).cpu()
+        count, seconds = done, math.inf  # the first batch decides for the others
+        return torch.cat(values).cpu()
 
-    return _collect(weights, examples, score, footprint(weights, programs, lean), budget)
+    return _collect(weights, examples, score, way.footprint, budget)
 
 
 @torch.inference_mode()
@@ -140,4 +215,4 @@ def circuit_logits(
 
     for numbers, part in map_batches(weights, examples, run, footprint(weights, programs)):
         streams[numbers] = part
-    return ops.logits(weights, streams.flatten(0, 1)).unflatten(0, streams.shape[:2])
+    return ops.logits(weights, streams)

@@ -12,6 +12,7 @@ from circuitkit.circuits.shape import Shape
 from circuitkit.engine import ops
 from circuitkit.engine.answers import added, parts_of
 from circuitkit.engine.attribution import edge_scores
+from circuitkit.engine.held import Held
 from circuitkit.engine.means import Means, MeanSums
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import Metric, score_baselines, score_circuits
@@ -102,6 +103,8 @@ class Session:
         replacer: Replacer | None = None,
         advance: Callable[[int], None] = lambda n_values: None,
         seconds: float = math.inf,
+        parent: Circuit | None = None,
+        held: Held | None = None,
     ) -> Array:
         """[circuit, example], by default under patching. See `score_circuits`."""
         how, (parts, owners) = replacer or Replacer(PATCHING.name), parts_of(examples)
@@ -115,6 +118,8 @@ class Session:
             self.budget,
             lambda n: advance(round(n * share)),
             seconds,
+            parent,
+            held,
         )
         return added(values.double(), owners, 1).numpy()
 

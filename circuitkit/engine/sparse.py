@@ -13,7 +13,7 @@ from circuitkit.engine.dense import Activations
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.program import INPUT_SLOT, STREAM_SLOT, AttentionStep, MlpStep, Program, Sums, Write
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.trace import Key, Trace
+from circuitkit.engine.trace import Shared, Trace
 from circuitkit.engine.weights import Weights
 
 
@@ -32,10 +32,12 @@ class Batch:
         self.replaced = {} if lean else dict(enumerate(replaced.layers))
         self.pool = replaced.embedded.new_empty(n_slots, layout.n_live, weights.d_model)
         self.pool[INPUT_SLOT] = (ops.embed(weights, layout.clean) - replaced.embedded)[: layout.n_live]
-        self.shared: dict[Key, Tensor] = {}
+        self.shared = Shared()
 
     def run(self, program: Program) -> Tensor:
         """[row, d_model]: the stream that the logits read, right at the positions that were asked for."""
+        if (more := program.n_slots - len(self.pool)) > 0:
+            self.pool = torch.cat([self.pool, self.pool.new_empty(more, *self.pool.shape[1:])])
         coming = enumerate(self._again().layers if self._again else ())
         for step in program.steps:
             self._reach(step.layer, coming)
@@ -44,7 +46,7 @@ class Batch:
             else:
                 self._attention(step, program.trace)
         for key in program.trace.release:
-            del self.shared[key]
+            del self.shared.outputs[key]
         self._reach(last := len(self.weights.layers) - 1, coming)
         stream = self.replaced[last].out.clone()
         if self._again:
@@ -72,26 +74,26 @@ class Batch:
     def _mlp(self, step: MlpStep, trace: Trace) -> None:
         replaced, rows = self.replaced[step.layer], self.layout.rows(trace.where[step.node])
         if step.sums is None:
-            change = self.shared[trace.keys[step.node]]
+            change = self.shared.outputs[trace.keys[step.node]]
         else:
             stream = self._add_up(step.sums, replaced.mlp_in)[:, 0]
             change = ops.run_mlp(self.weights.layers[step.layer].mlp, stream).sub_(replaced.mlp_out[rows.at])
             if trace.save >> step.node & 1:
-                self.shared[trace.keys[step.node]] = change
+                self.shared.outputs[trace.keys[step.node]] = change
         if step.node in trace.circuit.places:
             self.pool[step.slot].zero_()
         self.pool[step.slot, rows.at] = change
 
     def _attention(self, step: AttentionStep, trace: Trace) -> None:
         attention = self.weights.layers[step.layer].attention
-        z = {node: self.shared[trace.keys[node]] for node in step.loads}  # each [selected, d_head]
+        z = {node: self.shared.outputs[trace.keys[node]] for node in step.loads}  # each [selected, d_head]
         qkv = self._project(step)
         for heads in step.attends:
             computed = ops.attend(attention, qkv, heads.index, self.layout.rows(heads.where), self.layout)
             for node, value in zip(heads.nodes, computed, strict=True):
                 z[node] = value
                 if trace.save >> node & 1:
-                    self.shared[trace.keys[node]] = value.clone()
+                    self.shared.outputs[trace.keys[node]] = value.clone()
         scale = self._post_norm_scale(step, z)
         for write in step.writes:
             self._write(write, step.layer, torch.stack([z[node] for node in write.heads.nodes]), scale)

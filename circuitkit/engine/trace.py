@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
+
+from torch import Tensor
 
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
@@ -25,16 +27,33 @@ class Trace:
     footprint: int  # floats a row that are kept for later circuits
 
 
-def trace_all(weights: Weights, circuits: Sequence[Circuit], output: Where) -> Iterator[Trace]:
-    """Traces to run in order. What they keep for each other is bounded by two whole forward passes."""
-    shape = weights.shape
-    known: dict[Hashable, int] = {}
-    wheres = [_positions(circuit, output, weights.coupled) for circuit in circuits]
+@dataclass
+class Shared:
+    """The outputs that circuits leave for later ones on a batch."""
+
+    outputs: dict[Key, Tensor] = field(default_factory=dict)
+    known: dict[Hashable, int] = field(default_factory=dict)  # numbers each upstream circuit
+
+
+def shared_floats(weights: Weights) -> int:
+    """The most that circuits keep for each other, in each row: two whole forward passes."""
+    return 2 * len(weights.layers) * (weights.d_model + weights.shape.n_heads * weights.d_head)
+
+
+def trace_all(
+    weights: Weights, circuits: Sequence[Circuit], output: Where, shared: Shared | None = None
+) -> Iterator[Trace]:
+    """Traces to run in order. With `shared`, they start from its outputs, and the last one leaves its own."""
+    shape, known = weights.shape, shared.known if shared else {}
+    wheres = [positions(circuit, output, weights.coupled) for circuit in circuits]
     all_keys = [_keys(c, where, weights.coupled, known) for c, where in zip(circuits, wheres, strict=True)]
     uses = Counter(key for keys in all_keys for key in keys.values())
-    room = 2 * shape.n_layers * (weights.d_model + shape.n_heads * weights.d_head)
     kept: dict[Key, int] = {}
-    footprint = 0
+    if shared:
+        uses.update(all_keys[-1].values())
+        shared.outputs = {key: value for key, value in shared.outputs.items() if uses[key]}
+        kept = {key: value.shape[-1] for key, value in shared.outputs.items()}
+    room, footprint = shared_floats(weights), sum(kept.values())
     for circuit, where, keys in zip(circuits, wheres, all_keys, strict=True):
         load, compute = _needed(circuit, {node for node, key in keys.items() if key in kept}, weights.coupled)
         uses.subtract(keys.values())
@@ -50,20 +69,20 @@ def trace_all(weights: Weights, circuits: Sequence[Circuit], output: Where) -> I
         footprint -= sum(kept.pop(key) for key in release)
 
 
-def _stages(circuit: Circuit) -> list[list[int]]:
+def stages(circuit: Circuit) -> list[list[int]]:
     """The kept nodes in order: a layer's heads together, and each MLP alone."""
-    stages = defaultdict(list)
+    nodes = defaultdict(list)
     for node in members(circuit.nodes):
-        stages[(node - 1) // circuit.shape.stride, circuit.shape.is_head(node)].append(node)
-    return list(stages.values())
+        nodes[(node - 1) // circuit.shape.stride, circuit.shape.is_head(node)].append(node)
+    return list(nodes.values())
 
 
-def _positions(circuit: Circuit, output: Where, coupled: bool) -> dict[int, Where]:
+def positions(circuit: Circuit, output: Where, coupled: bool) -> dict[int, Where]:
     """A query or an MLP reads its own positions; keys and values are read at all of them."""
     logits = circuit.shape.logits
     where = {logits: output}
     wanted: dict[Where, int] = defaultdict(int, {output: circuit.reads(logits)[0]})
-    for stage in reversed(_stages(circuit)):
+    for stage in reversed(stages(circuit)):
         for node in stage:
             needs = (at for at, sources in wanted.items() if sources >> node & 1)
             where[node] = circuit.places.get(node) or reduce(Where.covering, needs, NOWHERE)
@@ -87,7 +106,7 @@ def _keys(
     outputs = {0: -1}
     sums: dict[int, int] = {}
     keys = {}
-    for stage in _stages(circuit):
+    for stage in stages(circuit):
         for node in stage:
             reads = circuit.reads(node)
             for sources in reads:
@@ -104,7 +123,7 @@ def _needed(circuit: Circuit, available: set[int], coupled: bool) -> tuple[int, 
     """The nodes to load and to compute: nothing that only feeds what is loaded."""
     needed = circuit.reads(circuit.shape.logits)[0]
     load = compute = 0
-    for stage in reversed(_stages(circuit)):
+    for stage in reversed(stages(circuit)):
         read = [node for node in stage if needed >> node & 1]
         for node in stage if coupled and read else read:
             if node in available:

@@ -91,7 +91,8 @@ def _users_metric(
         labels = [tuple(torch.tensor(ids, device=weights.device) for ids in pair) for pair in answers]
 
     def read(stream: Tensor) -> Tensor:
-        values = function(ops.logits(weights, stream)[:, None], clean, lengths, labels)
-        return per_example(values, len(examples), name)
+        each = ops.logits(weights, stream).unsqueeze(-2).view(-1, *clean.shape)
+        values = [per_example(function(x, clean, lengths, labels), len(examples), name) for x in each]
+        return torch.stack(values).view(stream.shape[:-1])
 
     return read

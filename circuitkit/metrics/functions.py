@@ -10,7 +10,7 @@ from circuitkit.engine.layout import indices
 from circuitkit.engine.weights import Weights
 from circuitkit.prompts.example import Example
 
-Read = Callable[[Tensor], Tensor]  # [example, d_model] -> [example]
+Read = Callable[[Tensor], Tensor]  # [..., example, d_model] -> [..., example]
 
 
 def _answers(weights: Weights, lists: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
@@ -26,7 +26,7 @@ def _answer_logits(weights: Weights, lists: Sequence[Sequence[int]]) -> tuple[Re
     rows, bias = weights.unembedding.weight[ids].to(weights.dtype), weights.unembedding.bias
 
     def logits(normed: Tensor) -> Tensor:
-        raw = (rows * normed[:, None]).sum(-1)
+        raw = (rows * normed[..., None, :]).sum(-1)
         return ops.soft_cap(raw if bias is None else raw + bias[ids], weights.soft_cap)
 
     return logits, real
@@ -44,11 +44,11 @@ def _compare(weights: Weights, examples: Sequence[Example], pool: Callable[[Tens
 
 
 def logit_diff(weights: Weights, examples: Sequence[Example]) -> Read:
-    return _compare(weights, examples, lambda logits, real: (logits * real).sum(1) / real.sum(1))
+    return _compare(weights, examples, lambda logits, real: (logits * real).sum(-1) / real.sum(-1))
 
 
 def accuracy(weights: Weights, examples: Sequence[Example]) -> Read:
-    margin = _compare(weights, examples, lambda logits, real: logits.where(real, -torch.inf).amax(1))
+    margin = _compare(weights, examples, lambda logits, real: logits.where(real, -torch.inf).amax(-1))
 
     def read(stream: Tensor) -> Tensor:
         value = margin(stream)
@@ -63,7 +63,8 @@ def _summed(weights: Weights, examples: Sequence[Example], squash: Callable[[Ten
 
     def read(stream: Tensor) -> Tensor:
         p = squash(ops.logits(weights, stream), -1)
-        return (p.gather(1, correct) * real_correct).sum(1) - (p.gather(1, incorrect) * real_incorrect).sum(1)
+        first, second = (p.gather(-1, ids.expand(*p.shape[:-1], -1)) for ids in (correct, incorrect))
+        return (first * real_correct).sum(-1) - (second * real_incorrect).sum(-1)
 
     return read
 
@@ -88,4 +89,10 @@ def clean_logits(weights: Weights, examples: Sequence[Example]) -> Tensor:
 def kl(weights: Weights, examples: Sequence[Example]) -> Read:
     log_clean = clean_logits(weights, examples).log_softmax(-1)
     clean = log_clean.exp()
-    return lambda stream: (clean * (log_clean - ops.logits(weights, stream).log_softmax(-1))).sum(-1)
+
+    def read(stream: Tensor) -> Tensor:
+        log_p = ops.logits(weights, stream).log_softmax(-1)
+        gap = log_clean - log_p if log_p.requires_grad else torch.sub(log_clean, log_p, out=log_p)
+        return gap.mul_(clean).sum(-1)
+
+    return read

@@ -1,6 +1,6 @@
 """The memory that a model will need, worked out before it loads."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -50,6 +50,18 @@ def needs(card: Card, dtype: str, memory_mb: int | None, length: int, slots: int
     return Needs(
         weights, memory_mb * MB if memory_mb else max(CPU_BUDGET, size * sizes["mlps"] // 2), one_prompt
     )
+
+
+def room_to_hold(device: Any) -> int:
+    """Bytes for batches that are kept between calls, unless `memory_mb` says.
+
+    It is a share of all memory, not of what is free, so that the batches are the same each time.
+    """
+    if device.type == "cuda":
+        import torch
+
+        return int(torch.cuda.get_device_properties(device).total_memory) // 4
+    return int(psutil.virtual_memory().total) // 4
 
 
 def check_fits(label: str, need: Needs, device: str | None) -> None:

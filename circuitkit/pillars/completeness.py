@@ -1,7 +1,4 @@
-"""Completeness (Wang et al.
-
-2022): taking the same nodes from the circuit and from the model costs the same.
-"""
+"""Completeness (Wang et al. 2022): taking the same nodes from the circuit and the model costs the same."""
 
 from collections.abc import Iterator
 

@@ -10,7 +10,7 @@ from circuitkit.pillars.pillar import Pillar, Subject, Variant
 def _derive(subject: Subject) -> Iterator[Variant]:
     circuit = subject.circuit
     for node in members(circuit.nodes):
-        yield Variant("knockout", circuit.shape.node_names[node], without(circuit, node))
+        yield Variant("knockout", circuit.shape.node_names[node], without(circuit, node), trial=True)
     yield Variant("knockout", "complement", complement(circuit))
 
 

@@ -15,7 +15,7 @@ def _derive(subject: Subject) -> Iterator[Variant]:
         removals = {shape.node_names[node]: without(circuit, node) for node in members(circuit.nodes)}
     else:
         removals = {shape.edge_name(*edge): without_edge(circuit, *edge) for edge in circuit.edge_list()}
-    yield from (Variant("minimality", name, rest) for name, rest in removals.items())
+    yield from (Variant("minimality", name, rest, trial=True) for name, rest in removals.items())
     if not removals:
         yield Variant(
             "minimality", None, None, {"why": "The circuit is empty, so there is nothing to remove."}

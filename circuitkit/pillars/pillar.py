@@ -42,6 +42,7 @@ class Variant(NamedTuple):
     tags: Mapping[str, object] = MappingProxyType({})  # text in SQL, as tags['name']
     n_selected: int | None = None  # its size before pruning
     task: str | None = None  # one of `Subject.related` to score it on
+    trial: bool = False  # whether it is the subject less a little, so that most of their work is the same
 
 
 @dataclass(frozen=True)

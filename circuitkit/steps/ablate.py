@@ -12,6 +12,7 @@ import numpy
 import pyarrow
 
 from circuitkit.circuits.circuit import Circuit
+from circuitkit.engine.held import Held
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.progress import advance
@@ -26,6 +27,8 @@ from circuitkit.study.wanted import Wanted
 
 # A job is large enough to make orchestration cheap, and small enough to compile and hold at once.
 MAX_CIRCUITS, MAX_NODES, MAX_BLOCKS = 1000, 16_000, 16
+# A parent's trials are a job of their own, which must pay for its replacement run.
+FEWEST_TRIALS = 32
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Ablate(Job):
     baselines: dict[int, tuple[float, float]]  # by row
     means: str | None
     reuse: list[Reuse]
+    parent: Circuit | None = None  # of which each circuit lacks only a little
 
     def do(self, folder: Folder) -> Any:
         output, keys, session, replacer = _Output(self, folder), list(self.circuits), None, None
@@ -60,12 +64,20 @@ class Ablate(Job):
             while done := left:
                 if session and new:
                     circuits, some = [self.circuits[keys[k]] for k in left], [examples[i][1] for i in new]
-                    scored = session.score(some, circuits, replacer, advance, output.seconds_left())
+                    how = (replacer, advance, output.seconds_left(), self.parent, self._held(session))
+                    scored = session.score(some, circuits, *how)
                     values[numpy.ix_(done := left[: len(scored)], new)] = scored
                 output.add([keys[k] for k in done], numbers, values[numpy.ix_(done, columns)])
                 left = left[len(done) :]
         output.save()
         return session
+
+    def _held(self, session: Any) -> Held | None:
+        context = self.context
+        model = (context.located.identity, context.dtype, context.process_weights, context.device)
+        return context.held and self.held(session).only(
+            (model, context.metric, self.name, self.means, self.parent, self.blocks)
+        )
 
     def _rounds(
         self, examples: list[tuple[int, Example]], unknown: Any, enough: float
@@ -118,12 +130,15 @@ def jobs(run: Run, model: Model) -> Iterator[Ablate]:
         elif (stored := run.baselines(setting)) and (means is None or run.has("cache/means", means)):
             earlier = Earlier(run.folder, run.stored, setting)
             alike: dict[Any, dict[str, tuple[Wanted, Sources]]] = defaultdict(dict)
+            families = Counter(one.candidate for one in lacking if one.variant.trial)
             for one in lacking:
                 assert one.variant.circuit
                 sources = earlier.sources(one)
                 reused = sources and (tuple(dict(sources)), frozenset(one.variant.circuit.positions))
-                alike[run.stored.lacking(one.key, len(blocks)), reused][one.key] = one, sources
-            for (numbers, _), group in alike.items():
+                many = one.variant.trial and families[one.candidate] >= FEWEST_TRIALS
+                family = one.candidate if many and not one.candidate.circuit.places else None
+                alike[run.stored.lacking(one.key, len(blocks)), reused, family][one.key] = one, sources
+            for (numbers, _, family), group in alike.items():
                 circuits = {
                     key: one.variant.circuit for key, (one, _) in group.items() if one.variant.circuit
                 }
@@ -135,7 +150,14 @@ def jobs(run: Run, model: Model) -> Iterator[Ablate]:
                     )
                     baselines = {row: (stored[row]["y_clean"], stored[row]["y_corrupt"]) for row in rows}
                     work = (part, {number: blocks[number] for number in chosen}, baselines, means, reuse)
-                    yield Ablate(context, name, digest([*part], chosen), len(part) * len(rows), *work)
+                    yield Ablate(
+                        context,
+                        name,
+                        digest([*part], chosen),
+                        len(part) * len(rows),
+                        *work,
+                        family and family.circuit,
+                    )
 
 
 def _shares(

@@ -42,11 +42,12 @@ class ScoreParts(Job):
     parts: Parts
 
     def do(self, folder: Folder) -> Any:
-        session = self.session()
+        session, score = self.session(), METHODS[self.method].score
+        assert score
         for key, (examples, names) in self.parts.items():
             if self.context.fresh or not folder.has("cache/parts", key):
                 part = Part(self.examples[slice(*examples)], range(*names), self.nodes, self.options)
-                scores = METHODS[self.method].score(session, part)
+                scores = score(session, part)
                 folder.write_array("cache/parts", key, numpy.ascontiguousarray(scores, "float32"))
             advance(1)
         return session
@@ -145,13 +146,17 @@ def _parts(found: Finding) -> Parts:
 
     examples, names = (
         spans(len(found.examples), method.examples_a_part),
-        spans(n_names, method.names_a_part or n_names),
+        spans(n_names, method.names_a_part.get("node" if found.entry.finds_nodes else "edge", n_names)),
     )
     return {digest(found.key, some, these): (some, these) for some in examples for these in names}
 
 
+def _scoring(run: Run, model: Model) -> list[Finding]:
+    return [found for found in run.findings(model) if found.entry.method.score]
+
+
 def scoring_jobs(run: Run, model: Model) -> Iterator[ScoreParts]:
-    for found in {found.key: found for found in run.findings(model)}.values():
+    for found in {found.key: found for found in _scoring(run, model)}.values():
         entry, parts = found.entry, _parts(found) if _to_average(run, found) else {}
         stored = {} if run.fresh else run.folder.survey("cache/parts", parts)
         keys = [key for key in parts if stored.get(key, {"broken": True})["broken"]]
@@ -170,7 +175,7 @@ def _to_average(run: Run, found: Finding) -> list[str]:
 
 def averaging_jobs(run: Run, model: Model) -> Iterator[Job]:
     """A resample draws as many examples, with replacement, from the scores that each example already has."""
-    for found in {found.key: found for found in run.findings(model)}.values():
+    for found in {found.key: found for found in _scoring(run, model)}.values():
         n, how = len(found.examples), (model.card.shape, model.card.d_model, found.entry.finds_nodes)
         for key in () if run.has_failed(model, found.task) else _to_average(run, found):
             drawn = Counter(range(n) if key == found.key else random.Random(key).choices(range(n), k=n))
@@ -191,7 +196,7 @@ def averaging_jobs(run: Run, model: Model) -> Iterator[Job]:
 
 
 def sizing_jobs(run: Run, model: Model) -> Iterator[ReachTarget]:
-    targets = {found.target_key(f): (found, f) for found in run.findings(model) for f in found.entry.target}
+    targets = {found.target_key(f): (found, f) for found in _scoring(run, model) for f in found.entry.target}
     for key, (found, target) in targets.items():
         if run.has("graphs", found.key):
             how = (found.key, target, found.entry.greedy, found.examples)

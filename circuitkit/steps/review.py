@@ -15,6 +15,8 @@ _SCORES = f"""
 SELECT model, task, status, any_value(metric) AS metric, any_value(y_clean ORDER BY ordinal) AS y_clean,
     any_value(y_corrupt ORDER BY ordinal) AS y_corrupt, bool_or(isinf(ci_low)) AS unbounded,
     list({{'circuit': circuit, 'intervention': intervention}}) FILTER (status = 'error') AS broken,
+    list({{circuit: circuit, faithfulness: faithfulness, ci_low: ci_low, ci_high: ci_high}})
+        FILTER (role = 'circuit') AS circuits,
     list(DISTINCT format('{{:.2f}} under {{}}', faithfulness, intervention))
         FILTER (role = 'empty' AND isfinite(ci_low) AND faithfulness >= {EMPTY_MATTERS}) AS empties
 FROM _scores WHERE role IN ('circuit', 'empty') OR status = 'error' GROUP BY ALL ORDER BY ALL
@@ -28,7 +30,9 @@ def review(run: Run, record: Fields, previous: str | None) -> Fields:
         before = dict(read(run.folder.location, usable_scores, [previous], query="scores"))
 
     def queries(database: duckdb.DuckDBPyConnection) -> list[Fields]:
-        _note_unusual(plan, database)
+        groups = rows(database, _SCORES)
+        run.scores = [score for group in groups for score in group["circuits"] or ()]
+        _note_unusual(plan, groups)
         _note_performance(plan, database)
         return _alerts(plan, database, before) if run.study.expect else []
 
@@ -36,8 +40,8 @@ def review(run: Run, record: Fields, previous: str | None) -> Fields:
     return {"alerts": read(run.folder.location, queries, [run.run_id], record, names)}
 
 
-def _note_unusual(plan: Plan, database: duckdb.DuckDBPyConnection) -> None:
-    for row in rows(database, _SCORES):
+def _note_unusual(plan: Plan, groups: list[Fields]) -> None:
+    for row in groups:
         for place in {(one["circuit"], one["intervention"]): one for one in row["broken"] or ()}.values():
             cause = "a value is NaN or infinite, so there is no score. Check the metric, or use float32."
             plan.fail(cause, model=row["model"], task=row["task"], **place)

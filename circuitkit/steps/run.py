@@ -10,6 +10,7 @@ from typing import Any
 from circuitkit.circuits.formats import from_data
 from circuitkit.circuits.graph import Graph
 from circuitkit.devices import check_device
+from circuitkit.engine.held import Held
 from circuitkit.files import MB
 from circuitkit.models.memory import Needs, needs
 from circuitkit.steps.job import Context
@@ -33,10 +34,11 @@ class Run:
         fresh: bool = False,
         run_id: str | None = None,
         repair: bool = True,
+        held: Held | None = None,
     ) -> None:
         check_device(device)
         self.plan, self.study, self.device, self.fresh = plan, plan.request.study, device, fresh
-        self.run_id, self.n_workers = run_id or new_run_id(), 1
+        self.run_id, self.n_workers, self.held = run_id or new_run_id(), 1, held
         self.folder = Folder(plan.request.store, repair)
         self.folder.check_writable()
         self.earlier = scored_runs(read_records(self.folder), plan.request.name)
@@ -47,6 +49,7 @@ class Run:
         self.new_values = Counter[str]()  # by result, how many values its jobs compute and do not reuse
         self.n_jobs = 0  # that have been submitted
         self.record: Fields = {}  # once it has finished
+        self.scores: list[Fields] = []  # likewise: each circuit's F and interval
         self.devices: set[str] = set()
         self._wanted: dict[Model, list[Wanted]] = {}
         self._lacking: dict[Model, dict[tuple[Setting, str], list[Wanted]]] = {}
@@ -54,7 +57,9 @@ class Run:
     def context(self, model: Model, task: Task) -> Context:
         how = (model.located, model.entry.dtype, model.entry.process_weights, task.metric, self.device)
         budget = self.study.memory_mb and self.study.memory_mb * MB
-        return Context(self.folder.location, self.run_id, model.label, task.label, *how, budget, self.fresh)
+        return Context(
+            self.folder.location, self.run_id, model.label, task.label, *how, budget, self.fresh, self.held
+        )
 
     def needs(self, model: Model) -> Needs:
         parts = [*self.plan.settings, *self.plan.findings, *(found.scored_on for found in self.plan.findings)]
@@ -79,6 +84,8 @@ class Run:
         return [found for found in self.plan.findings if found.model is model]
 
     def graph_keys(self, found: Finding) -> list[str]:
+        if found.entry.method.schedule:
+            return [found.search_key(amount) for _, amount in found.entry.picks]
         return [found.key, *map(found.target_key, found.entry.target), *found.resample_keys(self.study)]
 
     def has_graphs(self, model: Model) -> bool:
@@ -89,6 +96,9 @@ class Run:
 
     def found_graphs(self, found: Finding, key: str | None = None) -> dict[str, Graph]:
         """By name, the circuits that an entry selects from its stored scores, or from those of a resample."""
+        if found.entry.method.schedule:
+            stored = (from_data(self.folder.read_json("graphs", key)) for key in self.graph_keys(found))
+            return dict(zip(found.names, stored, strict=True))
         graph, picked = from_data(self.folder.read_json("graphs", key or found.key)), []
         for kind, amount in found.entry.picks:
             if kind == "target":

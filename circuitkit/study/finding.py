@@ -1,19 +1,23 @@
 """What a `discover` entry asks for: the examples, and the keys of what it finds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.formats import read_graph
 from circuitkit.discovery.options import pick_name
-from circuitkit.errors import InputError
+from circuitkit.errors import InputError, at
 from circuitkit.files import digest
 from circuitkit.prompts.encode import Encoder
 from circuitkit.prompts.example import Example
+from circuitkit.study.circuits import find_files
 from circuitkit.study.keys import examples_key
 from circuitkit.study.models import Model
+from circuitkit.study.request import Request
 from circuitkit.study.schema import CircuitEntry, Study
 from circuitkit.study.setting import Setting, aligned
-from circuitkit.study.tasks import Task
+from circuitkit.study.tasks import Task, Warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +27,8 @@ class Finding:
     task: Task
     examples: list[Example] = field(repr=False)
     scored_on: Setting | None = None
+    start: Circuit | None = None  # of a search, if it is given
+    after: "Finding | None" = None  # or what finds it
 
     @property
     def name(self) -> str:
@@ -39,14 +45,25 @@ class Finding:
     def key(self) -> str:
         """Of the scores. The size of the circuit is not part of it."""
         entry, options = self.entry, list(self.entry.own_options.values()) or [None]
+        options = [self._start_key] if entry.start else options
         method = [entry.discover, *options, entry.finds_nodes, self.task.metric.lower_is_better]
         return digest(examples_key(self.model, self.task, self.examples), method)
+
+    @property
+    def _start_key(self) -> object:
+        if self.after:
+            pick = self.after.entry.picks[self.after.names.index(self.entry.start or "")]
+            return self.after.key, pick, self.after.entry.greedy
+        return self.start and self.start.key
+
+    def search_key(self, amount: float) -> str:
+        return digest(self.key, "search", amount)
 
     def target_key(self, target: float) -> str:
         return digest(self.key, target, self.entry.greedy)
 
     def resample_keys(self, study: Study) -> list[str]:
-        wanted = study.needs("resamples") and self.scored_on and self.entry.picks
+        wanted = study.needs("resamples") and self.scored_on and self.entry.picks and self.entry.method.score
         return [
             digest(self.key, "resample", study.seed, n)
             for n in range(study.n_stability_runs if wanted else 0)
@@ -54,7 +71,10 @@ class Finding:
 
     @property
     def description(self) -> str:
-        options = "".join(f" with {value} {key}" for key, value in self.entry.own_options.items())
+        options = "".join(
+            f" from {value}" if key == "start" else f" with {value} {key}"
+            for key, value in self.entry.own_options.items()
+        )
         first, last, n = self.examples[0].row, self.examples[-1].row, len(self.examples)
         rows = (
             f"examples {first} to {last} ({n} pairs)"
@@ -77,3 +97,27 @@ def plan_finding(
         if (size := max(getattr(entry, what), default=0)) > most:
             raise InputError(f"{model.label} has {most:,} {what}, not {size:,}. Ask for fewer.")
     return Finding(entry, model, task, aligned(encoder.examples(rows), encoder, "discovery"))
+
+
+def with_start(found: Finding, earlier: Sequence[Finding], request: Request, warn: Warn) -> Finding:
+    """`start` names a circuit that an earlier entry finds, or else is a file or a built-in name."""
+    if (name := found.entry.start) is None:
+        return found
+    card, rows = found.model.card, {example.row for example in found.examples}
+    for other in (one for one in earlier if (one.model, one.task) == (found.model, found.task)):
+        if other.entry.picks and name in other.names:
+            if found.entry.held_out and not rows.issuperset(example.row for example in other.examples):
+                raise InputError(
+                    f"`start: {name}` is found on rows that `{found.name}` would be scored on. Give both "
+                    "entries the same `n_examples` and `held_out`."
+                )
+            return replace(found, after=other)
+    with at(f"`start: {name}`, which no earlier entry finds"):
+        if (graph := request.graphs.get(name)) is None:
+            path, *others = find_files(request, name, warn)
+            if others:
+                raise InputError(f"it matches {1 + len(others)} files. Name one.")
+            graph = read_graph(path)
+        if (circuit := graph.fit(card.shape, card.d_model)).places:
+            raise InputError("an edge circuit has no positions. Remove each `@position`.")
+    return replace(found, start=circuit)

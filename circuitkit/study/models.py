@@ -47,7 +47,7 @@ def plan_models(request: Request) -> list[Model]:
         if lent := request.models.get(entry.name):
             models[label] = Model(label, lent.located, entry, lent.card, lent.render if entry.chat else None)
             continue
-        located = locate(entry.name, revision, request.folder)
+        located = request.located.get(label) or locate(entry.name, revision, request.folder)
         with at(f"model {name}"):
             models[label] = Model(
                 label, located, entry, describe(located), partial(rendered, located) if entry.chat else None

@@ -16,7 +16,7 @@ from circuitkit.interventions import INTERVENTIONS
 from circuitkit.study import split
 from circuitkit.study.circuits import find_files
 from circuitkit.study.expectations import Names, check_expectations
-from circuitkit.study.finding import Finding, plan_finding
+from circuitkit.study.finding import Finding, plan_finding, with_start
 from circuitkit.study.models import Model, plan_models
 from circuitkit.study.request import Request
 from circuitkit.study.schema import CircuitEntry, MeanSet, Split
@@ -147,7 +147,8 @@ def plan_discovery(request: Request, entry: CircuitEntry, for_evaluation: bool =
         if entry.held_out and not spare:
             plan.warn("Discovery uses every example, so the circuit is evaluated on those it was found on.")
         entry = entry.model_copy(update={"n_examples": len(found_on), "held_out": entry.held_out and spare})
-    plan.findings.append(plan_finding(entry, plan.models[0], tasks[0], encoder, found_on))
+    found = plan_finding(entry, plan.models[0], tasks[0], encoder, found_on)
+    plan.findings.append(with_start(found, [], request, plan.warn))
     for warning in encoder.warnings():
         plan.warn(warning)
     return plan
@@ -180,9 +181,8 @@ def _add_settings(plan: Plan, model: Model, task: Task) -> None:
     for entry in entries:
         found_on = rows.to_find_on(entry.n_examples) if entry.held_out or entry.n_examples else usual
         scored = rows.held_out(found_on, wanted) if entry.held_out and not study.held_out else usual
-        plan.findings.append(
-            replace(plan_finding(entry, model, task, encoder, found_on), scored_on=setting(scored))
-        )
+        found = replace(plan_finding(entry, model, task, encoder, found_on), scored_on=setting(scored))
+        plan.findings.append(with_start(found, plan.findings, request, plan.warn))
     for warning in encoder.warnings():
         plan.warn(warning)
 

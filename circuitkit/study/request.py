@@ -43,6 +43,7 @@ class Request:
     tables: Mapping[str, Table] = field(default_factory=dict)
     graphs: Mapping[str, Graph] = field(default_factory=dict)
     models: Mapping[str, Lent] = field(default_factory=dict)  # under its `name`
+    located: Mapping[str, Located] = field(default_factory=dict)  # hub models whose revision is known
 
     def path(self, text: str) -> Path:
         return self.folder / Path(text).expanduser()

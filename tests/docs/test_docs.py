@@ -55,8 +55,9 @@ def test_the_notebook(lab):
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/svg+xml" in data for data in shown)
     assert any("Putting back one node raises F" in data.get("text/html", "") for data in shown)
-    base, edit = (row["faithfulness"] for row in lab.sql("FROM history WHERE intervention = 'mean'")[-2:])
-    assert edit > base + 0.1
+    [(run_id,)] = Store(lab.store).sql("SELECT DISTINCT run_id FROM history WHERE circuit = 'edited'").fetchall()
+    [(least,)] = Store(lab.store).sql("SELECT ci_low FROM edits WHERE intervention = 'mean'", run_id=run_id).fetchall()
+    assert least > 0
     assert len(lab.sql("FROM audit WHERE detail IS NULL AND score IS NOT NULL")) == 4
 
 
@@ -106,4 +107,4 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-").rstrip("?") for heading in headings]

@@ -8,6 +8,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from circuitkit.circuits.derived import without
+from circuitkit.circuits.shape import members
+from circuitkit.engine.held import Held
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import circuit_logits
 from circuitkit.engine.session import Session
@@ -71,6 +74,12 @@ def everything(weights, examples):
     for name in INTERVENTIONS:
         replacer = session.replacer(name, (means.table.cpu().numpy(), means.groups), True)
         found.append(session.score(examples, [*circuits, *circuits], replacer))
+    for parent in circuits[:2]:
+        found.append(
+            session.score(examples, [without(parent, n) for n in members(parent.nodes)], parent=parent)
+        )
+    held = Held(10**8)
+    found += [session.score(examples, [circuit], held=held) for circuit in circuits]
     found.append(circuit_logits(weights, examples, circuits[2], Replacer("zero")).cpu())
     return [
         torch.as_tensor(x)

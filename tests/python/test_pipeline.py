@@ -7,7 +7,8 @@ from nbclient import NotebookClient
 from transformers import AutoModelForCausalLM
 
 from circuitkit import Graph, InputError, Pipeline, evaluate_circuit
-from tests.support.lab import HEADS, PROMPTS, read_csv
+from circuitkit.engine.replacement import Replacer
+from tests.support.lab import EDGES, HEADS, PROMPTS, query, read_csv
 from tests.support.models import NATIVE, gpt2_tokenizer, native_config, randomized, small_tokenizer
 
 CIRCUIT = "circuits/heads.json"
@@ -156,3 +157,51 @@ def test_transformer_lens_s_own_models(lab, name):
         1, abs=1e-3
     )
     assert lab.sql("FROM overlap")[0]["edge_iou"] == pytest.approx(lab.sql("FROM overlap")[0]["edge_chance"])
+
+
+@pytest.mark.parametrize("intervention", ["patching", "mean-positional"])
+def test_score_is_what_a_study_gives_and_stores_it(lab, telling, intervention, monkeypatch):
+    graphs = [Graph(**HEADS), Graph(**HEADS) - Graph(nodes=["m2"]), Graph(**EDGES), Graph(nodes=["m0", "m1"])]
+    pipe, runs, run = Pipeline(lab.model, "prompts.csv", graphs[0]), [], Replacer.run
+    monkeypatch.setattr(Replacer, "run", lambda *arguments: runs.append(1) or run(*arguments))
+    scores = [pipe.score(intervention=intervention), pipe.score(graphs[1], intervention)]
+    scores += pipe.score([*graphs[2:], graphs[0], CIRCUIT], intervention)
+    assert len(runs) == 1
+    assert scores[0] == scores[4] == scores[5] != scores[1]
+    assert (float(scores[0]), pipe.score([])) == (scores[0].faithfulness, [])
+    for number, graph in enumerate(graphs):
+        graph.to_json(f"edits/{number}.json")
+    assert lab.run(circuits="edits", interventions=intervention) == (0, 4)
+    lab.run(circuits="edits", interventions=intervention, store="cold")
+    expected = query("cold", "SELECT faithfulness, ci_low, ci_high FROM scores ORDER BY circuit")
+    assert [score._asdict() for score in scores[:4]] == [pytest.approx(row, abs=1e-4) for row in expected]
+
+
+def test_score_follows_the_model_the_prompts_and_the_means(lab, telling):
+    model = AutoModelForCausalLM.from_pretrained(lab.model)
+    pipe, seen = Pipeline(model, "prompts.csv", tokenizer=gpt2_tokenizer()), []
+    changes = [
+        lambda: None,
+        lambda: model.transformer.h[0].mlp.c_proj.weight.data.mul_(2),
+        lambda: lab.write("prompts.csv", telling[4:]),
+    ]
+    for number, change in enumerate(changes):
+        change()
+        for over in ("clean", "corrupt"):
+            cold = Pipeline(model, "prompts.csv", tokenizer=gpt2_tokenizer(), output_dir=f"{number}{over}")
+            warm, expected = (one.score(CIRCUIT, "mean", mean={"over": over}) for one in (pipe, cold))
+            assert warm == pytest.approx(expected, abs=1e-5)
+            seen.append(warm.faithfulness)
+    assert len(set(seen)) == 6
+
+
+def test_a_discovered_circuit_is_shrunk_and_scored_on_other_examples(lab, telling):
+    pipe = Pipeline(lab.model, "prompts.csv", metric="kl")
+    large = pipe.discover(n_examples=8, target=0.9)
+    with pytest.raises(InputError, match="found on 8 examples"):
+        pipe.discover("shrink", n_examples=4)
+    small = pipe.discover("shrink")
+    assert small.edges < large.edges
+    score = pipe.score(small)
+    assert {row["example"] for row in lab.sql("FROM examples")} == set(range(8, 24))
+    assert pipe.evaluate("patching").patching_score == score.faithfulness

@@ -10,7 +10,8 @@ RELEASED = {
     "Pipeline": "model task circuit output_dir device precision metric columns name seed quiet "
     "split tokenizer chat",
     "Pipeline.discover": "self algorithm level n_examples edges nodes sparsity threshold "
-    "target greedy steps held_out",
+    "target greedy steps held_out start",
+    "Pipeline.score": "self circuits intervention n_examples mean",
     "Pipeline.evaluate": "self pillars n_examples intervention mean controls knockouts curves "
     "additions beside n_stability_runs target_task robustness fresh",
     "evaluate_circuit": "config",

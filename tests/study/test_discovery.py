@@ -42,6 +42,22 @@ def test_exact_is_the_loss_from_patching_each_node(lab, metric, sign):
     assert discover(lab, "--method", "exact").scores == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize(("metric", "sign"), [("logit_diff", 1), ("kl", -1)])
+def test_exact_is_the_loss_from_patching_each_edge(lab, metric, sign):
+    lab.study(task={"path": "prompts.csv", "metric": metric})
+    scores = discover(lab, "--method", "exact", "--level", "edge").scores
+    assert len(scores) == 262
+    for number, edge in enumerate(some := list(scores)[::9]):
+        lab.write(f"less/{number:02}.json", {"edges": [name for name in scores if name != edge]})
+    entries = ["less", {"discover": "exact", "edges": 50, "held_out": False}]
+    lab.run(task={"path": "prompts.csv", "metric": metric}, circuits=entries, interventions="patching")
+    *rows, found = lab.sql("FROM scores ORDER BY circuit")
+    expected = [sign * (row["y_clean"] - row["y_circuit"]) for row in rows]
+    assert [scores[edge] for edge in some] == pytest.approx(expected, abs=1e-5)
+    assert max(map(abs, expected)) > 1e-3
+    assert found["circuit"] == "exact-edges-50"
+
+
 def test_a_target_is_reached(lab):
     lab.study(task={"path": "prompts.csv", "metric": "kl"})
     assert len(discover(lab, "--target", 0.9).edges) < 262
@@ -66,7 +82,18 @@ def test_a_study_scores_what_it_finds_on_other_examples(lab):
         ("accuracy", (), "no gradient"),
         ("kl", ("--method", "eap"), "gradient of 0"),
         ("logit_diff", ("--edges", 999), "has 262 edges"),
-        ("logit_diff", ("--method", "exact", "--edges", 9), "scores nodes"),
+        ("logit_diff", ("--method", "acdc"), "searches with a `threshold`"),
+        ("logit_diff", ("--method", "acdc", "--threshold", 1, "--edges", 9), "no other size"),
+        ("logit_diff", ("--method", "acdc", "--threshold", 1, "--level", "node"), "edges only"),
+        ("logit_diff", ("--method", "shrink", "--target", 0.5), "needs `start`"),
+        ("logit_diff", ("--method", "shrink", "--target", 0.5, "--start", "none.json"), "matches no circuit"),
+        ("logit_diff", ("--method", "shrink", "--target", 0.5, "--start", "circuits"), "matches 2 files"),
+        (
+            "logit_diff",
+            ("--method", "shrink", "--target", 0.5, "--start", "circuits/heads.json"),
+            "no positions",
+        ),
+        ("logit_diff", ("--start", "circuits/edges.json"), "only shrink"),
         ("logit_diff", ("--method", "eap", "--steps", 3), "only eap-ig"),
         ("logit_diff", ("--greedy",), "`greedy` grows"),
     ],

@@ -83,7 +83,7 @@ def test_baselines_within_noise_get_no_verdict(lab, caplog):
 
 
 def test_a_model_that_prefers_the_incorrect_answer_is_named(lab, telling, caplog):
-    lab.run(interventions="zero")
+    lab.run(interventions="patching")
     assert caplog.text == ""
     lab.run(task={"path": "prompts.csv", "columns": {"correct": "incorrect_idx", "incorrect": "correct_idx"}})
     assert "the model prefers the incorrect answer" in caplog.text

@@ -1,16 +1,24 @@
-"""The measured change in the metric when one node alone is patched."""
+"""The measured change in the metric when one node or one edge alone is patched."""
 
+from itertools import islice
 from typing import Any
 
 from circuitkit.circuits.circuit import full
-from circuitkit.circuits.derived import without
+from circuitkit.circuits.derived import without, without_edge
 from circuitkit.discovery.method import Method, Part
 
 
 def _score(session: Any, part: Part) -> Any:
     whole = full(session.shape)
-    values = session.score(part.examples, [whole, *(without(whole, 1 + name) for name in part.names)])
+    if part.nodes:
+        trials = [without(whole, 1 + name) for name in part.names]
+    else:
+        edges = islice(session.shape.all_edges(), part.names.start, part.names.stop)
+        trials = [without_edge(whole, *edge) for edge in edges]
+    values = session.score(part.examples, [whole, *trials], parent=whole)
     return (values[0] - values[1:]).T
 
 
-EXACT = Method("exact", _score, levels=("node",), examples_a_part=64, names_a_part=32)
+EXACT = Method(
+    "exact", _score, levels=("node", "edge"), examples_a_part=64, names_a_part={"node": 32, "edge": 256}
+)

@@ -1,0 +1,104 @@
+"""Discovery by search: a job finds one circuit, and saves its progress after each round."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+
+from circuitkit.circuits.circuit import Circuit, full
+from circuitkit.circuits.export import as_data
+from circuitkit.circuits.graph import Graph
+from circuitkit.discovery import METHODS, search
+from circuitkit.errors import InputError, at
+from circuitkit.files import MB, digest
+from circuitkit.progress import advance
+from circuitkit.prompts.example import Example
+from circuitkit.steps.discover import checked_faithfulness
+from circuitkit.steps.job import Job
+from circuitkit.steps.run import Run
+from circuitkit.store.folder import Folder
+from circuitkit.study.finding import Finding
+from circuitkit.study.models import Model
+
+log = logging.getLogger(__name__)
+SAVE_EVERY = 5.0  # seconds
+
+
+@dataclass(frozen=True)
+class Search(Job):
+    """Its `name` is the method's, and its `size` the first circuit's edges."""
+
+    step = "discover"
+    amount: float
+    start: Circuit
+    examples: list[Example]
+
+    def do(self, folder: Folder) -> Any:
+        session, method, checkpoint = self.session(), METHODS[self.name], digest(self.key, "progress")
+        held, sign = self.held(session), -1 if self.context.metric.lower_is_better else 1
+
+        def values(parent: Circuit, circuits: Sequence[Circuit]) -> Any:
+            found = session.score(self.examples, circuits, parent=parent, held=held)
+            if not numpy.isfinite(found).all():
+                raise InputError("some values are NaN or infinite. Check the metric, or use float32.")
+            return found
+
+        def measure(parent: Circuit, circuits: Sequence[Circuit]) -> Sequence[float]:
+            return [sign * float(mean) for mean in values(parent, circuits).mean(1)]
+
+        progress, baselines = search.Progress.starting(self.start), session.baselines(self.examples)
+        with at(self.context.task):
+            first = values(progress.circuit, [progress.circuit])
+        if method.goal == "target":
+            checked_faithfulness(self.context.task, baselines, first)
+        if held.overflowed:
+            log.warning(
+                "%s: the examples do not all fit in %s MB, so some are prepared again for every few trials, "
+                "which is many times slower. Raise `memory_mb`, or use fewer examples.",
+                self.title,
+                f"{held.room // MB:,}",
+            )
+        goal = search.Goal(self.amount, *(sign * float(y.mean()) for y in (*baselines, first)))
+        if not self.context.fresh and folder.has("graphs", checkpoint):
+            progress = search.Progress.from_data(folder.read_json("graphs", checkpoint), session.shape)
+        assert method.schedule
+        shown, saved = 0, time.monotonic()
+        with at(self.context.task):
+            for _ in search.rounds(progress, method.schedule, goal, measure):
+                advance((gone := self.size - progress.circuit.n_edges) - shown)
+                shown = gone
+                if time.monotonic() - saved >= SAVE_EVERY:
+                    folder.write_json("graphs", checkpoint, progress.as_data())
+                    saved = time.monotonic()
+        shape, d_model = session.shape, session.weights.d_model
+        graph = Graph(
+            edges=progress.circuit.edge_names(), scores=progress.costs, shape=shape, d_model=d_model
+        )
+        folder.write_json("graphs", self.key, as_data(graph))
+        folder.delete("graphs", checkpoint)
+        return session
+
+
+def waves(run: Run, model: Model) -> Iterator[list[Search]]:
+    """A search that starts from another's circuit comes in a later wave than it."""
+    left = [found for found in run.findings(model) if found.entry.method.schedule]
+    while left:
+        ready = [found for found in left if found.after not in left]
+        yield list({job.key: job for found in ready for job in _jobs(run, found)}.values())
+        left = [found for found in left if found not in ready]
+
+
+def _jobs(run: Run, found: Finding) -> Iterator[Search]:
+    card, start = found.model.card, found.start
+    if found.after:
+        if not all(run.has("graphs", key) for key in run.graph_keys(found.after)):
+            return  # it has failed
+        start = run.found_graphs(found.after)[found.entry.start or ""].fit(card.shape, card.d_model)
+    start = start or full(card.shape)
+    for _, amount in found.entry.picks:
+        size = 0 if run.has("graphs", key := found.search_key(amount)) else max(start.n_edges, 1)
+        context = run.context(found.model, found.task)
+        yield Search(context, found.entry.method.name, key, size, amount, start, found.examples)
