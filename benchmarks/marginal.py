@@ -40,7 +40,7 @@ def costs(
         batch, read = prepare(weights, some, how, list(programs.values())), logit_diff(weights, some)
 
         def score(name: str) -> Tensor:
-            return read(batch.run(programs[name])[batch.layout.last])
+            return read(batch.run(programs[name])[:, batch.layout.last])
 
         return best_of({"": unit} | {name: partial(score, name) for name in programs})
 

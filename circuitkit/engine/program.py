@@ -72,38 +72,43 @@ class AttentionStep:
 @dataclass(frozen=True)
 class MlpStep:
     layer: int
-    node: int
-    sums: Sums | None  # None if an earlier circuit left the output
-    slot: int
+    computed: list[tuple[list[int], Sums]]
+    slots: dict[int, int]  # by node, with those whose output an earlier circuit left
 
 
 @dataclass(frozen=True)
 class Program:
     trace: Trace
     steps: list[AttentionStep | MlpStep]
-    output: Sums
+    output: Sums  # one for each circuit
     n_slots: int
 
 
 class Compiler:
     def __init__(self, weights: Weights, trace: Trace) -> None:
-        self.weights, self.trace, self.shape = weights, trace, trace.circuit.shape
-        self.slots = {0: INPUT_SLOT}
+        self.weights, self.trace, self.shape = weights, trace, weights.shape
+        self.span = self.shape.logits + 1
+        self.outputs = [node for node in trace.reads if node % self.span == self.shape.logits]
+        self.slots = {node - self.shape.logits: INPUT_SLOT for node in self.outputs}
         self.n_slots = INPUT_SLOT + 1
-        readers = [*members(trace.compute), self.shape.logits]
-        self.source_sets = {sources for node in readers for sources in trace.circuit.reads(node)}
+        # By circuit, since a node's readers are in its own.
+        self.source_sets = grouped((node // self.span, reads) for node, reads in trace.reads.items())
 
     def compile(self) -> Program:
         shape, trace = self.shape, self.trace
-        live = trace.compute | trace.load
-        steps: list[AttentionStep | MlpStep] = []
-        for layer in range(shape.n_layers):
-            if heads := [node for node in shape.heads(layer) if live >> node & 1]:
-                steps.append(self._attention(layer, heads))
-            if shape.mlps and live >> (node := shape.mlp(layer)) & 1:
-                sums = self._input_of(node) if trace.compute >> node & 1 else None
-                steps.append(MlpStep(layer, node, sums, self._allocate([[node]]).start))
-        return Program(trace, steps, self._input_of(shape.logits), self.n_slots)
+        live = ((node % self.span, node) for node in members(trace.compute | trace.load))
+        stages = grouped((((own - 1) // shape.stride, not shape.is_head(own)), node) for own, node in live)
+        steps = [
+            (self._mlp if is_mlp else self._attention)(layer, nodes)
+            for (layer, is_mlp), nodes in sorted(stages.items())
+        ]
+        return Program(trace, steps, self._inputs_of(self.outputs), self.n_slots)
+
+    def _mlp(self, layer: int, nodes: list[int]) -> MlpStep:
+        computed = self._by_position([node for node in nodes if self.trace.compute >> node & 1])
+        self._allocate([[node] for node in nodes])
+        sums = [(some, self._inputs_of(some)) for some in computed.values()]
+        return MlpStep(layer, sums, {node: self.slots[node] for node in nodes})
 
     def _allocate(self, bundles: list[list[int]]) -> slice:
         first = self.n_slots
@@ -111,8 +116,8 @@ class Compiler:
         self.n_slots += len(bundles)
         return slice(first, self.n_slots)
 
-    def _input_of(self, node: int) -> Sums:
-        return self._sums(self.trace.where[node], self.trace.circuit.reads(node))
+    def _inputs_of(self, nodes: list[int]) -> Sums:
+        return self._sums(self.trace.where[nodes[0]], (self.trace.reads[node][0] for node in nodes))
 
     def _sums(self, where: Where, source_sets: Iterable[int]) -> Sums:
         terms = [sorted({STREAM_SLOT, *(self.slots[s] for s in members(sources))}) for sources in source_sets]
@@ -129,9 +134,11 @@ class Compiler:
         # where -> sources -> index into w_qkv -> the (node, kind) pairs that use this projection
         wanted: dict[Where, dict[int, dict[int, list[tuple[int, int]]]]] = defaultdict(dict)
         for node in computed:
-            for kind, sources in enumerate(trace.circuit.reads(node)):
+            for kind, sources in enumerate(trace.reads[node]):
                 users = wanted[EVERYWHERE if kind else trace.where[node]].setdefault(sources, {})
-                users.setdefault(attention.projection(kind, node - first), []).append((node, kind))
+                users.setdefault(attention.projection(kind, node % self.span - first), []).append(
+                    (node, kind)
+                )
 
         table: list[list[tuple[int, int]]] = []
         reads = []
@@ -149,7 +156,7 @@ class Compiler:
             if ordered:
                 reads.append((self._sums(where, ordered), projections))
         entry = {user: number for number, users in enumerate(table) for user in users}
-        seeds = [kind * self.shape.n_heads + node - first for (node, kind), *_ in table]
+        seeds = [kind * self.shape.n_heads + node % self.span - first for (node, kind), *_ in table]
         attends = [
             Heads(nodes, where, indices([[entry[node, kind] for node in nodes] for kind in range(3)], device))
             for where, nodes in self._by_position(computed).items()
@@ -165,16 +172,26 @@ class Compiler:
 
     def _heads(self, nodes: list[int], first: int) -> Heads:
         return Heads(
-            nodes, self.trace.where[nodes[0]], indices([n - first for n in nodes], self.weights.device)
+            nodes,
+            self.trace.where[nodes[0]],
+            indices([n % self.span - first for n in nodes], self.weights.device),
         )
 
     def _writes(self, heads: list[int], first: int) -> list[Write]:
         in_layer = reduce(int.__or__, (1 << node for node in heads))
-        seen = list({sources & in_layer for sources in self.source_sets} - {0})
+        seen = {
+            circuit: list(
+                {sources & in_layer for reads in self.source_sets[circuit] for sources in reads} - {0}
+            )
+            for circuit in {node // self.span for node in heads}
+        }
         bundles = grouped(
-            ((self.trace.where[node], node in self.trace.circuit.places, readers), node)
+            (
+                (self.trace.where[node], bool(self.trace.placed >> node & 1), (node // self.span, readers)),
+                node,
+            )
             for node in heads
-            if any(readers := tuple(sources >> node & 1 for sources in seen))
+            if any(readers := tuple(sources >> node & 1 for sources in seen[node // self.span]))
         )
         runs = grouped(((where, placed, len(nodes)), nodes) for (where, placed, _), nodes in bundles.items())
         return [

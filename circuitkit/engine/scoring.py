@@ -12,25 +12,39 @@ from torch import Tensor
 from circuitkit.circuits.circuit import Circuit, full
 from circuitkit.circuits.positions import END, EVERYWHERE, Where
 from circuitkit.engine import dense, ops, trials
-from circuitkit.engine.batches import default_budget, example_bytes, layer_floats, map_batches
+from circuitkit.engine.batches import default_budget, example_bytes, layer_floats, map_batches, max_tokens
 from circuitkit.engine.held import Held
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.program import Compiler, Program
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.sparse import Batch
-from circuitkit.engine.trace import Shared, shared_floats, trace_all
+from circuitkit.engine.trace import Trace, shared_floats, side_by_side, trace_all
 from circuitkit.engine.weights import Weights
 from circuitkit.prompts.example import Example
 
+# A program has at most so many circuits, and their nodes' rows are at most so many full batches.
+MOST_TOGETHER, POOL_BATCHES = 32, 8
 # Given a batch, a metric returns the function from its last tokens' streams [..., example, d_model] to
 # its values [..., example].
 Metric = Callable[[Weights, Sequence[Example]], Callable[[Tensor], Tensor]]
 
 
 def compile_all(
-    weights: Weights, circuits: Sequence[Circuit], output: Where = END, shared: Shared | None = None
+    weights: Weights, circuits: Sequence[Circuit], output: Where = END, together: int = 0
 ) -> list[Program]:
-    return [Compiler(weights, trace).compile() for trace in trace_all(weights, circuits, output, shared)]
+    """Circuits that have up to `together` nodes between them share a program, and so each of its calls."""
+    groups: list[list[Trace]] = []
+    room = 0
+    for trace in trace_all(weights, circuits, output):
+        size = 1 + (trace.compute | trace.load).bit_count()
+        if (
+            size > room or len(groups[-1]) == MOST_TOGETHER or weights.coupled
+        ):  # whose norm is each circuit's own
+            groups.append([])
+            room = together
+        groups[-1].append(trace)
+        room -= size
+    return [Compiler(weights, side_by_side(traces, weights.shape.logits + 1)).compile() for traces in groups]
 
 
 def footprint(weights: Weights, programs: Sequence[Program], lean: bool = False) -> int:
@@ -63,15 +77,19 @@ class _Way:
 
 
 def _compiled(
-    weights: Weights, longest: int, circuits: Sequence[Circuit], replacer: Replacer, budget: int
+    weights: Weights, lengths: list[int], circuits: Sequence[Circuit], replacer: Replacer, budget: int
 ) -> _Way:
-    programs = compile_all(weights, circuits)
+    # On few rows, a small circuit's calls cost more than its arithmetic.
+    vectors = min(POOL_BATCHES * max_tokens(weights), budget // (16 * weights.d_model))
+    programs, longest = compile_all(weights, circuits, together=vectors // sum(lengths)), max(lengths)
     if lean := example_bytes(weights, longest, footprint(weights, programs)) > budget:
         programs = [compile_all(weights, [circuit])[0] for circuit in circuits]  # they keep nothing
+
+    def run(batch: Batch, count: int) -> Iterator[Tensor]:
+        return (batch.run(program)[:, batch.layout.last] for program in programs)
+
     return _Way(
-        footprint(weights, programs, lean),
-        lambda some: prepare(weights, some, replacer, programs, lean),
-        lambda batch, count: (batch.run(program)[None, batch.layout.last] for program in programs[:count]),
+        footprint(weights, programs, lean), lambda some: prepare(weights, some, replacer, programs, lean), run
     )
 
 
@@ -80,7 +98,7 @@ def _warm(weights: Weights, circuits: Sequence[Circuit], replacer: Replacer) -> 
 
     def run(batch: Batch, count: int) -> Iterator[Tensor]:
         for trace in trace_all(weights, circuits[:count], END, batch.shared):
-            yield batch.run(Compiler(weights, trace).compile())[None, batch.layout.last]
+            yield batch.run(Compiler(weights, trace).compile())[:, batch.layout.last]
 
     vectors = weights.shape.logits + 6 * weights.shape.n_heads
     floats = len(weights.layers) * layer_floats(weights) + vectors * weights.d_model + shared_floats(weights)
@@ -130,7 +148,7 @@ def score_circuits(
     if way is None or example_bytes(weights, longest, way.footprint) > budget:
         if held:
             held.overflowed = True
-        way, held = _compiled(weights, longest, circuits, replacer, budget), None
+        way, held = _compiled(weights, [len(e.clean) for e in examples], circuits, replacer, budget), None
     # The metric reads several circuits at once, since few rows would not pay for reading the unembedding.
     rows_to_read = min(ops.USUAL_ROWS, budget // (64 * len(weights.embedding)))
 
@@ -209,7 +227,7 @@ def circuit_logits(
     def run(examples: list[Example]) -> Tensor:
         batch = prepare(weights, examples, replacer, programs)
         grid = batch.layout.grid
-        return batch.run(programs[0])[
+        return batch.run(programs[0])[0][
             torch.cat([grid, grid[:, -1:].expand(-1, width - grid.shape[1])], dim=1)
         ]
 

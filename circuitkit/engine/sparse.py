@@ -35,7 +35,7 @@ class Batch:
         self.shared = Shared()
 
     def run(self, program: Program) -> Tensor:
-        """[row, d_model]: the stream that the logits read, right at the positions that were asked for."""
+        """[circuit, row, d_model]: the stream that the logits read, right where it was asked for."""
         if (more := program.n_slots - len(self.pool)) > 0:
             self.pool = torch.cat([self.pool, self.pool.new_empty(more, *self.pool.shape[1:])])
         coming = enumerate(self._again().layers if self._again else ())
@@ -48,11 +48,14 @@ class Batch:
         for key in program.trace.release:
             del self.shared.outputs[key]
         self._reach(last := len(self.weights.layers) - 1, coming)
-        stream = self.replaced[last].out.clone()
+        before = self.replaced[last].out
         if self._again:
             self.replaced.clear()
-        stream[self.layout.rows(program.output.where).at] = self._add_up(program.output, stream)[:, 0]
-        return stream
+        streams = before.repeat(len(program.output.starts), 1, 1)
+        streams[:, self.layout.rows(program.output.where).at] = self._add_up(
+            program.output, before
+        ).transpose(0, 1)
+        return streams
 
     def _reach(self, layer: int, coming: Iterator[tuple[int, Activations]]) -> None:
         while layer not in self.replaced:
@@ -72,21 +75,23 @@ class Batch:
         return total.unflatten(0, starts.shape)
 
     def _mlp(self, step: MlpStep, trace: Trace) -> None:
-        replaced, rows = self.replaced[step.layer], self.layout.rows(trace.where[step.node])
-        if step.sums is None:
-            change = self.shared.outputs[trace.keys[step.node]]
-        else:
-            stream = self._add_up(step.sums, replaced.mlp_in)[:, 0]
-            change = ops.run_mlp(self.weights.layers[step.layer].mlp, stream).sub_(replaced.mlp_out[rows.at])
-            if trace.save >> step.node & 1:
-                self.shared.outputs[trace.keys[step.node]] = change
-        if step.node in trace.circuit.places:
-            self.pool[step.slot].zero_()
-        self.pool[step.slot, rows.at] = change
+        replaced, changes = self.replaced[step.layer], {}
+        for nodes, sums in step.computed:
+            streams = self._add_up(sums, replaced.mlp_in)
+            out = ops.run_mlp(self.weights.layers[step.layer].mlp, streams.flatten(0, 1)).view_as(streams)
+            out -= replaced.mlp_out[self.layout.rows(sums.where).at][:, None]
+            for node, change in zip(nodes, out.unbind(1), strict=True):
+                changes[node] = change
+                if trace.save >> node & 1:
+                    self.shared.outputs[trace.keys[node]] = change.contiguous()
+        for node, slot in step.slots.items():
+            if trace.placed >> node & 1:
+                self.pool[slot].zero_()
+            change = changes[node] if node in changes else self.shared.outputs[trace.keys[node]]
+            self.pool[slot, self.layout.rows(trace.where[node]).at] = change
 
     def _attention(self, step: AttentionStep, trace: Trace) -> None:
-        attention = self.weights.layers[step.layer].attention
-        z = {node: self.shared.outputs[trace.keys[node]] for node in step.loads}  # each [selected, d_head]
+        attention, z = self.weights.layers[step.layer].attention, {}  # each z is [selected, d_head]
         qkv = self._project(step)
         for heads in step.attends:
             computed = ops.attend(attention, qkv, heads.index, self.layout.rows(heads.where), self.layout)
@@ -94,6 +99,7 @@ class Batch:
                 z[node] = value
                 if trace.save >> node & 1:
                     self.shared.outputs[trace.keys[node]] = value.clone()
+        z |= {node: self.shared.outputs[trace.keys[node]] for node in step.loads}
         scale = self._post_norm_scale(step, z)
         for write in step.writes:
             self._write(write, step.layer, torch.stack([z[node] for node in write.heads.nodes]), scale)

@@ -17,7 +17,10 @@ Key = tuple[int, Where]  # equal keys mean equal values: the same upstream circu
 
 @dataclass(frozen=True)
 class Trace:
-    circuit: Circuit
+    """Of one circuit, or of several side by side: the second's nodes are numbered after the first's."""
+
+    reads: dict[int, tuple[int, ...]]  # the sources of each node's readers, and of the logits
+    placed: int  # the nodes that are kept at some positions only
     where: dict[int, Where]  # the positions at which each node, and the logits, is computed
     keys: dict[int, Key]
     compute: int  # the nodes to compute
@@ -65,8 +68,39 @@ def trace_all(
                 footprint += size
                 save |= 1 << node
         release = [key for key in keys.values() if key in kept and not uses[key]]
-        yield Trace(circuit, where, keys, compute, load, save, release, footprint)
+        reads = {node: circuit.reads(node) for node in (*members(compute), shape.logits)}
+        yield Trace(
+            reads,
+            sum(1 << node for node in circuit.places),
+            where,
+            keys,
+            compute,
+            load,
+            save,
+            release,
+            footprint,
+        )
         footprint -= sum(kept.pop(key) for key in release)
+
+
+def side_by_side(traces: Sequence[Trace], span: int) -> Trace:
+    """One trace of them all. `span` is how many nodes the model has."""
+    shifted = [(number * span, trace) for number, trace in enumerate(traces)]
+
+    def joined(part: str) -> int:
+        return sum(getattr(trace, part) << shift for shift, trace in shifted)
+
+    return Trace(
+        {shift + n: tuple(mask << shift for mask in x) for shift, t in shifted for n, x in t.reads.items()},
+        joined("placed"),
+        {shift + node: where for shift, trace in shifted for node, where in trace.where.items()},
+        {shift + node: key for shift, trace in shifted for node, key in trace.keys.items()},
+        joined("compute"),
+        joined("load"),
+        joined("save"),
+        [key for trace in traces for key in trace.release],
+        sum(trace.footprint for trace in traces),
+    )
 
 
 def stages(circuit: Circuit) -> list[list[int]]:

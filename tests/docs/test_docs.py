@@ -55,8 +55,12 @@ def test_the_notebook(lab):
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/svg+xml" in data for data in shown)
     assert any("Putting back one node raises F" in data.get("text/html", "") for data in shown)
-    [(run_id,)] = Store(lab.store).sql("SELECT DISTINCT run_id FROM history WHERE circuit = 'edited'").fetchall()
-    [(least,)] = Store(lab.store).sql("SELECT ci_low FROM edits WHERE intervention = 'mean'", run_id=run_id).fetchall()
+    [(run_id,)] = (
+        Store(lab.store).sql("SELECT DISTINCT run_id FROM history WHERE circuit = 'edited'").fetchall()
+    )
+    [(least,)] = (
+        Store(lab.store).sql("SELECT ci_low FROM edits WHERE intervention = 'mean'", run_id=run_id).fetchall()
+    )
     assert least > 0
     assert len(lab.sql("FROM audit WHERE detail IS NULL AND score IS NOT NULL")) == 4
 

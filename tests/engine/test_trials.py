@@ -13,7 +13,7 @@ from circuitkit.engine import ops, trials
 from circuitkit.engine.held import Held
 from circuitkit.engine.means import compute_means
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.scoring import score_circuits
+from circuitkit.engine.scoring import compile_all, score_circuits
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics import functions
 from circuitkit.metrics.functions import logit_diff
@@ -108,3 +108,17 @@ def test_a_circuit_that_is_no_part_of_the_parent_is_refused():
     for parent in (without(whole, 1), without_edge(whole, *weights.shape.edge("m0->m1"))):
         with pytest.raises(ValueError, match="A trial has"):
             score_circuits(weights, examples, [whole], PATCHING, logit_diff, parent=parent)
+
+
+@pytest.mark.parametrize("kind", ["patching", "mean"])
+@pytest.mark.parametrize("name", ["gpt2", "pythia", "qwen3", "attn-only"])
+def test_circuits_that_share_a_program_have_the_values_that_they_have_alone(name, kind):
+    rng, weights, examples = random.Random(name), tiny(name)[1], random_examples(3)
+    how, shape = Replacer(kind, compute_means(weights, examples)), weights.shape
+    circuits = [
+        random_graph(shape, x, rng).fit(shape, weights.d_model) for x in ["edges", "nodes", "positions"] * 6
+    ]
+    circuits += [without(circuit, shape.logits - 1) for circuit in circuits]
+    assert len(compile_all(weights, circuits, together=200)) < len(circuits) / 4
+    alone = torch.cat([score_circuits(weights, examples, [one], how, logit_diff) for one in circuits])
+    torch.testing.assert_close(score_circuits(weights, examples, circuits, how, logit_diff), alone)
