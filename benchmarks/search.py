@@ -15,8 +15,8 @@ from benchmarks.speed import PEER_TUNING
 from circuitkit import Graph
 from circuitkit.circuits.circuit import full
 from circuitkit.circuits.derived import without_edge
-from circuitkit.engine.held import Held
 from circuitkit.engine.session import Session
+from circuitkit.engine.warm import Warm
 from circuitkit.engine.weights import Weights
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.prompts.example import Example
@@ -42,7 +42,7 @@ def acdc() -> tuple[float, int]:
 def exact(weights: Weights, examples: list[Example]) -> float:
     """The seconds of a trial, over evenly spaced edges."""
     whole, edges = full(weights.shape), list(weights.shape.all_edges())
-    score = partial(Session(weights, logit_diff).score, examples, parent=whole, held=Held(4 << 30))
+    score = partial(Session(weights, logit_diff).score, examples, parent=whole, warm=Warm(4 << 30))
     score([whole])
     sample = [without_edge(whole, *edges[(2 * n + 1) * len(edges) // (2 * SAMPLE)]) for n in range(SAMPLE)]
     return sum(seconds(partial(score, [trial])) for trial in sample) / SAMPLE

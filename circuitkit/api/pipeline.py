@@ -13,7 +13,7 @@ from circuitkit.api.pillar_report import PILLARS, PillarReport, chosen
 from circuitkit.devices import check_device
 from circuitkit.discovery import METHODS
 from circuitkit.discovery.options import DEFAULT_METHOD
-from circuitkit.engine.held import Held
+from circuitkit.engine.warm import Warm
 from circuitkit.errors import InputError
 from circuitkit.files import digest
 from circuitkit.flows.executor import Submit, load_first_model
@@ -89,7 +89,7 @@ class Pipeline:
         self._located: dict[str, Located] = {}  # at the last run: `score` does not ask the hub again
         self._starts: dict[str, Graph] = {}  # that discovery has been given
         self._report: PillarReport | None = None
-        location, self._held = resolve(output_dir), Held()
+        location, self._warm = resolve(output_dir), Warm()
         self.circuit, self.output_dir = circuit, location if "://" in location else Path(location)
 
     @property
@@ -230,15 +230,14 @@ class Pipeline:
             return []
         keys = {"interventions": [intervention], "n_examples": n_examples, "mean": mean}
         request = self._request(circuits=entries, **keys, **self._holding_out(given))
-        run = self._run(
-            make_plan(replace(request, graphs=graphs, located=self._located)), held=self._held, quiet=True
-        )
+        with self._warm.offered():
+            run = self._run(make_plan(replace(request, graphs=graphs, located=self._located)), quiet=True)
         found = {row["circuit"]: Score(*(row[key] for key in Score._fields)) for row in run.scores}
         return [found[name] for name in names] if several else found[names[0]]
 
-    def _run(self, plan: Plan, fresh: bool = False, held: Held | None = None, quiet: bool = False) -> Run:
+    def _run(self, plan: Plan, fresh: bool = False, quiet: bool = False) -> Run:
         with self._lender.lending() if self._lender else nullcontext():
-            load_first_model(run := Run(plan, self._device, fresh, held=held), self._quiet)
+            load_first_model(run := Run(plan, self._device, fresh), self._quiet)
             evaluate(run, Submit(), quiet or self._quiet)
         self._located = {one.label: one.located for one in plan.models if one.located.commit}
         for failure in run.plan.failures:

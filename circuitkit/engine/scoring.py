@@ -13,12 +13,12 @@ from circuitkit.circuits.circuit import Circuit, full
 from circuitkit.circuits.positions import END, EVERYWHERE, Where
 from circuitkit.engine import dense, ops, trials
 from circuitkit.engine.batches import default_budget, example_bytes, layer_floats, map_batches, max_tokens
-from circuitkit.engine.held import Held
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.program import Compiler, Program
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.sparse import Batch
 from circuitkit.engine.trace import Trace, shared_floats, side_by_side, trace_all
+from circuitkit.engine.warm import Warm
 from circuitkit.engine.weights import Weights
 from circuitkit.prompts.example import Example
 
@@ -94,7 +94,7 @@ def _compiled(
 
 
 def _warm(weights: Weights, circuits: Sequence[Circuit], replacer: Replacer) -> _Way:
-    """For batches that are held: they fit any circuit, and remember the last one's outputs."""
+    """For batches that stay warm: they fit any circuit, and remember the last one's outputs."""
 
     def run(batch: Batch, count: int) -> Iterator[Tensor]:
         for trace in trace_all(weights, circuits[:count], END, batch.shared):
@@ -113,7 +113,7 @@ def _as_trials(
         return trials.Parent(weights, layout, replacer, largest.n_nodes)
 
     return _Way(
-        trials.footprint(weights, largest), start, lambda held, count: held.trials(parent, circuits[:count])
+        trials.footprint(weights, largest), start, lambda run, count: run.trials(parent, circuits[:count])
     )
 
 
@@ -128,27 +128,27 @@ def score_circuits(
     advance: Callable[[int], None] = lambda n_values: None,
     seconds: float = math.inf,
     parent: Circuit | None = None,
-    held: Held | None = None,
+    warm: Warm | None = None,
 ) -> Tensor:
     """[circuit, example], on the CPU. `advance` is told of the values as they are computed.
 
     Only the first circuits are scored, at least one, if all would take much longer than `seconds`.
-    Given a `parent` of which each circuit lacks only a little, they run as its trials. `held` keeps the
+    Given a `parent` of which each circuit lacks only a little, they run as its trials. `warm` keeps the
     batches for the next call, and its room is then the budget.
     """
     budget, longest = (
-        held.room if held else budget or default_budget(weights),
+        warm.room if warm else budget or default_budget(weights),
         max(len(e.clean) for e in examples),
     )
     way, count = None, len(circuits)
     if parent:
-        way = _as_trials(weights, circuits, replacer, parent, full(weights.shape) if held else parent)
-    elif held:
+        way = _as_trials(weights, circuits, replacer, parent, full(weights.shape) if warm else parent)
+    elif warm:
         way = _warm(weights, circuits, replacer)
     if way is None or example_bytes(weights, longest, way.footprint) > budget:
-        if held:
-            held.overflowed = True
-        way, held = _compiled(weights, [len(e.clean) for e in examples], circuits, replacer, budget), None
+        if warm:
+            warm.overflowed = True
+        way, warm = _compiled(weights, [len(e.clean) for e in examples], circuits, replacer, budget), None
     # The metric reads several circuits at once, since few rows would not pay for reading the unembedding.
     rows_to_read = min(ops.USUAL_ROWS, budget // (64 * len(weights.embedding)))
 
@@ -160,7 +160,7 @@ def score_circuits(
             return metric(weights, some), way.prepare(some)
 
         size = len(some) * example_bytes(weights, len(some[-1].clean), way.footprint)
-        read, prepared = held.get(some, size, start) if held else start()
+        read, prepared = warm.get(some, size, start) if warm else start()
         # On a large model, the replacement run alone can take the time. It must not be most of the work.
         deadline = began + max(seconds * len(some) / len(examples), 3 * (time.monotonic() - began))
         values, unread, done, step = [], list[Tensor](), 0, max(1, rows_to_read // len(some))

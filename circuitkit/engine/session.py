@@ -12,10 +12,10 @@ from circuitkit.circuits.shape import Shape
 from circuitkit.engine import ops
 from circuitkit.engine.answers import added, parts_of
 from circuitkit.engine.attribution import edge_scores
-from circuitkit.engine.held import Held
 from circuitkit.engine.means import Means, MeanSums
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import Metric, score_baselines, score_circuits
+from circuitkit.engine.warm import Warm
 from circuitkit.engine.weights import Weights
 from circuitkit.interventions import PATCHING
 from circuitkit.prompts.example import Example
@@ -104,7 +104,7 @@ class Session:
         advance: Callable[[int], None] = lambda n_values: None,
         seconds: float = math.inf,
         parent: Circuit | None = None,
-        held: Held | None = None,
+        warm: Warm | None = None,
     ) -> Array:
         """[circuit, example], by default under patching. See `score_circuits`."""
         how, (parts, owners) = replacer or Replacer(PATCHING.name), parts_of(examples)
@@ -119,7 +119,7 @@ class Session:
             lambda n: advance(round(n * share)),
             seconds,
             parent,
-            held,
+            warm,
         )
         return added(values.double(), owners, 1).numpy()
 

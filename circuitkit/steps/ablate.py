@@ -12,7 +12,7 @@ import numpy
 import pyarrow
 
 from circuitkit.circuits.circuit import Circuit
-from circuitkit.engine.held import Held
+from circuitkit.engine.warm import CALLERS, Warm
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.progress import advance
@@ -64,7 +64,7 @@ class Ablate(Job):
             while done := left:
                 if session and new:
                     circuits, some = [self.circuits[keys[k]] for k in left], [examples[i][1] for i in new]
-                    how = (replacer, advance, output.seconds_left(), self.parent, self._held(session))
+                    how = (replacer, advance, output.seconds_left(), self.parent, self._warm(session))
                     scored = session.score(some, circuits, *how)
                     values[numpy.ix_(done := left[: len(scored)], new)] = scored
                 output.add([keys[k] for k in done], numbers, values[numpy.ix_(done, columns)])
@@ -72,12 +72,11 @@ class Ablate(Job):
         output.save()
         return session
 
-    def _held(self, session: Any) -> Held | None:
-        context = self.context
+    def _warm(self, session: Any) -> Warm | None:
+        context, warm = self.context, CALLERS.get()
         model = (context.located.identity, context.dtype, context.process_weights, context.device)
-        return context.held and self.held(session).only(
-            (model, context.metric, self.name, self.means, self.parent, self.blocks)
-        )
+        subject = (model, context.metric, self.name, self.means, self.parent, self.blocks)
+        return warm and warm.only(subject, self.room(session))
 
     def _rounds(
         self, examples: list[tuple[int, Example]], unknown: Any, enough: float

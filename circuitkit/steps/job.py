@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
-from circuitkit.engine.held import Held
 from circuitkit.files import digest
 from circuitkit.metrics.spec import MetricSpec
 from circuitkit.models.locate import Located
@@ -31,7 +30,6 @@ class Context:
     device: str | None
     budget: int | None  # bytes for activations
     fresh: bool
-    held: Held | None = None  # a caller's in this process, which outlives the run
 
 
 @dataclass(frozen=True)
@@ -62,11 +60,9 @@ class Job:
         """Marks its files, so that a second attempt finds what the first one saved."""
         return digest(self.context.run_id, self.key)
 
-    def held(self, session: "Session") -> Held:
-        """The caller's, or one for a job that runs many times on the same examples."""
-        held = self.context.held or Held()
-        held.room = self.context.budget or room_to_hold(session.weights.device)
-        return held
+    def room(self, session: "Session") -> int:
+        """Bytes for batches that stay warm."""
+        return self.context.budget or room_to_hold(session.weights.device)
 
     def session(self) -> "Session":
         """On this process's model. This is where a run first imports torch."""

@@ -10,7 +10,6 @@ from typing import Any
 from circuitkit.circuits.formats import from_data
 from circuitkit.circuits.graph import Graph
 from circuitkit.devices import check_device
-from circuitkit.engine.held import Held
 from circuitkit.files import MB
 from circuitkit.models.memory import Needs, needs
 from circuitkit.steps.job import Context
@@ -34,11 +33,10 @@ class Run:
         fresh: bool = False,
         run_id: str | None = None,
         repair: bool = True,
-        held: Held | None = None,
     ) -> None:
         check_device(device)
         self.plan, self.study, self.device, self.fresh = plan, plan.request.study, device, fresh
-        self.run_id, self.n_workers, self.held = run_id or new_run_id(), 1, held
+        self.run_id, self.n_workers = run_id or new_run_id(), 1
         self.folder = Folder(plan.request.store, repair)
         self.folder.check_writable()
         self.earlier = scored_runs(read_records(self.folder), plan.request.name)
@@ -57,9 +55,7 @@ class Run:
     def context(self, model: Model, task: Task) -> Context:
         how = (model.located, model.entry.dtype, model.entry.process_weights, task.metric, self.device)
         budget = self.study.memory_mb and self.study.memory_mb * MB
-        return Context(
-            self.folder.location, self.run_id, model.label, task.label, *how, budget, self.fresh, self.held
-        )
+        return Context(self.folder.location, self.run_id, model.label, task.label, *how, budget, self.fresh)
 
     def needs(self, model: Model) -> Needs:
         parts = [*self.plan.settings, *self.plan.findings, *(found.scored_on for found in self.plan.findings)]

@@ -12,6 +12,7 @@ from circuitkit.circuits.circuit import Circuit, full
 from circuitkit.circuits.export import as_data
 from circuitkit.circuits.graph import Graph
 from circuitkit.discovery import METHODS, search
+from circuitkit.engine.warm import Warm
 from circuitkit.errors import InputError, at
 from circuitkit.files import MB, digest
 from circuitkit.progress import advance
@@ -38,10 +39,10 @@ class Search(Job):
 
     def do(self, folder: Folder) -> Any:
         session, method, checkpoint = self.session(), METHODS[self.name], digest(self.key, "progress")
-        held, sign = self.held(session), -1 if self.context.metric.lower_is_better else 1
+        warm, sign = Warm(self.room(session)), -1 if self.context.metric.lower_is_better else 1
 
         def values(parent: Circuit, circuits: Sequence[Circuit]) -> Any:
-            found = session.score(self.examples, circuits, parent=parent, held=held)
+            found = session.score(self.examples, circuits, parent=parent, warm=warm)
             if not numpy.isfinite(found).all():
                 raise InputError("some values are NaN or infinite. Check the metric, or use float32.")
             return found
@@ -54,12 +55,12 @@ class Search(Job):
             first = values(progress.circuit, [progress.circuit])
         if method.goal == "target":
             checked_faithfulness(self.context.task, baselines, first)
-        if held.overflowed:
+        if warm.overflowed:
             log.warning(
                 "%s: the examples do not all fit in %s MB, so some are prepared again for every few trials, "
                 "which is many times slower. Raise `memory_mb`, or use fewer examples.",
                 self.title,
-                f"{held.room // MB:,}",
+                f"{warm.room // MB:,}",
             )
         goal = search.Goal(self.amount, *(sign * float(y.mean()) for y in (*baselines, first)))
         if not self.context.fresh and folder.has("graphs", checkpoint):

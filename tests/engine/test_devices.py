@@ -10,10 +10,10 @@ from torch.utils import _pytree as pytree
 
 from circuitkit.circuits.derived import without
 from circuitkit.circuits.shape import members
-from circuitkit.engine.held import Held
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import circuit_logits
 from circuitkit.engine.session import Session
+from circuitkit.engine.warm import Warm
 from circuitkit.engine.weights import Linear
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics import functions
@@ -78,8 +78,8 @@ def everything(weights, examples):
         found.append(
             session.score(examples, [without(parent, n) for n in members(parent.nodes)], parent=parent)
         )
-    held = Held(10**8)
-    found += [session.score(examples, [circuit], held=held) for circuit in circuits]
+    warm = Warm(10**8)
+    found += [session.score(examples, [circuit], warm=warm) for circuit in circuits]
     found.append(circuit_logits(weights, examples, circuits[2], Replacer("zero")).cpu())
     return [
         torch.as_tensor(x)

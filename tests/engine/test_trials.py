@@ -1,4 +1,4 @@
-"""Trials and held batches, against the slow twin and against circuits that are run from nothing."""
+"""Trials and warm batches, against the slow twin and against circuits that are run from nothing."""
 
 import random
 
@@ -10,10 +10,10 @@ from circuitkit.circuits.circuit import empty, full, of_edges
 from circuitkit.circuits.derived import without, without_edge
 from circuitkit.circuits.shape import members
 from circuitkit.engine import ops, trials
-from circuitkit.engine.held import Held
 from circuitkit.engine.means import compute_means
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import compile_all, score_circuits
+from circuitkit.engine.warm import Warm
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics import functions
 from circuitkit.metrics.functions import logit_diff
@@ -45,14 +45,14 @@ def parts_of(parent, rng):
 def test_trials_are_the_circuits_run_from_nothing(name, kind, monkeypatch):
     rng = random.Random(name + kind)
     (model, weights), examples = tiny(name), random_examples(seed=rng.random())
-    how, held, shape = Replacer(kind, compute_means(weights, examples)), Held(10**8), weights.shape
+    how, warm, shape = Replacer(kind, compute_means(weights, examples)), Warm(10**8), weights.shape
     drawn = [random_graph(shape, x, rng).fit(shape, weights.d_model) for x in ("edges", "nodes", "edges")]
     for parent in (*drawn, full(shape)):
         circuits = parts_of(parent, rng)
         expected = score_circuits(weights, examples, circuits, how, logit_diff)
-        for keeping, width in ((held, 64), (None, rng.choice([1, 3]))):
+        for keeping, width in ((warm, 64), (None, rng.choice([1, 3]))):
             monkeypatch.setattr(trials, "MAX_TRIALS", width)
-            found = score_circuits(weights, examples, circuits, how, logit_diff, parent=parent, held=keeping)
+            found = score_circuits(weights, examples, circuits, how, logit_diff, parent=parent, warm=keeping)
             torch.testing.assert_close(found, expected, atol=1e-9, rtol=0)
     twin = Twin(model)
     logits = twin.circuit_logits(
@@ -72,33 +72,33 @@ def mlp_rows(monkeypatch):
 
 
 def test_trials_compute_what_is_downstream_together_and_where_it_is_read(mlp_rows):
-    weights, examples, held = tiny("gpt2")[1], random_examples(), Held(10**8)
+    weights, examples, warm = tiny("gpt2")[1], random_examples(), Warm(10**8)
     parent = full(shape := weights.shape)
-    score_circuits(weights, examples, [parent], PATCHING, logit_diff, parent=parent, held=held)
+    score_circuits(weights, examples, [parent], PATCHING, logit_diff, parent=parent, warm=warm)
     mlp_rows.clear()
     circuits = [without_edge(parent, *shape.edge(f"{source}->a2.h0<k>")) for source in ("m0", "m1", "a0.h1")]
-    score_circuits(weights, examples, circuits, PATCHING, logit_diff, parent=parent, held=held)
+    score_circuits(weights, examples, circuits, PATCHING, logit_diff, parent=parent, warm=warm)
     assert mlp_rows == [3 * len(examples)]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "pythia"])
 @pytest.mark.parametrize("room", [10**8, 10**6, 1])
-def test_held_batches_give_the_same_values_call_after_call(name, room):
-    rng, weights, examples, held = random.Random(0), tiny(name)[1], random_examples(), Held(room)
+def test_warm_batches_give_the_same_values_call_after_call(name, room):
+    rng, weights, examples, warm = random.Random(0), tiny(name)[1], random_examples(), Warm(room)
     for kind in ("edges", "positions", "nodes", "edges"):
         circuit = random_graph(weights.shape, kind, rng, 0.6).fit(weights.shape, weights.d_model)
         edits = [without(circuit, node) for node in members(circuit.nodes)]
         for some in ([circuit], edits[-1:], edits[:3], [circuit]):
-            found = score_circuits(weights, examples, some, PATCHING, functions.kl, held=held)
+            found = score_circuits(weights, examples, some, PATCHING, functions.kl, warm=warm)
             torch.testing.assert_close(found, score_circuits(weights, examples, some, PATCHING, functions.kl))
 
 
-def test_an_edit_on_held_batches_computes_only_what_it_reaches(mlp_rows):
-    weights, examples, held = tiny("gpt2")[1], random_examples(), Held(10**8)
+def test_an_edit_on_warm_batches_computes_only_what_it_reaches(mlp_rows):
+    weights, examples, warm = tiny("gpt2")[1], random_examples(), Warm(10**8)
     whole = full(shape := weights.shape)
-    score_circuits(weights, examples, [whole], PATCHING, logit_diff, held=held)
+    score_circuits(weights, examples, [whole], PATCHING, logit_diff, warm=warm)
     mlp_rows.clear()
-    score_circuits(weights, examples, [without(whole, shape.node("a2.h1"))], PATCHING, logit_diff, held=held)
+    score_circuits(weights, examples, [without(whole, shape.node("a2.h1"))], PATCHING, logit_diff, warm=warm)
     assert mlp_rows == [len(examples)]
 
 

@@ -8,8 +8,8 @@ from circuitkit import Graph, InputError
 from circuitkit.circuits.circuit import full, of_edges
 from circuitkit.discovery import METHODS, search
 from circuitkit.engine import trials
-from circuitkit.engine.held import Held
 from circuitkit.engine.session import Session
+from circuitkit.engine.warm import Warm
 from circuitkit.metrics import functions
 from circuitkit.steps import ablate
 from circuitkit.steps import search as step
@@ -36,7 +36,7 @@ def plain_acdc(session, examples, threshold):
 
 @pytest.mark.parametrize("name", ["gpt2", "pythia", "gemma2"])
 def test_acdc_is_the_plain_algorithm(name):
-    session, examples, held = Session(tiny(name)[1], functions.kl), random_examples(3), Held(10**8)
+    session, examples, warm = Session(tiny(name)[1], functions.kl), random_examples(3), Warm(10**8)
     threshold = session.baselines(examples)[1].mean() / 200
     expected, costs = plain_acdc(session, examples, threshold)
     progress = search.Progress.starting(full(session.shape))
@@ -44,7 +44,7 @@ def test_acdc_is_the_plain_algorithm(name):
         progress,
         METHODS["acdc"].schedule,
         search.Goal(threshold, 0, 0, 0),
-        lambda parent, circuits: -session.score(examples, circuits, parent=parent, held=held).mean(1),
+        lambda parent, circuits: -session.score(examples, circuits, parent=parent, warm=warm).mean(1),
     ):
         pass
     assert progress.circuit.key == expected.key
@@ -157,7 +157,7 @@ def test_a_search_with_little_memory_says_so_and_finds_the_same(lab, telling, ca
 
 def test_knockouts_and_minimality_run_as_trials_and_give_the_same(lab, telling, monkeypatch):
     shape = lab.plan().models[0].card.shape
-    random_graph(shape, "edges", random.Random(0), 0.5).to_json("large.json")
+    random_graph(shape, "edges", random.Random(0), 0.8).to_json("large.json")
     counts, run = [], trials.Parent.trials
     monkeypatch.setattr(trials.Parent, "trials", lambda *given: counts.append(len(given[2])) or run(*given))
     study, values = {"circuits": ["large.json", "circuits"], "knockouts": True, "audit": "minimality"}, []
@@ -165,6 +165,6 @@ def test_knockouts_and_minimality_run_as_trials_and_give_the_same(lab, telling, 
         monkeypatch.setattr(ablate, "FEWEST_TRIALS", fewest)
         counts.clear()
         lab.run(fresh=True, **study)
-        assert (sum(counts) > 4 * 32) if fewest < 10**6 else not counts
+        assert sum(counts) > 4 * 32 if fewest < 10**6 else counts == []
         values.append([row["y_circuit"] for row in lab.sql("FROM variants")])
     assert values[0] == pytest.approx(values[1], abs=1e-4)

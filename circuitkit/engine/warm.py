@@ -1,6 +1,8 @@
 """What a batch of examples needs before any circuit runs on it, kept from one call to the next."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,7 +12,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Held:
+class Warm:
     """Batches beyond `room` bytes are prepared again at each call."""
 
     room: int = 0
@@ -18,10 +20,19 @@ class Held:
     overflowed: bool = False
     _kept: dict[str, tuple[int, Any]] = field(default_factory=dict, repr=False)
 
-    def only(self, subject: object) -> "Held":
-        if subject != self.subject:
-            self.subject, self.overflowed, self._kept = subject, False, {}
+    def only(self, subject: object, room: int) -> "Warm":
+        if (subject, room) != (self.subject, self.room):
+            self.subject, self.room, self.overflowed, self._kept = subject, room, False, {}
         return self
+
+    @contextmanager
+    def offered(self) -> Iterator[None]:
+        """To the jobs that run in this process meanwhile, so that they stay plain data."""
+        token = CALLERS.set(self)
+        try:
+            yield
+        finally:
+            CALLERS.reset(token)
 
     def get(self, batch: Sequence[Example], size: int, prepare: Callable[[], T]) -> T:
         if (key := repr(batch)) not in self._kept:
@@ -31,3 +42,6 @@ class Held:
             self._kept[key] = size, prepare()
         kept: T = self._kept[key][1]
         return kept
+
+
+CALLERS: ContextVar[Warm | None] = ContextVar("warm", default=None)
