@@ -1,6 +1,7 @@
 """F against size on held-out prompts, for every way to find a circuit. It writes docs/methods.png."""
 
 import argparse
+from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,19 +13,20 @@ from benchmarks.command import run_study
 from benchmarks.measure import print_machine, print_table
 from circuitkit import Store
 
-SIZES = [25, 50, 100, 200, 400, 800, 1600]
+SIZES = [25, 50, 100, 200, 400, 800, 1600, 3200, 6400]
 METHODS: dict[str, list[dict[str, Any]]] = {
     "EAP": [{"discover": "eap", "edges": SIZES}],
     "EAP-IG": [{"discover": "eap-ig", "edges": SIZES}],
     "shrunk EAP-IG": [
-        {"discover": "eap-ig", "edges": 800, "name": "start"},
-        {"discover": "shrink", "start": "start-800", "target": [0.5, 0.7, 0.9]},
+        {"discover": "eap-ig", "target": 0.85, "name": "start"},
+        {"discover": "shrink", "start": "start-target-0.85", "target": 0.8},
+        {"discover": "shrink", "start": "shrink-target-0.8", "target": [0.6, 0.4]},
     ],
     "ACDC": [{"discover": "acdc", "threshold": [0.08, 0.04, 0.02]}],
     "exact": [{"discover": "exact", "edges": SIZES}],
 }
 _POINTS = """SELECT n_edges, faithfulness, ci_low, ci_high FROM scores
-WHERE circuit <> 'start-800' AND n_edges > 0 ORDER BY n_edges"""
+WHERE circuit NOT LIKE 'start-%' AND n_edges > 0 ORDER BY n_edges"""
 
 
 def plot(points: dict[str, list[Any]], n_examples: int, path: Path) -> None:
@@ -43,9 +45,11 @@ def plot(points: dict[str, list[Any]], n_examples: int, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--n-examples", type=int, default=8, help="for discovery (default: 8)")
-    n_examples, points, rows = parser.parse_args().n_examples, {}, []
+    parser.add_argument("--keep", metavar="DIR", help="for the stores, so that a second run resumes")
+    given, points, rows = parser.parse_args(), {}, []
+    n_examples, keep = given.n_examples, given.keep
     print_machine()
-    with TemporaryDirectory() as folder:
+    with nullcontext(keep) if keep else TemporaryDirectory() as folder:
         for number, (name, entries) in enumerate(METHODS.items()):
             study = gpt2.study(circuits=entries, interventions="patching", split={"n_examples": n_examples})
             cost = run_study(Path(folder), str(number), study)
