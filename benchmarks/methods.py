@@ -18,12 +18,13 @@ METHODS: dict[str, list[dict[str, Any]]] = {
     "EAP": [{"discover": "eap", "edges": SIZES}],
     "EAP-IG": [{"discover": "eap-ig", "edges": SIZES}],
     "shrunk EAP-IG": [
-        {"discover": "eap-ig", "target": 0.85, "name": "start"},
-        {"discover": "shrink", "start": "start-target-0.85", "target": 0.8},
-        {"discover": "shrink", "start": "shrink-target-0.8", "target": [0.6, 0.4]},
+        {"discover": "eap-ig", "target": 0.75, "name": "start"},
+        {"discover": "shrink", "start": "start-target-0.75", "target": 0.75},
+        {"discover": "shrink", "start": "shrink-target-0.75", "target": [0.6, 0.4]},
     ],
     "ACDC": [{"discover": "acdc", "threshold": [0.08, 0.04, 0.02]}],
     "exact": [{"discover": "exact", "edges": SIZES}],
+    "EAP-IG, found on 32 and scored on 32": [{"discover": "eap-ig", "edges": SIZES, "n_examples": 32}],
 }
 _POINTS = """SELECT n_edges, faithfulness, ci_low, ci_high FROM scores
 WHERE circuit NOT LIKE 'start-%' AND n_edges > 0 ORDER BY n_edges"""
@@ -31,7 +32,7 @@ WHERE circuit NOT LIKE 'start-%' AND n_edges > 0 ORDER BY n_edges"""
 
 def plot(points: dict[str, list[Any]], n_examples: int, path: Path) -> None:
     axes = (figure := Figure((6.4, 4), layout="constrained")).subplots()
-    for (name, rows), marker in zip(points.items(), "ovs^D", strict=True):
+    for (name, rows), marker in zip(points.items(), "ovs^D.", strict=True):
         sizes, scores, low, high = zip(*rows, strict=True)
         [line] = axes.plot(sizes, scores, marker=marker, markersize=4, label=name)
         axes.fill_between(sizes, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
