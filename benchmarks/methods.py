@@ -22,7 +22,7 @@ METHODS: dict[str, list[dict[str, Any]]] = {
         {"discover": "shrink", "start": "start-target-0.75", "target": 0.75},
         {"discover": "shrink", "start": "shrink-target-0.75", "target": [0.6, 0.4]},
     ],
-    "ACDC": [{"discover": "acdc", "threshold": [0.08, 0.04, 0.02]}],
+    "ACDC": [{"discover": "acdc", "threshold": [0.1, 0.05, 0.025]}],
     "exact": [{"discover": "exact", "edges": SIZES}],
     "EAP-IG, found on 32 and scored on 32": [{"discover": "eap-ig", "edges": SIZES, "n_examples": 32}],
 }

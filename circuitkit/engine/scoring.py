@@ -37,9 +37,8 @@ def compile_all(
     room = 0
     for trace in trace_all(weights, circuits, output):
         size = 1 + (trace.compute | trace.load).bit_count()
-        if (
-            size > room or len(groups[-1]) == MOST_TOGETHER or weights.coupled
-        ):  # whose norm is each circuit's own
+        # A norm after attention is over one circuit's heads, so there each has a program to itself.
+        if size > room or len(groups[-1]) == MOST_TOGETHER or weights.coupled:
             groups.append([])
             room = together
         groups[-1].append(trace)
@@ -136,19 +135,16 @@ def score_circuits(
     Given a `parent` of which each circuit lacks only a little, they run as its trials. `warm` keeps the
     batches for the next call, and its room is then the budget.
     """
-    budget, longest = (
-        warm.room if warm else budget or default_budget(weights),
-        max(len(e.clean) for e in examples),
-    )
-    way, count = None, len(circuits)
+    budget = warm.room if warm else budget or default_budget(weights)
+    way, count, lengths = None, len(circuits), [len(example.clean) for example in examples]
     if parent:
         way = _as_trials(weights, circuits, replacer, parent, full(weights.shape) if warm else parent)
     elif warm:
         way = _warm(weights, circuits, replacer)
-    if way is None or example_bytes(weights, longest, way.footprint) > budget:
+    if way is None or example_bytes(weights, max(lengths), way.footprint) > budget:
         if warm:
             warm.overflowed = True
-        way, warm = _compiled(weights, [len(e.clean) for e in examples], circuits, replacer, budget), None
+        way, warm = _compiled(weights, lengths, circuits, replacer, budget), None
     # The metric reads several circuits at once, since few rows would not pay for reading the unembedding.
     rows_to_read = min(ops.USUAL_ROWS, budget // (64 * len(weights.embedding)))
 

@@ -159,7 +159,8 @@ def scoring_jobs(run: Run, model: Model) -> Iterator[ScoreParts]:
     for found in {found.key: found for found in _scoring(run, model)}.values():
         entry, parts = found.entry, _parts(found) if _to_average(run, found) else {}
         stored = {} if run.fresh else run.folder.survey("cache/parts", parts)
-        keys = [key for key in parts if stored.get(key, {"broken": True})["broken"]]
+        # In the order of their hashes: early edges cost the most, which would inflate the time left.
+        keys = [key for key in sorted(parts) if stored.get(key, {"broken": True})["broken"]]
         step = min(PARTS_A_JOB, -(-len(keys) // run.n_workers)) or 1
         for start in range(0, len(keys) or 1, step):
             some = {key: parts[key] for key in keys[start : start + step]}

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from circuitkit import Graph, InputError
+from circuitkit import Graph, InputError, Report
 from circuitkit.circuits.circuit import full, of_edges
 from circuitkit.discovery import METHODS, search
 from circuitkit.engine import trials
@@ -64,6 +64,19 @@ def test_acdc_from_the_command_and_in_a_study(lab, telling):
     assert (strict["n_examples"], len(list((lab.store / "graphs").iterdir()))) == (12, 2)
     assert strict["n_edges"] < loose["n_edges"]
     assert {row["score"] for row in lab.sql("FROM audit")} == {None}
+
+
+def test_a_searched_circuit_has_curves_edits_and_a_page(lab, telling, caplog):
+    entries = [
+        {"discover": "acdc", "threshold": 0.01, "name": "a"},
+        {"base": "a-threshold-0.01", "remove": ["m0"]},
+    ]
+    lab.run(**KL, circuits=entries, curves=True)
+    assert lab.sql("FROM edits")[0]["difference"] is not None
+    assert len(lab.sql("FROM curves")) > 2
+    assert "Do not compare its areas" in caplog.text
+    assert all(row["score"] >= 0.01 for row in lab.sql("FROM edges WHERE circuit = 'a-threshold-0.01'"))
+    assert "found by acdc" in Report(lab.store)._repr_html_()
 
 
 def test_shrink_keeps_the_target_and_no_edge_that_could_go(lab, telling):
