@@ -206,8 +206,8 @@ def _add_circuits(plan: Plan) -> None:
             )
         if study.curves and found.entry.method.schedule:
             plan.warn(
-                f"`{found.entry.discover}` scores only the edges that it tries, so its curves are over shares "
-                "of those. Do not compare its areas with another method's."
+                f"`{found.entry.discover}` scores only the edges that it tries, so its curves are over "
+                "shares of those. Do not compare its areas with another method's."
             )
         for name in found.names:
             plan.claim(name, f"`discover: {found.entry.discover}`")
