@@ -1,5 +1,6 @@
 """The time of the smallest uncached run, and of two studies that share the cores."""
 
+import argparse
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
@@ -13,6 +14,9 @@ from benchmarks.measure import best_of, print_machine, print_table
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--beside", metavar="DIR", help="another checkout, to run the small study with too")
+    beside = parser.parse_args().beside
     print_machine()
     with TemporaryDirectory() as name, ThreadPoolExecutor(2) as pool:
         folder, stores = Path(name), count()
@@ -29,14 +33,17 @@ def main() -> None:
             circuits=str(gpt2.FOLDER / "circuits/top-64.json"), interventions="patching", n_examples=8
         )
         larger = gpt2.study(interventions=["patching", "zero"])
-        times = best_of({"one small circuit": partial(run, small)}, rounds=3)
+        other = (
+            {"the same, with the other checkout": partial(run, small, PYTHONPATH=beside)} if beside else {}
+        )
+        times = best_of({"one small circuit": partial(run, small)} | other, rounds=3)
         spinning = partial(run, larger, GOMP_SPINCOUNT="300000")  # OpenMP's own default
         works = {
             "a study alone": partial(run, larger),
             "alone, threads spinning": spinning,
             "two at once": partial(run, larger, 2),
         }
-        times |= best_of(works, rounds=2)
+        times |= best_of(works, rounds=1)
     print_table(
         "circuitkit run",
         ["what", "seconds", "times a study alone"],
