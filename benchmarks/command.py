@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
@@ -21,6 +22,12 @@ def circuitkit(*arguments: object, **environment: str) -> Cost:
     return alone(
         _timed, [str(Path(sys.executable).with_name("circuitkit")), *map(str, arguments)], environment
     )
+
+
+def fastest(commands: Mapping[str, Callable[[], Cost]], rounds: int) -> dict[str, float]:
+    """Each one's least seconds, in turns. They are the command's own, without the process that times it."""
+    times = [{name: command().seconds for name, command in commands.items()} for _ in range(rounds)]
+    return {name: min(one[name] for one in times) for name in commands}
 
 
 def write_study(folder: Path, name: str, study: dict[str, Any]) -> Path:

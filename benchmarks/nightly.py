@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks import gpt2
 from benchmarks.bucket_server import BucketServer
-from benchmarks.command import circuitkit, write_study
+from benchmarks.command import circuitkit, fastest, write_study
 from benchmarks.measure import best_of, print_machine, print_table
 from benchmarks.scale import small_circuits
 from circuitkit import Store
@@ -57,8 +57,8 @@ def year(folder: Path, model: str) -> None:
     }
     rows = []
     for name, words in commands.items():
-        times = best_of(
-            {age: partial(circuitkit, *words, folder / age / "nightly.yaml") for age in ("start", "year")}
+        times = fastest(
+            {age: partial(circuitkit, *words, folder / age / "nightly.yaml") for age in ("start", "year")}, 4
         )
         rows.append([name, *times.values(), times["year"] / times["start"]])
     times = best_of(

@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks import gpt2
-from benchmarks.command import run_study
-from benchmarks.measure import best_of, print_machine, print_table
+from benchmarks.command import Cost, fastest, run_study
+from benchmarks.measure import print_machine, print_table
 
 
 def main() -> None:
@@ -21,13 +21,12 @@ def main() -> None:
     with TemporaryDirectory() as name, ThreadPoolExecutor(2) as pool:
         folder, stores = Path(name), count()
 
-        def run(study: dict[str, Any], at_once: int = 1, **environment: str) -> None:
+        def run(study: dict[str, Any], at_once: int = 1, **environment: str) -> Cost:
             runs = [
                 pool.submit(run_study, folder, str(next(stores)), study, **environment)
                 for _ in range(at_once)
             ]
-            for one in runs:
-                one.result()
+            return max(one.result() for one in runs)
 
         small = gpt2.study(
             circuits=str(gpt2.FOLDER / "circuits/top-64.json"), interventions="patching", n_examples=8
@@ -36,14 +35,14 @@ def main() -> None:
         other = (
             {"the same, with the other checkout": partial(run, small, PYTHONPATH=beside)} if beside else {}
         )
-        times = best_of({"one small circuit": partial(run, small)} | other, rounds=3)
+        times = fastest({"one small circuit": partial(run, small)} | other, rounds=3)
         spinning = partial(run, larger, GOMP_SPINCOUNT="300000")  # OpenMP's own default
         works = {
             "a study alone": partial(run, larger),
             "alone, threads spinning": spinning,
             "two at once": partial(run, larger, 2),
         }
-        times |= best_of(works, rounds=1)
+        times |= fastest(works, rounds=1)
     print_table(
         "circuitkit run",
         ["what", "seconds", "times a study alone"],
