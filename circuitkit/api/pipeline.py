@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from circuitkit.api.graph import Graph
 from circuitkit.api.lender import Lender
 from circuitkit.api.pillar_report import PILLARS, PillarReport, chosen
+from circuitkit.circuits.circuit import empty
 from circuitkit.devices import check_device
 from circuitkit.discovery import METHODS
 from circuitkit.discovery.options import DEFAULT_METHOD
@@ -25,7 +26,7 @@ from circuitkit.sections import validate, word
 from circuitkit.steps.run import Run
 from circuitkit.store.places import resolve
 from circuitkit.store.statistics import STRONG
-from circuitkit.study.plan import Plan, make_plan, plan_discovery
+from circuitkit.study.plan import make_plan, plan_discovery
 from circuitkit.study.request import Request
 from circuitkit.study.schema import CircuitEntry, ModelEntry, Split, Study, TaskEntry
 from circuitkit.study.tasks import built_in_task
@@ -87,6 +88,7 @@ class Pipeline:
         self._folder, self._name, self._seed, self._quiet = Path.cwd(), name, seed, quiet
         self._discovered: tuple[Graph, CircuitEntry] | None = None
         self._located: dict[str, Located] = {}  # at the last run: `score` does not ask the hub again
+        self._reviewed: dict[str, list[str]] = {}  # what `score` has warned of, by the empty circuit's key
         self._starts: dict[str, Graph] = {}  # that discovery has been given
         self._report: PillarReport | None = None
         location, self._warm = resolve(output_dir), Warm()
@@ -141,7 +143,7 @@ class Pipeline:
         if not entry.picks:
             size = {"sparsity": [DEFAULT_SPARSITY]} if entry.finds_nodes else {"target": [STRONG]}
             entry = entry.model_copy(update=size)
-        run = self._run(plan_discovery(self._request(), entry, for_evaluation=True))
+        run = self._run(Run(plan_discovery(self._request(), entry, for_evaluation=True), self._device))
         [found] = run.plan.findings
         [graph] = map(Graph.of, run.found_graphs(found).values())
         self.circuit, self._discovered = graph, (graph, found.entry)
@@ -201,7 +203,7 @@ class Pipeline:
         plan.candidates = [
             one if one.name in names else replace(one, base=names[0]) for one in plan.candidates
         ]
-        run = self._run(plan, fresh)
+        run = self._run(Run(plan, self._device, fresh))
         self._report = PillarReport(request.store, run.run_id, names[0], interventions)
         return self._report
 
@@ -230,16 +232,22 @@ class Pipeline:
             return []
         keys = {"interventions": [intervention], "n_examples": n_examples, "mean": mean}
         request = self._request(circuits=entries, **keys, **self._holding_out(given))
+        run = Run(plan := make_plan(replace(request, graphs=graphs, located=self._located)), self._device)
+        [setting], [name] = plan.settings, request.study.interventions
+        run.reviewed = self._reviewed.get(
+            subject := setting.keys.result(empty(setting.model.card.shape), name)
+        )
         with self._warm.offered():
-            run = self._run(make_plan(replace(request, graphs=graphs, located=self._located)), quiet=True)
+            self._run(run, quiet=True)
+        self._reviewed[subject] = plan.warnings
         found = {row["circuit"]: Score(*(row[key] for key in Score._fields)) for row in run.scores}
         return [found[name] for name in names] if several else found[names[0]]
 
-    def _run(self, plan: Plan, fresh: bool = False, quiet: bool = False) -> Run:
+    def _run(self, run: Run, quiet: bool = False) -> Run:
         with self._lender.lending() if self._lender else nullcontext():
-            load_first_model(run := Run(plan, self._device, fresh), self._quiet)
+            load_first_model(run, self._quiet)
             evaluate(run, Submit(), quiet or self._quiet)
-        self._located = {one.label: one.located for one in plan.models if one.located.commit}
+        self._located = {one.label: one.located for one in run.plan.models if one.located.commit}
         for failure in run.plan.failures:
             raise ArithmeticError(f"{failure['circuit']} under {failure['intervention']}: {failure['cause']}")
         return run

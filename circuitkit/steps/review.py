@@ -1,9 +1,14 @@
 """Reading a run's scores as it ends: for those that would mislead, and against the study's expectations."""
 
+from collections.abc import Iterator
+
 import duckdb
+import numpy
 
 from circuitkit.metrics.spec import BUILT_IN
+from circuitkit.steps.reuse import Reuse, known_values
 from circuitkit.steps.run import Run
+from circuitkit.store import results, statistics
 from circuitkit.store.records import Fields
 from circuitkit.store.statistics import EMPTY_MATTERS
 from circuitkit.store.store import read, rows
@@ -26,6 +31,11 @@ FROM _scores WHERE role IN ('circuit', 'empty') OR status = 'error' GROUP BY ALL
 def review(run: Run, record: Fields, previous: str | None) -> Fields:
     """`record` is as it will be written, and `previous` the study's last run. Returns what to add to it."""
     plan, before = run.plan, {}
+    if run.reviewed is not None:
+        run.scores = list(_scores_without_views(run))
+        if all(score["status"] != "error" for score in run.scores):
+            plan.warnings += [warning for warning in run.reviewed if warning not in plan.warnings]
+            return {"alerts": []}
     if previous and any(one.max_drop is not None for one in run.study.expect):
         before = dict(read(run.folder.location, usable_scores, [previous], query="scores"))
 
@@ -38,6 +48,23 @@ def review(run: Run, record: Fields, previous: str | None) -> Fields:
 
     names = " ".join([_SCORES, "performance scores", *(one.sql or "" for one in run.study.expect)])
     return {"alerts": read(run.folder.location, queries, [run.run_id], record, names)}
+
+
+def _scores_without_views(run: Run) -> Iterator[Fields]:
+    """For one setting and intervention. Setting up the views would take longer than a small circuit."""
+    [model], stored = run.plan.models, results.stored_results(run.folder)
+    wanted = [one for one in run.wanted(model) if one.variant.role == "circuit"]
+    setting, keys = wanted[0].setting, [one.key for one in wanted]
+    numbers = [example.row for block in setting.blocks(wanted[0].intervention) for example in block]
+    files, baselines = sorted({name for key in keys for name in stored.files[key]}), run.baselines(setting)
+    assert baselines
+    own = Reuse(files, dict(zip(keys, keys, strict=True)), dict(zip(numbers, numbers, strict=True)))
+    sides = numpy.array(
+        [[baselines[number][side] for number in numbers] for side in ("y_clean", "y_corrupt")]
+    )
+    values = known_values(run.folder, [own], keys, numbers)
+    for one, score in zip(wanted, statistics.scores(sides, values), strict=True):
+        yield score | {"circuit": one.candidate.name}
 
 
 def _note_unusual(plan: Plan, groups: list[Fields]) -> None:

@@ -48,6 +48,9 @@ class Run:
         self.n_jobs = 0  # that have been submitted
         self.record: Fields = {}  # once it has finished
         self.scores: list[Fields] = []  # likewise: each circuit's F and interval
+        self.reviewed: list[str] | None = (
+            None  # the warnings, if its caller has had the same baselines' review
+        )
         self.devices: set[str] = set()
         self._wanted: dict[Model, list[Wanted]] = {}
         self._lacking: dict[Model, dict[tuple[Setting, str], list[Wanted]]] = {}

@@ -205,3 +205,13 @@ def test_a_discovered_circuit_is_shrunk_and_scored_on_other_examples(lab, tellin
     score = pipe.score(small)
     assert {row["example"] for row in lab.sql("FROM examples")} == set(range(8, 24))
     assert pipe.evaluate("patching").patching_score == score.faithfulness
+
+
+def test_score_warns_once_and_every_run_records_it(lab, telling, caplog):
+    pipe = Pipeline(
+        lab.model, "prompts.csv", columns={"correct": "incorrect_idx", "incorrect": "correct_idx"}
+    )
+    first, again = pipe.score(CIRCUIT), pipe.score(CIRCUIT)
+    assert again == pytest.approx(first, abs=1e-12)
+    assert caplog.text.count("The baselines are inverted") == 1
+    assert all("inverted" in " ".join(row["warnings"]) for row in lab.sql("FROM runs"))
