@@ -18,11 +18,11 @@ METHODS: dict[str, list[dict[str, Any]]] = {
     "EAP": [{"discover": "eap", "edges": SIZES}],
     "EAP-IG": [{"discover": "eap-ig", "edges": SIZES}],
     "shrunk EAP-IG": [
-        {"discover": "eap-ig", "target": 0.75, "name": "start"},
-        {"discover": "shrink", "start": "start-target-0.75", "target": 0.75},
-        {"discover": "shrink", "start": "shrink-target-0.75", "target": [0.6, 0.4]},
+        {"discover": "eap-ig", "target": 0.6, "name": "start"},
+        {"discover": "shrink", "start": "start-target-0.6", "target": 0.6},
+        {"discover": "shrink", "start": "shrink-target-0.6", "target": [0.45, 0.3]},
     ],
-    "ACDC": [{"discover": "acdc", "threshold": [0.1, 0.05, 0.025]}],
+    "ACDC": [{"discover": "acdc", "threshold": [0.2, 0.1]}],
     "exact": [{"discover": "exact", "edges": SIZES}],
     "EAP-IG, found on 32 and scored on 32": [{"discover": "eap-ig", "edges": SIZES, "n_examples": 32}],
 }
