@@ -311,7 +311,7 @@ def _name_of(circuit: Circuit | None) -> str:
     if not isinstance(circuit, Graph):
         return "" if circuit is None else fspath(circuit)
     lists = (circuit.nodes, circuit.edges, circuit.removed)
-    content = digest(circuit.removed is None, *(sorted(names) for names in lists if names is not None))
+    content = digest(*(None if names is None else sorted(names) for names in lists))
     return f"{circuit.name or 'circuit'}-{content[:8]}"
 
 

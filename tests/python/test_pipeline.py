@@ -215,3 +215,9 @@ def test_score_warns_once_and_every_run_records_it(lab, telling, caplog):
     assert again == pytest.approx(first, abs=1e-12)
     assert caplog.text.count("The baselines are inverted") == 1
     assert all("inverted" in " ".join(row["warnings"]) for row in lab.sql("FROM runs"))
+
+
+def test_score_tells_no_nodes_from_no_edges(lab, telling):
+    """The first keeps the edge from the input to the logits."""
+    Pipeline(lab.model, "prompts.csv").score([Graph(nodes=[]), Graph(edges=[])])
+    assert [row["n_edges"] for row in lab.sql("FROM scores")] == [1, 0]
