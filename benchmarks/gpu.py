@@ -13,7 +13,7 @@ from circuitkit.circuits.circuit import Circuit, full
 from circuitkit.circuits.derived import random_edges
 from circuitkit.engine.scoring import score_circuits
 from circuitkit.engine.weights import Weights
-from circuitkit.interventions import INTERVENTIONS
+from circuitkit.interventions import USUAL
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.models.families import family
 from circuitkit.prompts.example import Example
@@ -45,7 +45,7 @@ def random_pairs(count: int, vocab: int) -> list[Example]:
 
 
 def values(weights: Weights, examples: list[Example], circuits: list[Circuit]) -> torch.Tensor:
-    hows = (intervention(weights, examples, name) for name in INTERVENTIONS)
+    hows = (intervention(weights, examples, name) for name in USUAL)
     return torch.stack([score_circuits(weights, examples, circuits, how, logit_diff) for how in hows])
 
 
@@ -64,8 +64,7 @@ def measure(name: str, options: argparse.Namespace) -> None:
     circuits["full"] = full(weights.shape)
     unit = plain_forward(model, [example.clean for example in examples])
     table = {
-        how: costs(weights, examples, intervention(weights, examples, how), circuits, unit)
-        for how in INTERVENTIONS
+        how: costs(weights, examples, intervention(weights, examples, how), circuits, unit) for how in USUAL
     }
     print_table(
         f"Plain forwards a circuit: {name}, {config.num_hidden_layers} layers, {options.dtype}",

@@ -27,6 +27,13 @@ def seconds(work: Work) -> float:
     return now() - began
 
 
+def timed(work: Callable[[], T]) -> tuple[T, float]:
+    """Its result, and its seconds."""
+    results = []
+    taken = seconds(lambda: results.append(work()))
+    return results[0], taken
+
+
 def best_of(works: Mapping[K, Work], rounds: int = 3) -> dict[K, float]:
     """The works take turns, so that a slow spell of the machine falls on all of them."""
     times = [{name: seconds(work) for name, work in works.items()} for _ in range(rounds)]

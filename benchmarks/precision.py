@@ -9,7 +9,7 @@ from benchmarks.marginal import costs, intervention
 from benchmarks.measure import print_machine, print_table
 from circuitkit.engine.baselines import score_baselines
 from circuitkit.engine.scoring import score_circuits
-from circuitkit.interventions import INTERVENTIONS
+from circuitkit.interventions import USUAL
 from circuitkit.metrics.functions import logit_diff
 
 NAMES = [*gpt2.TOP, "ioi-heads"]
@@ -20,7 +20,7 @@ def measure(dtype: str) -> tuple[list[float], dict[str, Tensor]]:
     weights, examples, circuits = gpt2.load(dtype)
     chosen, scores = {name: circuits[name] for name in NAMES}, {}
     clean, corrupt = score_baselines(weights, examples, logit_diff).mean(1)
-    for name in INTERVENTIONS:
+    for name in USUAL:
         how = intervention(weights, examples, name)
         values = score_circuits(weights, examples, list(chosen.values()), how, logit_diff)
         scores[name] = (values.mean(1) - corrupt) / (clean - corrupt)
@@ -36,7 +36,7 @@ def main() -> None:
     gains = [a / b for a, b in zip(slow, fast, strict=True)]
     rows = [["float32", *slow], ["bfloat16", *fast], ["gain", *gains]]
     print_table("Plain forwards a circuit under patching", ["dtype", *gpt2.TOP, "mean"], rows)
-    errors = {name: (exact[name] - rounded[name]).abs() for name in INTERVENTIONS}
+    errors = {name: (exact[name] - rounded[name]).abs() for name in USUAL}
     print_table(
         f"Absolute error in F over {len(NAMES)} circuits",
         ["intervention", "mean", "largest"],

@@ -20,7 +20,7 @@ from circuitkit.engine.means import compute_means
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import score_circuits
 from circuitkit.engine.weights import Weights
-from circuitkit.interventions import INTERVENTIONS
+from circuitkit.interventions import USUAL
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.prompts.example import Example
 
@@ -38,8 +38,7 @@ def marginal(
     """Returns the costs of gpt2.TOP under patching."""
     named = {name: circuits[name] for name in (*gpt2.TOP, "ioi-heads")} | {"full": full(weights.shape)}
     table = {
-        how: costs(weights, examples, intervention(weights, examples, how), named, unit)
-        for how in INTERVENTIONS
+        how: costs(weights, examples, intervention(weights, examples, how), named, unit) for how in USUAL
     }
     print_table(
         "Plain forwards for one more circuit",
@@ -59,7 +58,7 @@ def fixed(weights: Weights, examples: list[Example], unit: Work) -> float:
         "baselines": partial(score_baselines, weights, examples, logit_diff),
         "means": partial(compute_means, weights, examples),
     }
-    for name in INTERVENTIONS:
+    for name in USUAL:
         how = intervention(weights, examples, name)
         works[f"replacements, {name}"] = partial(
             score_circuits, weights, examples, [empty(weights.shape)], how, logit_diff

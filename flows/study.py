@@ -2,7 +2,7 @@
 
 from circuitkit.flows.executor import Executor, Submit
 from circuitkit.steps import baselines, circuits, discover, means, search, spellings
-from circuitkit.steps.missing import Wants
+from circuitkit.steps.missing import Missing, Wants
 from circuitkit.steps.record import recorded
 from circuitkit.steps.run import Run
 
@@ -19,8 +19,13 @@ def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
                 do("search", wave)
             all_wants.append(wants := Wants(run, model))
             for missing in wants.rounds():  # one, and more for an audit
-                do("baselines", baselines.jobs(run, missing))  # the model on the clean and corrupt prompts
-                do("spellings", spellings.jobs(run, missing))  # the answers with and without a leading space
-                do("means", means.jobs(run, missing))  # the mean activations
-                do("circuits", circuits.jobs(run, missing))  # each result, to per-example Parquet
+                supply(run, missing, do)
+            do("attention", wants.observations.values())  # what each head does
     submit.report(run.log.record)  # DuckDB gives F, and the report
+
+
+def supply(run: Run, missing: Missing, do: Executor) -> None:
+    do("baselines", baselines.jobs(run, missing))  # the model on the clean and corrupt prompts
+    do("spellings", spellings.jobs(run, missing))  # the answers with and without a leading space
+    do("means", means.jobs(run, missing))  # the mean activations
+    do("circuits", circuits.jobs(run, missing))  # each result, to per-example Parquet

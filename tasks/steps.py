@@ -4,6 +4,7 @@ from typing import Any
 
 from circuitkit.steps.ablate import Ablate
 from circuitkit.steps.baselines import Baselines
+from circuitkit.steps.heads import ObserveHeads
 from circuitkit.steps.job import Job
 from circuitkit.steps.means import Means
 from circuitkit.tasks.policy import perform, step
@@ -30,4 +31,10 @@ def means(job: Means) -> Any:
 @step
 def ablate(job: Ablate) -> Any:
     """Score circuits under one intervention, and write each example's value to Parquet."""
+    return perform(job)
+
+
+@step
+def heads(job: ObserveHeads) -> Any:
+    """Cache where the circuits' heads attend, and what their nodes write."""
     return perform(job)

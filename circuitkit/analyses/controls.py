@@ -17,6 +17,7 @@ def _derive(subject: Subject) -> Iterator[Variant]:
 
 _SQL = f"""
 -- The p-value counts the circuit among the random ones, so it is never below 1 / (n_random + 1).
+-- Under noising, a circuit does well by lowering F.
 CREATE VIEW controls AS
 WITH scored AS MATERIALIZED (FROM _scores),
 expected AS (
@@ -29,7 +30,8 @@ expected AS (
         max(c.faithfulness) FILTER (c.role = 'background') AS background_score,
         coalesce(list(c.faithfulness ORDER BY c.ordinal) FILTER (c.variant LIKE 'random-%'), [])
             AS random_scores,
-        count(*) FILTER (c.variant LIKE 'random-%' AND c.faithfulness >= own.faithfulness) AS n_as_good,
+        count(*) FILTER (c.variant LIKE 'random-%' AND if(intervention = 'noising',
+            c.faithfulness <= own.faithfulness, c.faithfulness >= own.faithfulness)) AS n_as_good,
         count(c.faithfulness) AS n_scored
     FROM (FROM scored WHERE role = 'circuit') own
     JOIN (FROM scored WHERE role IN ('control', 'background')) c
@@ -42,7 +44,8 @@ SELECT study, model, task, circuit, intervention, faithfulness, empty_score, ful
     CASE WHEN status IN ('ok', 'inverted') AND n_random > 0 AND n_scored = n_controls
          THEN (1 + n_as_good) / (1 + n_random) END AS p_value,
     random_scores, background_score,
-    random_mean < coalesce(background_score, empty_score) + {NO_GAIN} AS at_empty
+    if(intervention = 'noising', -1, 1) * (random_mean - coalesce(background_score, empty_score)) < {NO_GAIN}
+        AS at_empty
 FROM gathered JOIN expected USING (study, model, task, circuit, intervention)
 ORDER BY study, ordinal;
 """

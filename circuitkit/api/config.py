@@ -40,6 +40,9 @@ class Evaluate(Section):
     unrelated: Any = None
     n_search_examples: int | None = None
     n_greedy_runs: int | None = None
+    maps: Any = None
+    paths: Any = None
+    attention: bool = False
 
 
 class Config(Section):

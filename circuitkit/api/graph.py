@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from circuitkit.circuits import algebra, graph
 from circuitkit.circuits.export import FORMATS
@@ -13,7 +13,10 @@ from circuitkit.errors import InputError, choices
 from circuitkit.files import write_bytes, write_text
 from circuitkit.models.card import describe
 from circuitkit.models.locate import locate
-from circuitkit.report import drawing
+from circuitkit.report.picture import Picture
+
+if TYPE_CHECKING:
+    from circuitkit.report.canvas import Panel
 
 PICTURES = (".svg", ".pdf", ".png")
 
@@ -79,8 +82,14 @@ class Graph(graph.Graph):
         """Write a picture of the circuit."""
         if (suffix := Path(path).suffix.lower()) not in PICTURES:
             raise InputError(f"{path}: a picture's name ends in {' or '.join(PICTURES)}. Change it.")
-        write_bytes(Path(path), drawing.draw(self, self.name or Path(path).stem, suffix[1:]))
+        write_bytes(Path(path), self._picture(self.name or Path(path).stem).render(suffix[1:]))
 
     def _repr_svg_(self) -> str | None:
         drawable = self.nodes is not None or self.edges is not None or (self.marks_circuit and self.shape)
-        return drawing.inline(self, self.name or repr(self)) if drawable else None
+        return self._picture(self.name or repr(self)).svg if drawable else None
+
+    def _picture(self, title: str) -> "Panel":
+        from circuitkit.report.canvas import label  # matplotlib is slow to import
+        from circuitkit.report.drawing import picture_panel
+
+        return picture_panel("circuit", label(title), Picture.of(self))

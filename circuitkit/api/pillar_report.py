@@ -5,7 +5,7 @@ from typing import Any
 
 from circuitkit.audit import AUDIT
 from circuitkit.errors import InputError, choices, shown
-from circuitkit.interventions import ABLATIONS, PATCHING
+from circuitkit.interventions import ABLATIONS, PATCHING, SPLICES
 from circuitkit.report.report import Report
 from circuitkit.report.summary import Entry, Names
 
@@ -25,9 +25,11 @@ def chosen(
             raise InputError(f"unknown pillar {shown(pillar)}. {choices(str(pillar), [*known, 'all'])}")
     names, given = known if "all" in names else names, [] if intervention is None else _listed(intervention)
     for name in given:
-        if name not in ABLATIONS and not (name == PATCHING.name and len(given) > 1):
-            raise InputError(f"{shown(name)} is not an ablation. Use one of: {', '.join(ABLATIONS)}.")
-    if given and "patching" in names and "ablation" not in names:
+        if name not in (*ABLATIONS, *SPLICES) and not (name == PATCHING.name and len(given) > 1):
+            raise InputError(
+                f"{shown(name)} is not an ablation. Use one of: {', '.join(ABLATIONS + SPLICES)}."
+            )
+    if set(given) - set(SPLICES) and "patching" in names and "ablation" not in names:
         raise InputError("`intervention` picks the ablation, and that pillar is not asked for. Remove one.")
     interventions = [PATCHING.name] * ("patching" in names) + (given or [default] * ("ablation" in names))
     return list(dict.fromkeys(interventions)) or [PATCHING.name], [name for name in AUDIT if name in names]

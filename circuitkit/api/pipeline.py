@@ -167,7 +167,7 @@ class Pipeline:
         n_examples: int | None = None,
         intervention: str | Sequence[str] | None = None,
         *,
-        mean: Mapping[str, str] | None = None,
+        mean: Mapping[str, object] | None = None,
         controls: int | None = None,
         knockouts: bool = False,
         curves: bool = False,
@@ -180,6 +180,9 @@ class Pipeline:
         unrelated: Any = None,
         n_search_examples: int | None = None,
         n_greedy_runs: int | None = None,
+        maps: str | Sequence[str] | None = None,
+        paths: str | Sequence[str] | None = None,
+        attention: bool = False,
     ) -> PillarReport:
         """Score the circuit. `pillars` may also name tests of the audit, or be "all".
 
@@ -210,6 +213,9 @@ class Pipeline:
             unrelated=self._tasks(unrelated, "unrelated"),
             n_search_examples=n_search_examples,
             n_greedy_runs=n_greedy_runs,
+            maps=maps,
+            paths=paths,
+            attention=attention,
         )
         request = replace(request, seen=self._seen([self.circuit, *(beside or {}).values()]))
         plan = make_plan(replace(request, graphs=graphs, chosen=intervention is None).afresh(fresh))
@@ -230,7 +236,7 @@ class Pipeline:
         intervention: str = PATCHING.name,
         *,
         n_examples: int | None = None,
-        mean: Mapping[str, str] | None = None,
+        mean: Mapping[str, object] | None = None,
     ) -> Score | list[Score]:
         """F and its interval, for one circuit or a list. The values are stored, as `evaluate`'s are.
 

@@ -1,10 +1,10 @@
 """A circuit's background: what is kept, but is no part of the claim. Its names may be globs."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
-from circuitkit.circuits.circuit import Circuit, Edge, by_reader, of_nodes, pruned
+from circuitkit.circuits.circuit import Circuit, Edge, by_reader, of_nodes, pruned, unpruned
 from circuitkit.circuits.names import edge_names, ends_of, is_edge, place_of, placed_name
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
 from circuitkit.circuits.shape import INPUT, Shape, members, node_of, set_of
@@ -70,14 +70,15 @@ class Background:
     shape: Shape
     nodes: Mapping[int, Where] = field(default_factory=dict)
     edges: frozenset[Edge] = frozenset()
+    left_out: bool = False  # for a splice, which takes the claim alone, and prunes nothing
 
     @classmethod
-    def of(cls, background: Collection[str], shape: Shape) -> "Background":
+    def of(cls, background: Collection[str], shape: Shape, left_out: bool = False) -> "Background":
         names, nodes = without_globs(background, shape), dict[int, Where]()
         for name, where in (place_of(name) for name in sorted(names) if not is_edge(name)):
             if INPUT < (node := shape.node(name)) < shape.logits:
                 nodes[node] = nodes.get(node, NOWHERE) | where
-        return cls(shape, nodes, frozenset(shape.edge(name) for name in names if is_edge(name)))
+        return cls(shape, nodes, frozenset(shape.edge(name) for name in names if is_edge(name)), left_out)
 
     @property
     def is_empty(self) -> bool:
@@ -90,6 +91,10 @@ class Background:
     def beside_nodes(self, places: Mapping[int, Where]) -> Circuit:
         if self.edges:
             raise InputError("this circuit is of nodes, and its background has edges. List nodes there.")
+        if self.left_out:
+            claimed = {node: where - self.nodes.get(node, NOWHERE) for node, where in places.items()}
+            circuit = of_nodes(self.shape, claimed)
+            return replace(circuit, nodes=circuit.nodes | (INPUT in places) << INPUT, as_listed=True)
         both = {node: where | places.get(node, NOWHERE) for node, where in self.nodes.items()}
         return of_nodes(self.shape, {**places, **both})
 
@@ -97,6 +102,8 @@ class Background:
         """One of its nodes comes with every edge between that and the circuit's other nodes."""
         if any(where != EVERYWHERE for where in self.nodes.values()):
             raise InputError("this circuit is of edges, so its background has no positions. Remove each `@`.")
+        if self.left_out:
+            return unpruned(self.shape, by_reader(edge for edge in edges if edge not in self.edges))
         shape, inputs, own = self.shape, by_reader([*edges, *self.edges]), set_of(self.nodes)
         present = own | set_of([INPUT, shape.logits])
         for reader, sources in inputs.items():

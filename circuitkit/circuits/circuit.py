@@ -20,6 +20,7 @@ class Circuit:
     nodes: int  # the kept heads and MLPs
     edges: Mapping[int, int] | None = None  # reader -> its kept sources; None in a node circuit
     places: Mapping[int, Where] = field(default_factory=dict)  # for nodes not kept everywhere
+    as_listed: bool = field(default=False, compare=False)  # for a splice: it is not pruned
 
     @property
     def kind(self) -> str:
@@ -37,6 +38,10 @@ class Circuit:
         """Reader -> its kept sources, for either kind of circuit."""
         kept = [*members(self.nodes), self.shape.logits]
         return {reader: self.sources(reader) for node in kept for reader in self.shape.readers(node)}
+
+    def with_inputs(self, inputs: Mapping[int, int]) -> "Circuit":
+        """An edge circuit that is pruned if this one is."""
+        return (unpruned if self.as_listed else pruned)(self.shape, inputs)
 
     @property
     def n_nodes(self) -> int:
@@ -105,6 +110,25 @@ def pruned(shape: Shape, inputs: Mapping[int, int]) -> Circuit:
             kept[reader] = sources
             read |= sources
     return Circuit(shape, read & ~(1 << INPUT | 1 << shape.logits), kept)
+
+
+def unpruned(shape: Shape, inputs: Mapping[int, int]) -> Circuit:
+    kept, nodes = {reader: sources for reader, sources in sorted(inputs.items()) if sources}, 0
+    for reader, sources in kept.items():
+        nodes |= sources | 1 << node_of(reader)
+    return Circuit(shape, nodes & ~(1 << INPUT | 1 << shape.logits), kept, as_listed=True)
+
+
+def complement(circuit: Circuit) -> Circuit:
+    """All of the model that the circuit does not list."""
+    shape = circuit.shape
+    if circuit.edges is not None:
+        others = {reader: shape.sources(reader) & ~circuit.sources(reader) for reader in shape.all_readers}
+        return Circuit(shape, full(shape).nodes, others)
+    if circuit.nodes >> INPUT & 1:  # all else follows from it
+        return empty(shape)
+    listed = {node: circuit.places.get(node, EVERYWHERE) for node in members(circuit.nodes)}
+    return of_nodes(shape, {node: ~listed.get(node, NOWHERE) for node in range(shape.logits)})
 
 
 def full(shape: Shape) -> Circuit:

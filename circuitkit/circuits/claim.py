@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from circuitkit.circuits.background import Background
-from circuitkit.circuits.circuit import Circuit, Edge, by_reader, empty, of_nodes, pruned
+from circuitkit.circuits.circuit import Circuit, Edge, by_reader, empty, of_nodes
 from circuitkit.circuits.derived import random_edges, without
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
 from circuitkit.circuits.shape import INPUT, Shape, members, node_of
@@ -145,7 +145,11 @@ class NodeClaim(Claim[Placed]):
 class EdgeClaim(Claim[Edge]):
     @cached_property
     def parts(self) -> list[Edge]:
-        return [edge for edge in self.circuit.edge_list() if not self.background.has_edge(edge)]
+        return [
+            edge
+            for edge in self.circuit.edge_list()
+            if self.circuit.as_listed or not self.background.has_edge(edge)
+        ]
 
     @cached_property
     def possible(self) -> list[Edge]:
@@ -176,12 +180,14 @@ class EdgeClaim(Claim[Edge]):
 
     def model_without(self, parts: Collection[Edge]) -> Circuit:
         shape, gone = self.shape, by_reader(parts)
-        return pruned(shape, {r: shape.sources(r) & ~gone.get(r, 0) for r in shape.all_readers})
+        return self.circuit.with_inputs({r: shape.sources(r) & ~gone.get(r, 0) for r in shape.all_readers})
 
     def without_nodes(self, nodes: Collection[int]) -> Circuit:
         return without(self.circuit, *nodes)
 
     def control(self, rng: random.Random) -> Circuit:
+        if self.circuit.as_listed:  # such edges need not form paths
+            return self.keeping(rng.sample(self.possible, len(self.parts)))
         if not self.background.is_empty:
             return super().control(rng)
         return random_edges(self.shape, len(self.parts), rng)
@@ -242,7 +248,7 @@ AnyClaim = Claim[Any]
 
 def claim_of(circuit: Circuit, background: Collection[str] = ()) -> NodeClaim | EdgeClaim:
     kind = NodeClaim if circuit.edges is None else EdgeClaim
-    return kind(circuit, Background.of(background, circuit.shape))
+    return kind(circuit, Background.of(background, circuit.shape, left_out=circuit.as_listed))
 
 
 @lru_cache(maxsize=2)

@@ -2,11 +2,12 @@
 
 import random
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import accumulate
 
 from circuitkit.circuits.circuit import Circuit, of_edges, of_nodes, pruned
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
-from circuitkit.circuits.shape import Shape, members, node_of
+from circuitkit.circuits.shape import Shape, members, node_of, set_of
 
 
 def _kept(circuit: Circuit) -> dict[int, Where]:
@@ -16,7 +17,10 @@ def _kept(circuit: Circuit) -> dict[int, Where]:
 def without(circuit: Circuit, *nodes: int) -> Circuit:
     if circuit.edges is None:
         return of_nodes(circuit.shape, {n: where for n, where in _kept(circuit).items() if n not in nodes})
-    return pruned(circuit.shape, {r: mask for r, mask in circuit.edges.items() if node_of(r) not in nodes})
+    gone = set_of(nodes)
+    return circuit.with_inputs(
+        {r: mask & ~gone for r, mask in circuit.edges.items() if node_of(r) not in nodes}
+    )
 
 
 def with_nodes(circuit: Circuit, added: Mapping[int, Where]) -> Circuit:
@@ -24,11 +28,11 @@ def with_nodes(circuit: Circuit, added: Mapping[int, Where]) -> Circuit:
     shape, kept = circuit.shape, _kept(circuit)
     both = of_nodes(shape, kept | {n: where.covering(kept.get(n, NOWHERE)) for n, where in added.items()})
     if circuit.edges is None:
-        return both
+        return replace(both, nodes=both.nodes | circuit.nodes)  # a splice may list `input`
     new = sum(1 << node for node in added)
     among = both.inputs().items()
-    return pruned(
-        shape, {r: mask if node_of(r) in added else circuit.sources(r) | mask & new for r, mask in among}
+    return circuit.with_inputs(
+        {r: mask if node_of(r) in added else circuit.sources(r) | mask & new for r, mask in among}
     )
 
 

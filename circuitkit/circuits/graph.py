@@ -167,15 +167,15 @@ class Graph:
             kept = pruned_names(chosen)
         return replace(self, nodes=None, edges=kept, removed=None, unpruned=edge_list_size(chosen), name=None)
 
-    def fit(self, shape: Shape, d_model: int) -> Circuit:
-        """The pruned circuit on a model of this shape."""
+    def fit(self, shape: Shape, d_model: int, as_listed: bool = False) -> Circuit:
+        """The pruned circuit on a model of this shape; or `as_listed`: unpruned, with no background."""
         if self.shape not in (None, shape) or self.d_model not in (None, d_model):
             raise InputError(
                 f"this graph was made for another model ({self.shape}, width {self.d_model or 'unknown'}); "
                 "this one has "
                 f"{shape}, width {d_model}. Use the model that it was made for."
             )
-        background = Background.of(self.background, shape)
+        background = Background.of(self.background, shape, left_out=as_listed)
         if self.edges is not None:
             return background.beside_edges(map(shape.edge, self.edges))
         listed = self.nodes if self.nodes is not None else self.removed
@@ -189,7 +189,7 @@ class Graph:
             node = shape.node(name)
             places[node] = places.get(node, NOWHERE) | where
         if self.removed is not None:
-            places = {node: ~places.get(node, NOWHERE) for node in range(shape.logits)}
+            places = {node: ~places.get(node, NOWHERE) for node in range(1, shape.logits)}
         return background.beside_nodes(places)
 
 

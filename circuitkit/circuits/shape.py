@@ -114,6 +114,11 @@ class Shape:
     def readers(self, node: int) -> range:
         return self.nodes[node].readers
 
+    def head_and_part(self, reader: int) -> tuple[int, int]:
+        """Of a head's reader: the head's number in its layer, and QUERY, KEY or VALUE."""
+        node = self.nodes[node_of(reader)]
+        return node.head, node.readers.index(reader)
+
     def n_sources(self, reader: int) -> int:
         """It can read the sources numbered below this."""
         return self.nodes[node_of(reader)].n_visible

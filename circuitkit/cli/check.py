@@ -47,7 +47,7 @@ def check(arguments: Namespace) -> None:
             screen.print(f"... and {len(cached) - N_CIRCUITS:,} more.")
         if not all(is_done(run, discovery) for discovery in plan.discoveries_on(model)):
             screen.print("Discovery has yet to run, so the circuits that it finds are not listed.")
-        if plan.request.study.analyses or plan.request.study.tests:
+        if run.study.analyses or run.study.tests or run.study.maps or run.study.paths:
             screen.print(_costs(run, wants))
             screen.print(COSTS_NOTE)
         screen.print(f"Memory: about {memory_needed(run, model)}.")
@@ -106,6 +106,6 @@ def _circuits(cached: dict[Candidate, list[bool]]) -> Table:
         sizes = (
             f"{n:,} nodes, {e:,} edges" for n, e in (candidate.listed, (circuit.n_nodes, circuit.n_edges))
         )
-        names = (candidate.name, candidate.setting.task.label, circuit.kind)
+        names = (candidate.name or "(maps)", candidate.setting.task.label, circuit.kind)
         table.add_row(*map(plain, names), *sizes, f"{sum(flags)} of {len(flags)}")
     return table

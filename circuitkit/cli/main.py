@@ -11,7 +11,8 @@ from typing import Any
 from circuitkit import __version__
 from circuitkit.errors import InputError, printable
 
-_STUDY = "a study file, or a built-in study: ioi, ioi-audit, greater-than"
+_STUDY = "a study file, or a built-in study: ioi, ioi-audit, ioi-mechanism, greater-than"
+_DEVICE = "cpu, cuda or cuda:N (default: cuda if there is one)"
 _STORE = "a folder of results, s3://bucket/prefix, or a study file, for its store"
 
 
@@ -43,9 +44,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         sub.add_argument("study", metavar="STUDY", help=_STUDY)
         sub.add_argument("--store", metavar="DIR", help=f"{_STORE} (default: the study's `store`)")
         if computes:
-            sub.add_argument(
-                "--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda if there is one)"
-            )
+            sub.add_argument("--device", metavar="D", help=_DEVICE)
         return sub
 
     def on_store(name: str, handler: str, text: str, default: str | None = "results") -> Any:
@@ -78,6 +77,9 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         )
     on_study("check", "check:check", "show how a study is read and what is cached, loading no weights", False)
 
+    bundle = on_study("bundle", "bundles:bundle", "pack a finished study for blind review", False)
+    bundle.add_argument("--out", metavar="FILE", required=True, help="the .zip to write")
+    _verify_arguments(command("verify", "bundles:verify", "recompute a bundle's results, and compare them"))
     init = command("init", "files:init", "write a working study to edit")
     init.add_argument("folder", metavar="DIR", nargs="?", default=".", help="where (default: here)")
     export = command("export", "files:export", "write a circuit as our JSON, as EAP-IG's, or as a picture")
@@ -133,6 +135,17 @@ def _discover_arguments(sub: Any) -> None:
                 {"metavar": option.title} if option.title else {"action": "store_true", "default": None}
             )
             sub.add_argument(f"--{key.replace('_', '-')}", help=option.description, **how)
+
+
+def _verify_arguments(sub: Any) -> None:
+    sub.add_argument("file", metavar="FILE", help="a .zip that `circuitkit bundle` wrote")
+    which = sub.add_mutually_exclusive_group()
+    which.add_argument("--all", action="store_true", help="recompute every result, not a sample")
+    which.add_argument("--seed", metavar="N", type=int, default=0, help="of the sample (default: 0)")
+    sub.add_argument(
+        "--trust-code", action="store_true", help="run its metric or chat template, if it has one"
+    )
+    sub.add_argument("--device", metavar="D", help=_DEVICE)
 
 
 def _report_arguments(sub: Any) -> None:

@@ -1,6 +1,6 @@
 """Whole answers: an example is scored as one part for each token of each answer, and the parts are added."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -9,11 +9,13 @@ from torch import Tensor
 from circuitkit.prompts.example import Example
 
 
-def parts_of(examples: Sequence[Example]) -> tuple[list[Example], Tensor]:
+def parts_of(
+    examples: Sequence[Example], draws: Callable[[Example], list[Example]] = lambda example: [example]
+) -> tuple[list[Example], Tensor]:
     """Examples of one token each, and whose part each is. The first part has both answers' first tokens."""
     parts, owners = [], []
     for number, example in enumerate(examples):
-        own = _parts(example) if example.whole else [example]
+        own = [part for draw in draws(example) for part in (_parts(draw) if draw.whole else [draw])]
         parts += own
         owners += [number] * len(own)
     return parts, torch.tensor(owners)

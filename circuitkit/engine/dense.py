@@ -56,20 +56,6 @@ class Hooks:
         """What the layer is to write, in place of computing its own outputs."""
         return None
 
-    def head_inputs(self, layer: int, stream: Tensor) -> Tensor:
-        """[row, d_model] for all; or [3 * head, row, d_model], for each q, k and v to read its own."""
-        return stream
-
-    def raw_z(self, layer: int, raw_z: Tensor) -> Tensor:
-        """Before a norm after attention reads it."""
-        return raw_z
-
-    def heads_done(self, layer: int, z: Tensor) -> None:
-        """An observation. The rest of a layer's come with its `Activations`."""
-
-    def mlp_input(self, layer: int, stream: Tensor) -> Tensor:
-        return stream
-
     def hidden(self, layer: int, hidden: Tensor) -> Tensor:
         """[row, d_mlp]: what the MLP's last matrix reads."""
         return hidden
@@ -84,21 +70,19 @@ def forward(
     stream = ops.with_positions(weights, embedded, layout)
     for number, layer in enumerate(weights.layers):
         attention, given = layer.attention, hooks.replacement(number)
-        inputs = hooks.head_inputs(number, stream)
-        qkv = ops.project_all(attention, inputs) if inputs.ndim == 2 else ops.project_each(attention, inputs)
+        qkv = ops.project_all(attention, stream)
         if given:
             raw_z, z = given.raw_z, given.z
             heads_out = ops.sum_heads(attention, z)
         else:
-            z = raw_z = hooks.raw_z(number, ops.attend(attention, qkv, entries, rows, layout))
+            z = raw_z = ops.attend(attention, qkv, entries, rows, layout)
             heads_out = ops.sum_heads(attention, raw_z)
             if attention.post_norm:
-                scale = ops.inverse_rms(heads_out, attention.post_norm.eps)
+                scale = ops.inverse_divisor(heads_out, attention.post_norm)
                 z, heads_out = raw_z * scale, heads_out * scale
-        hooks.heads_done(number, z)
         middle = ops.add_attention(attention, stream, heads_out)
         # An alias, so that it has a gradient of its own.
-        mlp_in = hooks.mlp_input(number, stream if weights.parallel else middle)[:]
+        mlp_in = (stream if weights.parallel else middle)[:]
         mlp_out = given.mlp_out if given else ops.run_mlp(layer.mlp, mlp_in, partial(hooks.hidden, number))
         activations = Activations(stream, qkv, raw_z, z, mlp_in, mlp_out, middle + mlp_out)
         yield activations

@@ -50,6 +50,7 @@ class Layout:
         for number, example in enumerate(examples):
             # Sharing a row needs all that decides its value, including where `node@position` falls.
             row: Hashable = (example.length, example.start, example.group, *example.positions.items())
+            row = (row, example.original.counterparts) if example.original else row
             differs, rows = not paired, []
             partners = example.counterparts if paired and example.counterparts else range(len(example.clean))
             for position, (clean, partner) in enumerate(zip(example.clean, partners, strict=True)):
@@ -101,6 +102,13 @@ class Layout:
             numbers = (marked[: self.n_live] ^ where.inverted).nonzero()[:, 0]
             self._selected[where] = self._rows(numbers, slice(self.n_live) if where == EVERYWHERE else None)
         return self._selected[where]
+
+    def rows_from(self, where: Where) -> RowSet:
+        """The rows that a change at these positions can reach, and the last ones in any case."""
+        marked = torch.zeros(self.n_rows, dtype=torch.bool)
+        marked[self.rows(where | END).numbers.cpu()] = True
+        marked[self._grid[marked[self._grid].cumsum(1) > 0]] = True
+        return self._rows(marked.nonzero()[:, 0], None)
 
     @cached_property
     def last_among_ends(self) -> Tensor:

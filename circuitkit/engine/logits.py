@@ -21,11 +21,11 @@ from circuitkit.prompts.example import Example
 def circuit_logits(
     weights: Weights, examples: Sequence[Example], circuit: Circuit, replacer: Replacer
 ) -> Tensor:
-    [program] = compile_all(weights, [circuit], EVERYWHERE)
+    [program] = compile_all(weights, [replacer.live(circuit)], EVERYWHERE)
     runner, width = CompiledRunner(weights, [program]), max(len(example.clean) for example in examples)
 
     def final_streams(some: list[Example]) -> Tensor:
-        layout = Layout(some, weights.device, paired=replacer.intervention.paired)
+        layout = replacer.lay_out(some, weights.device)
         batch = runner.prepare(layout, replacer)
         live = batch.run(program, batch.replaced)[:, 0]
         stream = torch.cat([live, batch.replaced[-1].out[layout.n_live :]])

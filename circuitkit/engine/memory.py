@@ -73,6 +73,11 @@ def parent_floats(sizes: Sizes, n_nodes: int) -> int:
     return 5 * run_floats(sizes) // 3 + pool_floats(sizes, 2 * (n_nodes + 1) + KEPT_SUMS + 1, 0)
 
 
+def site_floats(sizes: Sizes, n_sites: int) -> int:
+    """Two runs, and each site's q, k and v, and its keys and values as attention lays them out."""
+    return 2 * run_floats(sizes) + n_sites * 5 * sizes.head_width + 3 * sizes.d_mlp
+
+
 def gradient_floats(sizes: Sizes, length: int) -> int:
     """Every source's output, a layer's gradients by reader, and all that is kept for the way back."""
     shape = sizes.shape

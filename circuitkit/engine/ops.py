@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from circuitkit.engine.layout import Layout, RowSet
+from circuitkit.engine.layout import Layout, RowSet, indices
 from circuitkit.engine.weights import Attention, Linear, Mlp, Norm, Rotary, Weights
 
 log = logging.getLogger(__name__)
@@ -150,9 +150,17 @@ def exact_matmuls() -> Iterator[None]:
 def normalize(x: Tensor, norm: Norm) -> Tensor:
     if not norm.active:
         return x
-    if norm.centre:
+    if norm.centre and not norm.held:
         return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-    return x * inverse_rms(x, norm.eps) * norm.weight
+    if norm.centre:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * inverse_divisor(x, norm) * norm.weight
+    return x if norm.bias is None else x + norm.bias
+
+
+def inverse_divisor(x: Tensor, norm: Norm) -> Tensor:
+    """[..., width] -> [..., 1]. `x` is centred already, if the norm does that."""
+    return inverse_rms(x.detach() if norm.held else x, norm.eps)
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -198,14 +206,16 @@ def project_all(attention: Attention, stream: Tensor) -> Tensor:
     return torch.cat([qkv[:n_heads], shared.repeat_interleave(2 * n_heads // len(shared), dim=0)])
 
 
-def project_each(attention: Attention, inputs: Tensor) -> Tensor:
-    """As `project_all`, from an input [3 * head, row, d_model] for each."""
-    matrices = [attention.projection(part, head) for part in range(3) for head in range(len(attention.w_out))]
-    projected = []
-    for normed, matrix in zip(normalize(inputs, attention.norm), matrices, strict=True):
-        out = linear(normed, Linear(attention.w_qkv[matrix])) + attention.b_qkv[matrix]
-        projected.append(out * wide_scales(attention, normed)[:, matrix] if attention.wide_norms else out)
-    return torch.stack(projected)
+def project_each(attention: Attention, inputs: Tensor, matrices: list[int]) -> Tensor:
+    """[n, row, d_model] -> [n, row, d_head]: each input through its own matrix of `w_qkv`."""
+    which = indices(matrices, inputs.device)
+    normed = normalize(inputs.transpose(0, 1), attention.norm).transpose(0, 1)
+    out = torch.baddbmm(attention.b_qkv[which, None], normed, attention.w_qkv[which].to(normed.dtype).mT)
+    if attention.wide_norms:
+        return out * torch.stack(
+            [wide_scales(attention, x)[:, n] for x, n in zip(normed, matrices, strict=True)]
+        )
+    return out
 
 
 def wide_scales(attention: Attention, x: Tensor) -> Tensor:
@@ -213,7 +223,7 @@ def wide_scales(attention: Attention, x: Tensor) -> Tensor:
     scales = x.new_ones(len(x), *attention.b_qkv.shape)
     for kind, norm in enumerate(attention.wide_norms):
         whole = linear(x, Linear(attention.w_qkv[attention.of_kind(kind)].flatten(0, 1))).to(x.dtype)
-        scales[:, attention.of_kind(kind)] = (inverse_rms(whole, norm.eps) * norm.weight).unflatten(
+        scales[:, attention.of_kind(kind)] = (inverse_divisor(whole, norm) * norm.weight).unflatten(
             1, (-1, scales.shape[2])
         )
     return scales
@@ -233,16 +243,21 @@ def attend(attention: Attention, qkv: Tensor, which: Tensor, rows: RowSet, layou
     flat, starts = qkv.flatten(0, 1), which[..., None, None] * layout.n_rows
     q = functional.embedding(starts[0] + rows.queries, flat)  # [head, example, query, d_head]
     k, v = functional.embedding(starts[1:] + layout.grid, flat)  # [head, example, position, d_head]
+    z = attention_pattern(attention, q, k, rows.positions) @ v
+    return z.flatten(1, 2).index_select(1, rows.pick)
+
+
+def attention_pattern(attention: Attention, q: Tensor, k: Tensor, query_positions: Tensor) -> Tensor:
+    """[head, example, query, position]. `k` has every position."""
     positions = torch.arange(k.shape[2], device=k.device)
     if attention.q_norm and attention.k_norm:
         q, k = normalize(q, attention.q_norm), normalize(k, attention.k_norm)
     if attention.rotary:
-        q, k = _rotate(q, rows.positions, attention.rotary), _rotate(k, positions, attention.rotary)
+        q, k = _rotate(q, query_positions, attention.rotary), _rotate(k, positions, attention.rotary)
     scores = soft_cap(q @ k.mT * attention.scale, attention.soft_cap)
-    distance = rows.positions[..., None] - positions
+    distance = query_positions[..., None] - positions
     hidden = distance < 0 if attention.window is None else (distance < 0) | (distance >= attention.window)
-    z = scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v
-    return z.flatten(1, 2).index_select(1, rows.pick)
+    return scores.masked_fill(hidden, -torch.inf).softmax(-1)
 
 
 def _rotate(x: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:

@@ -1,11 +1,12 @@
 """What stands in for each output outside the circuit: the run in which everything is replaced."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from circuitkit.circuits.circuit import Circuit, complement
 from circuitkit.circuits.shape import VALUE
 from circuitkit.engine import dense, ops
 from circuitkit.engine.dense import Activations, Outputs
@@ -13,6 +14,7 @@ from circuitkit.engine.layout import Layout, indices
 from circuitkit.engine.means import Means, widths
 from circuitkit.engine.weights import Attention, Weights
 from circuitkit.interventions import INTERVENTIONS, Intervention
+from circuitkit.prompts.example import Example
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,24 @@ class Replacer:
     @property
     def intervention(self) -> Intervention:
         return INTERVENTIONS[self.name]
+
+    def draws(self, example: Example) -> list[Example]:
+        """The runs that an example's value is the mean of."""
+        if not self.intervention.donors:
+            return [example]
+        if not example.donors:
+            raise ValueError(f"The intervention {self.name!r} needs a donor for each example.")
+        return [example.with_donor(donor) for donor in example.donors]
+
+    def lay_out(self, examples: Sequence[Example], device: torch.device, apart: bool = False) -> Layout:
+        """Its `clean` is the prompt that the model runs on."""
+        how = self.intervention
+        examples = [example.swapped() for example in examples] if how.on_corrupt else examples
+        return Layout(examples, device, paired=how.paired or how.donors, apart=apart)
+
+    def live(self, circuit: Circuit) -> Circuit:
+        """What is computed, and not replaced."""
+        return complement(circuit) if self.intervention.is_splice else circuit
 
     def run(self, weights: Weights, layout: Layout) -> Replacement:
         return self.intervention.replace(StandIns(weights, layout, self))
@@ -63,7 +83,7 @@ class StandIns:
         zero = torch.zeros(weights.d_model, dtype=weights.dtype, device=weights.device).expand(n_rows, -1)
 
         def outputs(layer: int) -> Outputs:
-            z = _zero_z(weights.layers[layer].attention, self.replacer.process_weights)
+            z = constant_z(weights.layers[layer].attention, self.replacer.process_weights)
             z = z[:, None].expand(-1, n_rows, -1)
             return Outputs(z, z, zero)
 
@@ -100,7 +120,7 @@ class _Given(dense.Hooks):
         return self._outputs(layer)
 
 
-def _zero_z(attention: Attention, process_weights: bool) -> Tensor:
+def constant_z(attention: Attention, process_weights: bool) -> Tensor:
     """[head, d_head]. Attention weights sum to 1, so a constant in v passes to z unchanged."""
     heads = range(len(attention.w_out))
     values = indices([attention.projection(VALUE, head) for head in heads], attention.w_out.device)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from circuitkit.circuits.circuit import Circuit, full
+from circuitkit.circuits.sites import Site
 from circuitkit.engine import memory, ops
 from circuitkit.engine.answers import added, parts_of
 from circuitkit.engine.batches import default_budget, stream_batches
-from circuitkit.engine.layout import Layout
 from circuitkit.engine.metric import Metric, Read
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.runners import CompiledRunner, Runner, TrialRunner, WarmRunner
+from circuitkit.engine.sites import SiteRunner
 from circuitkit.engine.warm import Warm
 from circuitkit.engine.weights import Weights
 from circuitkit.prompts.example import Example
@@ -47,7 +48,8 @@ class Scoring:
         warm: Warm | None = None,
     ) -> None:
         self._weights, self._replacer, self._metric = weights, replacer, metric
-        self._parts, self._owners = parts_of(examples)
+        self._parts, self._owners = parts_of(examples, replacer.draws)
+        self._n_draws = torch.tensor([len(replacer.draws(example)) for example in examples])
         self._n_circuits = len(circuits)
         self._scored: list[tuple[list[int], Tensor]] = []  # each batch's parts, and [circuit, part]
         self._budget, self._warm = budget or default_budget(weights), warm
@@ -55,6 +57,15 @@ class Scoring:
 
     def _choose_runner(self, circuits: Sequence[Circuit], parent: Circuit | None) -> Runner[Any]:
         weights, lengths = self._weights, [len(part.clean) for part in self._parts]
+        if self._replacer.intervention.is_splice:
+            if sites := [circuit for circuit in circuits if isinstance(circuit, Site)]:
+                if len(sites) < len(circuits):
+                    raise ValueError("Sites are scored apart from circuits.")
+                self._warm = None
+                return SiteRunner(weights, sites)
+            circuits = [self._replacer.live(circuit) for circuit in circuits]
+            are_trials = len(circuits) > 1 and not (self._warm or any(circuit.places for circuit in circuits))
+            parent = full(weights.shape) if are_trials else None
         runner: Runner[Any]
         if self._warm:
             if parent:
@@ -107,7 +118,7 @@ class Scoring:
 
     def _prepared(self, parts: list[Example]) -> tuple[Read, object]:
         def prepare() -> tuple[Read, object]:
-            layout = Layout(parts, self._weights.device, paired=self._replacer.intervention.paired)
+            layout = self._replacer.lay_out(parts, self._weights.device)
             return self._metric(self._weights, parts), self._runner.prepare(layout, self._replacer)
 
         if not self._warm:
@@ -123,7 +134,10 @@ class Scoring:
         if len(order) < len(self._parts):
             raise RuntimeError("The scoring was left unfinished.")
         values = torch.cat([part[: self._n_circuits] for _, part in self._scored], dim=1)
-        return added(values.to(self._weights.dtype).double()[:, order.argsort()], self._owners, 1)
+        return (
+            added(values.to(self._weights.dtype).double()[:, order.argsort()], self._owners, 1)
+            / self._n_draws
+        )
 
 
 def score_circuits(

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.positions import Position
 from circuitkit.circuits.shape import HEAD_PARTS, Shape
-from circuitkit.engine import Floats, baselines, logits
+from circuitkit.engine import Floats, baselines, heads, logits
 from circuitkit.engine.answers import added, parts_of
 from circuitkit.engine.attribution import edge_scores
 from circuitkit.engine.baselines import Prediction
@@ -53,6 +54,15 @@ class Session:
 
     def predictions(self, examples: Sequence[Example]) -> list[Prediction]:
         return baselines.predict(self.weights, examples, self.metric, self.budget)
+
+    def observe(
+        self,
+        examples: Sequence[Example],
+        nodes: Sequence[int],
+        positions: Sequence[Position],
+        process_weights: bool,
+    ) -> heads.Observed:
+        return heads.observe(self.weights, examples, nodes, positions, process_weights, self.budget)
 
     def weight_norms(self) -> list[float]:
         """The Frobenius norm of each head's four matrices, and of each MLP's, in the order of the nodes."""

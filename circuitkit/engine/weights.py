@@ -19,6 +19,7 @@ class Norm:
     eps: float
     centre: bool  # LayerNorm if true, else RMSNorm
     active: bool = True  # false where the model has no norm at this place
+    held: bool = False  # whether gradients take its divisor for a constant
 
 
 @dataclass(frozen=True)

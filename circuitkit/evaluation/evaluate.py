@@ -11,9 +11,11 @@ from circuitkit.circuits.graph import Graph
 from circuitkit.engine.session import Session
 from circuitkit.errors import InputError, at, choices, shown
 from circuitkit.interventions import INTERVENTIONS, PATCHING
+from circuitkit.interventions.intervention import DRAWS
 from circuitkit.metrics.custom import per_example
 from circuitkit.models.borrowed import borrow
 from circuitkit.progress import advance, progress_bar
+from circuitkit.prompts.donors import with_donors
 from circuitkit.prompts.example import Example
 from circuitkit.prompts.tokens import Tokens
 
@@ -42,33 +44,62 @@ def evaluate_graph(
     _check_arguments(intervention, intervention_dataloader, functions)
     weights, tokens = borrow(model)
     session = Session(weights)
-    circuit = graph.fit(weights.shape, weights.d_model)
-    batches = _encoded(dataloader, "dataloader", tokens, prepend_bos, INTERVENTIONS[intervention].paired)
+    how = INTERVENTIONS[intervention]
+    circuit = graph.fit(weights.shape, weights.d_model, as_listed=how.is_splice)
+    batches = _encoded(dataloader, "dataloader", tokens, prepend_bos, how.paired)
     _check_positions(circuit, [example for examples, _ in batches for example in examples])
-    means = None
-    if intervention_dataloader is not None and INTERVENTIONS[intervention].means:
+    prompts = []
+    if intervention_dataloader is not None and how.uses_mean_set:
         same = intervention_dataloader is dataloader  # a generator can be read only once
         mean_set = (
             batches
             if same
             else _encoded(intervention_dataloader, "intervention_dataloader", tokens, prepend_bos)
         )
-        means = session.means([example for examples, _ in mean_set for example in examples])
-    replacer = session.replacer(intervention, means, process_weights=False)
-    values: list[list[Tensor]] = [[] for _ in functions]
+        prompts = [example for examples, _ in mean_set for example in examples]
+    if how.donors:
+        batches = [(_with_donors(examples, prompts), labels) for examples, labels in batches]
+    replacer = session.replacer(intervention, session.means(prompts) if how.means else None, False)
+    values = []
     with progress_bar(intervention, len(batches), quiet):
         for examples, labels in batches:
-            logits = session.circuit_logits(examples, circuit, replacer)
             clean = None if skip_clean else session.clean_logits(examples)
             lengths = torch.tensor([len(example.clean) for example in examples], device=weights.device)
-            for function, parts in zip(functions, values, strict=True):
-                result = function(logits, clean, lengths, labels)
-                name = getattr(function, "__name__", repr(function))
-                single = isinstance(result, Tensor) and result.ndim == 0 and len(examples) == 1  # squeezed
-                parts.append(per_example(result[None] if single else result, len(examples), name).cpu())
+            draws, by_draw = [replacer.draws(example) for example in examples], []
+            for number in range(max(map(len, draws))):  # an example with fewer repeats its last
+                drawn = [own[min(number, len(own) - 1)] for own in draws]
+                logits = session.circuit_logits(drawn, circuit, replacer)
+                by_draw.append([_measure(function, logits, clean, lengths, labels) for function in functions])
+            counts = torch.tensor(list(map(len, draws)))
+            values.append([_mean_over_draws(own, counts) for own in zip(*by_draw, strict=True)])
             advance(1)
-    results = [torch.cat(parts) for parts in values]
+    results = [torch.cat(parts) for parts in zip(*values, strict=True)]
     return results[0] if len(results) == 1 else results
+
+
+def _measure(
+    function: MetricFunction, logits: Tensor, clean: Tensor | None, lengths: Tensor, labels: Any
+) -> Tensor:
+    result, name = function(logits, clean, lengths, labels), getattr(function, "__name__", repr(function))
+    is_squeezed = isinstance(result, Tensor) and result.ndim == 0 and len(lengths) == 1
+    return per_example(result[None] if is_squeezed else result, len(lengths), name).cpu()
+
+
+def _mean_over_draws(values: Sequence[Tensor], counts: Tensor) -> Tensor:
+    if len(values) == 1:
+        return values[0]
+    return (torch.stack(list(values)) * (torch.arange(len(values))[:, None] < counts)).sum(0) / counts
+
+
+def _with_donors(examples: list[Example], prompts: list[Example]) -> list[Example]:
+    examples = with_donors(examples, prompts, DRAWS, seed=0)
+    for example in examples:
+        if not example.donors:
+            raise InputError(
+                f"dataloader, example {example.row}: it has no donor, since `intervention_dataloader` has no "
+                "other prompt of its token length. Add one."
+            )
+    return examples
 
 
 def _check_arguments(intervention: str, mean_set: object, functions: list[MetricFunction]) -> None:
@@ -76,9 +107,9 @@ def _check_arguments(intervention: str, mean_set: object, functions: list[Metric
         raise InputError(
             f"unknown intervention {shown(intervention)}. {choices(str(intervention), INTERVENTIONS)}"
         )
-    if INTERVENTIONS[intervention].means and mean_set is None:
+    if INTERVENTIONS[intervention].uses_mean_set and mean_set is None:
         raise InputError(
-            f"`{intervention}` needs prompts to take means over. Pass `intervention_dataloader`."
+            f"`{intervention}` needs prompts for its replacements. Pass `intervention_dataloader`."
         )
     if not functions:
         raise InputError("`metrics` is empty. Pass a function, or a list of them.")
@@ -87,7 +118,7 @@ def _check_arguments(intervention: str, mean_set: object, functions: list[Metric
 def _encoded(
     dataloader: Iterable[Any], name: str, tokens: Tokens, prepend_bos: bool, paired: bool = False
 ) -> list[tuple[list[Example], Any]]:
-    """Every batch, checked before any is computed. Only patching reads the corrupt prompts."""
+    """Every batch, checked before any is computed. Ablations do not read the corrupt prompts."""
 
     def example(row: int, clean: str, corrupt: str) -> Example:
         ids, other = tokens.prompt(clean, prepend_bos), tokens.prompt(corrupt, prepend_bos)

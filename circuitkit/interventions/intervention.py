@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from circuitkit.prompts.example import Example
 
 
+DRAWS = 4
+
+
 class Options(NamedTuple):
     """All that a replacement might depend on, besides the model and the examples."""
 
@@ -16,6 +19,7 @@ class Options(NamedTuple):
     means: str | None  # a hash of the mean set
     groups: Sequence[str]  # each example's, within which its means are taken
     seed: int
+    draws: int = DRAWS  # donors for each example
 
 
 def _as_they_are(examples: Sequence["Example"], seed: int) -> Sequence["Example"]:
@@ -26,8 +30,8 @@ def _as_they_are(examples: Sequence["Example"], seed: int) -> Sequence["Example"
 class Intervention:
     name: str
     rank: int  # its place in reports
-    phrase: str  # ends "Each output outside the circuit is replaced by"
-    colour: str  # from Okabe and Ito's palette, which readers with colour blindness can tell apart
+    phrase: str  # ends "Each output outside the circuit is replaced by", or "of the circuit" for a splice
+    colour: str  # mostly from Okabe and Ito's palette, which readers with colour blindness can tell apart
     is_ablation: bool  # if so, it is set against patching for a verdict
     replace: Callable[["StandIns"], "Replacement"]
     # The options that it depends on, for the cache. Leaving one out would serve a stale result.
@@ -37,5 +41,12 @@ class Intervention:
     # Whether an example's value depends on no other row but through its means, and so outlives their edits.
     rows_apart: bool = False
     paired: bool = False  # reads the corrupt prompt, which must be aligned with the clean one
-    means: bool = False  # needs a mean set
+    means: bool = False  # needs the means of a mean set
     positional: bool = False  # which must reach every position
+    donors: bool = False  # takes prompts of a mean set in place of the corrupt one
+    is_splice: bool = False  # replaces the circuit itself, as it is listed, and recomputes the rest
+    on_corrupt: bool = False  # runs the corrupt prompt, and so takes its replacements from the clean one
+
+    @property
+    def uses_mean_set(self) -> bool:
+        return self.means or self.donors

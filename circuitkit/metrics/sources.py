@@ -41,7 +41,7 @@ def find_source(name: str, folder: Path) -> Source:
         raise InputError(
             f"{shown(name)} is no metric. For `margin` in my_metrics.py, write `my_metrics:margin`."
         )
-    root = next((root for root in (folder, *map(Path, sys.path)) if _file(root, module)), None)
+    root = next((root for root in (folder, *map(Path, sys.path)) if module_file(root, module)), None)
     if root is None:
         raise InputError(
             f"metric {shown(name)}: there is no module `{module}`. Put it beside the study file."
@@ -51,7 +51,7 @@ def find_source(name: str, folder: Path) -> Source:
     while waiting:
         named.add(current := waiting.pop())
         near = not installed or current.partition(".")[0] == module.partition(".")[0]
-        if current not in hashes and near and (path := _file(root, current)):
+        if current not in hashes and near and (path := module_file(root, current)):
             content = read_bytes(path, 16 * MB)
             hashes[current] = hashlib.sha256(content).hexdigest()
             tree = _parse(path, content)
@@ -63,7 +63,7 @@ def find_source(name: str, folder: Path) -> Source:
     return Source(str(root.resolve()), modules, digest(hashes.pop(module), sorted(hashes.items())), others)
 
 
-def _file(root: Path, module: str) -> Path | None:
+def module_file(root: Path, module: str) -> Path | None:
     if not module or module.partition(".")[0] == "circuitkit":
         return None
     base = root.joinpath(*module.split("."))

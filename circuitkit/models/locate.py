@@ -95,12 +95,16 @@ def check_unchanged(model: Located) -> None:
         raise InputError(f"the files in {model.source} changed while the study ran. Run it again.")
 
 
-def _folder_identity(folder: Path) -> str:
+def files_of(folder: Path) -> list[Path]:
+    """Those that decide what a model computes."""
     files = (path for path in sorted(folder.iterdir()) if path.is_file())
-    ours = (
+    return [
         path for path in files if path.suffix in _MODEL_FILES or any(part in path.name for part in _SETTINGS)
-    )
-    return digest({path.name: file_hash(path) for path in ours})
+    ]
+
+
+def _folder_identity(folder: Path) -> str:
+    return digest({path.name: file_hash(path) for path in files_of(folder)})
 
 
 def _repository(name: str) -> str:

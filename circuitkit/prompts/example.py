@@ -1,9 +1,10 @@
 """One tokenized prompt pair: what the engine reads."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from circuitkit.circuits.positions import Position
+from circuitkit.prompts.pairing import counterparts
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,8 @@ class Example:
     # For a pair of unequal lengths that is aligned: each clean token's index into `corrupt`.
     counterparts: tuple[int, ...] = ()
     from_end: bool = False  # whether its positional means are counted from the last token
+    donors: tuple[tuple[int, ...], ...] = ()  # the prompts that `resample` takes, each as long as `clean`
+    original: "Example | None" = None  # of a pair of unequal lengths that is `swapped`
 
     @property
     def aligned(self) -> bool:
@@ -41,6 +44,20 @@ class Example:
 
     def index(self, position: Position) -> int:
         """The position as an index into `clean`."""
+        if self.original:
+            return self.original.counterparts[self.original.index(position)]
         if position.name == "end":
             return self.length - 1 + position.offset
         return self.start + (self.positions[position.name] if position.name else 0) + position.offset
+
+    def swapped(self) -> "Example":
+        """With its prompts the other way round. A position goes to its token's counterpart."""
+        swapped = replace(self, clean=self.corrupt, corrupt=self.clean)
+        if not self.counterparts:
+            return swapped
+        paired = counterparts(swapped.clean[: swapped.length], self.clean[: self.length])
+        return replace(swapped, counterparts=(*paired, *range(self.length, len(self.clean))), original=self)
+
+    def with_donor(self, donor: tuple[int, ...]) -> "Example":
+        """In place of its corrupt prompt."""
+        return replace(self, corrupt=donor, counterparts=(), donors=())

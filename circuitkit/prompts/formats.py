@@ -44,7 +44,7 @@ def _read_json(path: Path, encoding: str, wanted: Collection[str]) -> Table:
     table, indices = _rows_in(str(path), data, wanted), fields.get("word_idxs") or {}
     if not isinstance(indices, dict):
         raise InputError(f'{path}: `word_idxs` is {shown(indices)}. Write it as {{"S1": 4, "end": 14}}.')
-    shared = {f"pos_{column_name(name)}": str(index) for name, index in indices.items()}
+    shared = {column_name(f"pos_{name.strip()}"): str(index) for name, index in indices.items()}
     rows = [Row(row.place, {**shared, **row.cells}) for row in table.rows]
     return replace(table, columns=list(dict.fromkeys([*table.columns, *shared])), rows=rows)
 

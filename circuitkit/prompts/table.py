@@ -22,6 +22,12 @@ class NotText(str):
     """
 
 
+class PositionColumn(str):
+    """A `pos_<name>` column's name, which remembers the letter case that reports are to show."""
+
+    typed: str
+
+
 @dataclass(frozen=True)
 class Row:
     place: str  # for messages: "line 7" or "row 6"
@@ -37,7 +43,16 @@ class Table:
 
 def column_name(text: object) -> str:
     """Letter case and the spelling of a gap do not matter."""
-    return re.sub(r"[\s-]+", "_", str(text).strip().casefold())
+    typed = re.sub(r"[\s-]+", "_", str(text).strip())
+    if not (name := typed.casefold()).startswith("pos_"):
+        return name
+    column = PositionColumn(name)
+    column.typed = getattr(text, "typed", typed)
+    return column
+
+
+def as_typed(column: str) -> str:
+    return column.typed if isinstance(column, PositionColumn) else column
 
 
 def column_names(header: Iterable[object]) -> list[str]:
@@ -106,7 +121,7 @@ def _transposed(source: str, columns: Mapping[Any, Any]) -> list[Mapping[Any, An
 def _fields(record: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Cell]]:
     """A nested field is also a column of its own, `outer.inner`."""
     for name, value in record.items():
-        yield f"{prefix}{name}", _cell(value)
+        yield f"{prefix}{as_typed(name)}", _cell(value)
         if isinstance(value, Mapping) and depth < MAX_NESTING:
             yield from _fields(value, f"{prefix}{name}.", depth + 1)
 

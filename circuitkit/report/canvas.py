@@ -10,14 +10,19 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from circuitkit.interventions import INTERVENTIONS
+from circuitkit.report.paths import without_folders
 from circuitkit.store.statistics import MODERATE, STRONG
 
 WIDTH, WIDE = 4.4, 8.6  # inches. The first is narrow enough to read on a phone.
 COLOURS = {name: one.colour for name, one in INTERVENTIONS.items()}
 INK, GREY = "#1c2430", "#66707d"
+HELPS, HURTS = "#40309a", "#b3261e"  # of a node or an edge, in every figure. No intervention has either.
+EFFECTS = LinearSegmentedColormap.from_list("effects", [HURTS, "#f7f7f7", HELPS]).with_extremes(bad="#d9dde3")
+MARKERS = "osD^vPX*"  # tell circuits apart, since colour is for interventions
 _STYLE = {
     **{"svg.fonttype": "none", "pdf.fonttype": 42, "text.parse_math": False, "text.usetex": False},
     **{"font.size": 9, "axes.titlesize": 9, "axes.titlelocation": "left", "text.color": INK},
@@ -71,12 +76,13 @@ def _render(
     return output.getvalue()
 
 
-def shade_bands(axes: Axes) -> None:
+def shade_bands(axes: Axes, has_bands: bool = True) -> None:
     """Behind an x axis of F, which is widened to show 0 to 1."""
     low, high = axes.get_xlim()
     low, high = min(low, -0.05), max(high, 1.1)
-    axes.axvspan(MODERATE, STRONG, color="#fdf3d7", zorder=0, linewidth=0)
-    axes.axvspan(STRONG, high, color="#dff2e4", zorder=0, linewidth=0)
+    if has_bands:
+        axes.axvspan(MODERATE, STRONG, color="#fdf3d7", zorder=0, linewidth=0)
+        axes.axvspan(STRONG, high, color="#dff2e4", zorder=0, linewidth=0)
     for mark in (0, 1):
         axes.axvline(mark, color=GREY, linewidth=0.6, linestyle=":", zorder=1)
     axes.set_xlim(low, high)
@@ -91,13 +97,13 @@ def name_rows(axes: Axes, names: list[str]) -> None:
 
 def label(text: str, limit: int = 48) -> str:
     """A user's name, on one line and short enough for a panel. The table has it whole."""
-    text = "".join(character if character.isprintable() else " " for character in text)
+    text = "".join(character if character.isprintable() else " " for character in without_folders(text))
     return text if len(text) <= limit else f"{text[: limit // 2 - 1]}\u2026{text[-(limit // 2) :]}"
 
 
 def file_stem(text: str, taken: set[str]) -> str:
     """A user's name as part of a file's, unlike any in `taken`, to which it is added."""
-    first = stem = re.sub(r"[^\w.]+", "-", text).strip("-.")[:50] or "circuit"
+    first = stem = re.sub(r"[^\w.]+", "-", without_folders(text)).strip("-.")[:50] or "circuit"
     number = 1
     while stem.casefold() in taken:
         stem = f"{first}-{(number := number + 1)}"

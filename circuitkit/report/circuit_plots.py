@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PatchCollection
@@ -13,11 +14,11 @@ from matplotlib.colors import CenteredNorm
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.patches import Rectangle
 
-from circuitkit.circuits.graph import Graph
-from circuitkit.interventions import in_order
+from circuitkit.interventions import NOISING, in_order
 from circuitkit.report import drawing, words
 from circuitkit.report.canvas import (
     COLOURS,
+    EFFECTS,
     GREY,
     INK,
     Panel,
@@ -28,6 +29,8 @@ from circuitkit.report.canvas import (
     shade_bands,
 )
 from circuitkit.report.details import Featured
+from circuitkit.report.map_plots import pattern_panels
+from circuitkit.report.picture import Picture
 from circuitkit.report.summary import ViewRow
 from circuitkit.store.statistics import STRONG
 
@@ -38,21 +41,27 @@ class CircuitPanels(NamedTuple):
     whole: list[Panel]
     under: dict[str, list[Panel]]  # by intervention
     audit: list[Panel]
+    patterns: list[Panel]
 
     @property
     def all(self) -> list[Panel]:
-        return [*self.whole, *(panel for panels in self.under.values() for panel in panels), *self.audit]
+        return [
+            *self.whole,
+            *(panel for panels in self.under.values() for panel in panels),
+            *self.audit,
+            *self.patterns,
+        ]
 
 
 def circuit_panels(stem: str, featured: Featured, model: ViewRow) -> CircuitPanels:
     """Each is named after the circuit, and titled with it."""
-    entry, nodes = featured.entry, featured.rows["circuit"][0]["nodes"]
-    panels = CircuitPanels([], {name: [] for name in entry.scores}, [])
+    entry, nodes = featured.entry, featured.nodes
+    panels = CircuitPanels([], {name: [] for name in entry.scores}, [], [])
 
     def add(to: list[Panel], name: str, title: str, height: float, draw: Any, wide: bool = False) -> None:
         to.append(panel(f"{stem}-{name}", f"{label(entry.label)}\n{title}", height, draw, wide=wide))
 
-    def add_map(to: list[Panel], name: str, title: str, changes: list[ViewRow]) -> None:
+    def add_map(to: list[Panel], name: str, title: str, changes: dict[str, float]) -> None:
         height = min(2 + 0.14 * model["n_layers"], 9)
         add(to, name, title, height, partial(_map, nodes, changes, model), model["n_heads"] > 16)
 
@@ -67,7 +76,10 @@ def circuit_panels(stem: str, featured: Featured, model: ViewRow) -> CircuitPane
         additions = featured.under(name, "additions") if entry.scores[name]["meaningful"] else []
         knockouts = knockouts if entry.scores[name]["meaningful"] else []
         if knockouts or additions:
-            add_map(under, f"map-{name}", f"Each node's effect, {name}", [*additions, *knockouts])
+            sign = -1 if name == NOISING.name else 1  # there a node that matters lowers F
+            helps = {row["node"]: sign * row["change"] for row in additions}
+            helps |= {row["node"]: -sign * row["change"] for row in knockouts}
+            add_map(under, f"map-{name}", f"Each node's effect, {name}", helps)
         add_rows(
             under,
             f"additions-{name}",
@@ -114,7 +126,7 @@ def circuit_panels(stem: str, featured: Featured, model: ViewRow) -> CircuitPane
             "score",
             "F there over F here",
         )
-    add_map(panels.whole, "map", "Its nodes", [])
+    add_map(panels.whole, "map", "Its nodes", {})
     if spread := [row for name in entry.scores for row in featured.under(name, "spread")]:
         add(panels.whole, "spread", "Examples", 1.1 + 0.3 * len(spread), partial(_spread, spread))
     for column in dict.fromkeys(row["name"] for row in featured.rows["by_column"]):
@@ -129,7 +141,6 @@ def circuit_panels(stem: str, featured: Featured, model: ViewRow) -> CircuitPane
         )
     if controls := [row for name, row in entry.controls.items() if entry.scores[name]["meaningful"]]:
         add(panels.whole, "controls", "Controls", 1.3 + 0.3 * len(controls), partial(_controls, controls))
-    panels.whole.extend(curve_panels(stem, entry.label, featured.rows["curves"], entry.areas))
     if len({row["run_id"] for row in featured.rows["history"]}) > 1:
         add(panels.whole, "history", "F over time", 2.6, partial(_history, featured.rows["history"]))
     if len({row["other"] for row in featured.rows["models"]}) > 1:
@@ -140,33 +151,17 @@ def circuit_panels(stem: str, featured: Featured, model: ViewRow) -> CircuitPane
             3,
             partial(_models, featured.rows["models"]),
         )
-    scores = {row["edge"]: row["score"] for row in featured.rows["edges"] if row["score"] is not None}
-    graph = (
-        Graph(edges=[row["edge"] for row in featured.rows["edges"]], scores=scores)
-        if featured.rows["edges"]
-        else Graph(nodes)
-    )
-    panels.whole.append(
-        Panel(
-            f"{stem}-graph",
-            f"{entry.label}: the circuit",
-            partial(drawing.draw, graph, label(entry.label)),
-            True,
-        )
-    )
+    picture = Picture.of(featured.graph)
+    panels.whole.append(drawing.picture_panel(f"{stem}-graph", label(entry.label), picture))
+    if patterns := [head for head in featured.heads if head["pattern"]]:
+        panels.patterns.extend(pattern_panels(stem, patterns))
     return panels
 
 
-def curve_panels(stem: str, name: str, curves: list[ViewRow], areas: dict[str, ViewRow]) -> Iterator[Panel]:
-    for ranking, area in (("signed", "cpr"), ("absolute", "cmd")) if curves else ():
-        draw = partial(_curve, [row for row in curves if row["ranking"] == ranking], areas, area)
-        yield panel(f"{stem}-curve-{ranking}", f"{label(name)}\nRanked by {ranking} score", 3.1, draw)
-
-
-def _map(nodes: list[str], effects: list[ViewRow], model: ViewRow, axes: Axes) -> None:
+def _map(nodes: list[str], changes: dict[str, float], model: ViewRow, axes: Axes) -> None:
     n_layers, n_heads = model["n_layers"], model["n_heads"]
-    changes = {row["node"]: row["change"] for row in effects}
-    scale = ScalarMappable(CenteredNorm(0, max(map(abs, changes.values()), default=0) or 1), "RdBu")
+    scale = ScalarMappable(CenteredNorm(0, max(map(abs, changes.values()), default=0) or 1), EFFECTS)
+    shades = dict(zip(changes, scale.to_rgba(numpy.array([*changes.values()])), strict=True))
     mlp = n_heads + 0.7
 
     def cells(places: list[tuple[float, int]], **style: Any) -> None:
@@ -180,10 +175,10 @@ def _map(nodes: list[str], effects: list[ViewRow], model: ViewRow, axes: Axes) -
 
     everything = [(x, y) for x in (*range(n_heads), mlp) for y in range(n_layers)]
     cells(everything, facecolor="#eef0f3", rasterized=len(everything) > 500)
-    kept = list(dict.fromkeys(name.partition("@")[0] for name in nodes))
-    if others := [name for name in changes if name not in kept]:
-        cells(list(map(place, others)), facecolor=[scale.cmap(scale.norm(changes[name])) for name in others])
-    colours = [scale.cmap(scale.norm(changes[name])) if name in changes else "#7fb2d6" for name in kept]
+    kept = list(dict.fromkeys(name.partition("@")[0] for name in nodes if name != "input"))
+    if others := [name for name in changes if name not in (*kept, "input")]:
+        cells(list(map(place, others)), facecolor=[shades[name] for name in others])
+    colours = [shades.get(name, "#b8bfc9") for name in kept]
     cells(list(map(place, kept)), facecolor=colours, edgecolor=INK, linewidth=1)
     if placed := [place(name) for name in nodes if "@" in name]:
         xs, ys = zip(*placed, strict=True)
@@ -199,7 +194,7 @@ def _map(nodes: list[str], effects: list[ViewRow], model: ViewRow, axes: Axes) -
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0)
     if changes:
-        axes.figure.colorbar(scale, ax=axes, label="change in F: taken out, or put in", shrink=0.8)
+        axes.figure.colorbar(scale, ax=axes, label="effect on F: helps above 0, hurts below", shrink=0.8)
 
 
 def _intervals(rows: list[ViewRow], name: str, value: str, meaning: str, axes: Axes) -> None:
@@ -226,7 +221,7 @@ def _by_value(rows: list[ViewRow], axes: Axes) -> None:
         own = [
             row
             for row in rows
-            if row["intervention"] == name and row["band"] and math.isfinite(row["ci_low"])
+            if row["intervention"] == name and words.has_f(row) and math.isfinite(row["ci_low"])
         ]
         ys = [values.index(row["value"]) + 0.7 * ((number + 0.5) / len(names) - 0.5) for row in own]
         axes.plot(
@@ -238,10 +233,10 @@ def _by_value(rows: list[ViewRow], axes: Axes) -> None:
     counts = {row["value"]: row["n_examples"] for row in rows}
     name_rows(axes, [f"{label(value, 16)} ({counts[value]})" for value in values])
     low, high = axes.get_xlim()
-    points = [row["faithfulness"] for row in rows if row["band"] and math.isfinite(row["ci_low"])]
+    points = [row["faithfulness"] for row in rows if words.has_f(row) and math.isfinite(row["ci_low"])]
     axes.set(xlabel="F", xlim=(max(low, min([0, *points]) - 0.5), min(high, max([1, *points]) + 0.5)))
     shade_bands(axes)
-    axes.figure.legend(loc="outside lower center", ncols=4, columnspacing=0.5, handletextpad=0)
+    axes.figure.legend(loc="outside lower center", ncols=3, columnspacing=0.5, handletextpad=0)
 
 
 def _spread(spread: list[ViewRow], axes: Axes) -> None:
@@ -280,38 +275,24 @@ def _controls(controls: list[ViewRow], axes: Axes) -> None:
     axes.figure.legend(loc="outside lower center", ncols=3)
 
 
-def _curve(points: list[ViewRow], areas: dict[str, ViewRow], area: str, axes: Axes) -> None:
-    for name, row in areas.items():
-        own = [point for point in points if point["intervention"] == name]
-        shares, heights = [100 * point["share"] for point in own], [point["normalized"] for point in own]
-        legend = f"{name}: {area.upper()} {words.number(row[area])}"
-        axes.plot(shares, heights, "o-", color=COLOURS[name], markersize=3, label=legend)
-    axes.axhline(1, color=GREY, linewidth=0.6, linestyle=":")
-    axes.set(xscale="log", xlabel="% of the scored graph", ylabel="F, with the empty circuit at 0")
-    axes.set_xticks([0.1, 1, 10, 100], ["0.1", "1", "10", "100"])
-    axes.figure.legend(loc="outside lower center", ncols=2)
-
-
-def _lines(rows: list[ViewRow], x: Callable[[ViewRow], Any], axes: Axes) -> None:
+def _over(rows: list[ViewRow], x: Callable[[ViewRow], Any], axes: Axes, joined: bool = True) -> None:
     for name in in_order(row["intervention"] for row in rows):
         own = [row for row in rows if row["intervention"] == name]
         xs, colour = list(map(x, own)), COLOURS[name]
-        axes.plot(xs, [row["faithfulness"] for row in own], "o-", color=colour, markersize=3, label=name)
-        axes.fill_between(
-            xs,
-            [row["ci_low"] for row in own],
-            [row["ci_high"] for row in own],
-            color=colour,
-            alpha=0.15,
-            lw=0,
-        )
+        lows, highs = [row["ci_low"] for row in own], [row["ci_high"] for row in own]
+        style = "o-" if joined else "o"
+        axes.plot(xs, [row["faithfulness"] for row in own], style, color=colour, markersize=3, label=name)
+        if joined:
+            axes.fill_between(xs, lows, highs, color=colour, alpha=0.15, lw=0)
+        else:
+            axes.vlines(xs, lows, highs, colour, linewidth=1)
     axes.axhline(STRONG, color=GREY, linewidth=0.6, linestyle=":")
     axes.set_ylabel("F")
-    axes.figure.legend(loc="outside lower center", ncols=4, columnspacing=1)
+    axes.figure.legend(loc="outside lower center", ncols=3, columnspacing=1)
 
 
 def _history(history: list[ViewRow], axes: Axes) -> None:
-    _lines(history, lambda row: row["started_at"], axes)
+    _over(history, lambda row: row["started_at"], axes)
     axes.xaxis.set_major_locator(ticks := AutoDateLocator(maxticks=7))
     axes.xaxis.set_major_formatter(ConciseDateFormatter(ticks))
     counts = sorted({row["n_examples"] for row in history})
@@ -321,7 +302,9 @@ def _history(history: list[ViewRow], axes: Axes) -> None:
 def _models(scores: list[ViewRow], axes: Axes) -> None:
     """In the study's order. Checkpoints of one model are named by their revisions."""
     models = list(dict.fromkeys(row["other"] for row in scores))
-    _lines(scores, lambda row: models.index(row["other"]), axes)
     one_model = len({name.partition("@")[0] for name in models}) == 1
+    is_one_circuit = one_model and not any(row["found"] for row in scores)
+    _over(scores, lambda row: models.index(row["other"]), axes, joined=is_one_circuit)
+    axes.set_xlim(-0.5, len(models) - 0.5)
     names = [label(name.rpartition("@" if one_model else "/")[2], 20) for name in models]
     axes.set_xticks(range(len(models)), names, rotation=30, ha="right", size=8)

@@ -1,10 +1,15 @@
 """What the page shows beyond the table. These queries follow `summarize`, on its connection."""
 
+import json
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
 
 from duckdb import DuckDBPyConnection
 
+from circuitkit.circuits.graph import Graph
+from circuitkit.report.mechanisms import setting_of
 from circuitkit.report.summary import KEY, Entry, Summary, ViewRow, names_of
 from circuitkit.store.store import rows
 
@@ -31,7 +36,7 @@ _QUERIES = {
     ),
     "worst": (
         f"""WITH worst AS (
-            FROM shares
+            FROM shares WHERE intervention <> 'noising'
             QUALIFY row_number() OVER (PARTITION BY {KEY}, intervention ORDER BY loss DESC, example) <=
             {N_WORST}
         ), mends AS (
@@ -60,12 +65,16 @@ _QUERIES = {
         ORDER BY name, try_cast(value AS DOUBLE), value""",
         "circuit",
     ),
-    "circuit": ("FROM circuits", "circuit"),
-    "edges": (f"FROM edges SEMI JOIN (FROM circuits WHERE kind = 'edges') USING ({KEY})", "circuit"),
+    "circuit": (
+        f"""SELECT {KEY}, nodes, edges, tags['background_names'] AS background, tags['node_groups'] AS groups
+        FROM _circuits""",
+        "circuit",
+    ),
+    "edges": ("FROM edges WHERE score IS NOT NULL", "circuit"),
     "history": (
         f"""FROM history SEMI JOIN featured USING ({KEY})
-        WHERE started_at <= (SELECT max(started_at) FROM _stored_latest) AND band IS NOT NULL AND
-            isfinite(ci_low)
+        WHERE started_at <= (SELECT max(started_at) FROM _stored_latest) AND status IN ('ok', 'inverted')
+            AND isfinite(ci_low)
         QUALIFY dense_rank() OVER (PARTITION BY {KEY} ORDER BY started_at DESC) <= {N_RUNS}
         ORDER BY started_at""",
         "circuit",
@@ -77,8 +86,14 @@ _QUERIES = {
     ),
     "knockouts": ("FROM knockouts WHERE change IS NOT NULL ORDER BY abs(change) DESC", "knockout"),
     "additions": ("FROM additions WHERE change IS NOT NULL ORDER BY change DESC", "addition"),
-    "curves": (f"FROM curves SEMI JOIN featured USING ({KEY}) ORDER BY share", "curve"),
 }
+_CURVES = f"""
+FROM curves JOIN areas USING ({KEY}, intervention)
+ANTI JOIN (FROM ranked ANTI JOIN shown USING ({KEY})) USING ({KEY})
+WHERE intervention IN (FROM interventions) AND normalized IS NOT NULL
+ORDER BY study, model, task, intervention, ranking DESC, circuit, share
+"""
+_MAPS = "FROM maps WHERE effect IS NOT NULL AND intervention IN (FROM interventions)"
 _POINTS = """
 SELECT intervention, list(patching_score) AS patching, list(ablation_score) AS ablation,
     histogram(verdict) AS counts
@@ -122,6 +137,33 @@ class Featured:
     def under(self, intervention: str, name: str) -> list[ViewRow]:
         return [row for row in self.rows[name] if row["intervention"] == intervention]
 
+    @property
+    def nodes(self) -> list[str]:
+        """With their positions."""
+        return list(self.rows["circuit"][0]["nodes"])
+
+    @property
+    def heads(self) -> list[ViewRow]:
+        """What `attention: true` has found of its nodes."""
+        kept = {name.partition("@")[0] for name in self.nodes}
+        return [row for row in self.rows["heads"] if row["node"] in kept]
+
+    def kept_at(self, node: str) -> list[str]:
+        return [name.partition("@")[2] for name in self.nodes if name.startswith(f"{node}@")]
+
+    @cached_property
+    def graph(self) -> Graph:
+        """Its edges' scores are discovery's or, with none, what `paths` has measured."""
+        [row], scores = self.rows["circuit"], {edge["edge"]: edge["score"] for edge in self.rows["edges"]}
+        if not scores:
+            by_edge = defaultdict(list)
+            for cell in self.rows["paths"]:
+                by_edge[cell["edge"]].append(cell["effect"])
+            scores = {edge: fmean(effects) for edge, effects in by_edge.items()}
+        nodes, groups = None if row["edges"] else self.nodes, json.loads(row["groups"] or "{}")
+        background = (row["background"] or "").split()
+        return Graph(nodes, row["edges"] or None, scores, groups=groups, background=background)
+
 
 @dataclass
 class Details:
@@ -131,17 +173,15 @@ class Details:
     choices: list[ViewRow]  # for the methods
     matrix: list[ViewRow]  # the shown circuits on every task, where there are several
     missed: list[ViewRow]  # the prompts on which the model ranks the answer lowest
-    curves: list[ViewRow]  # of the graphs that mark no circuit
+    curves: list[ViewRow]  # of the shown circuits, and of the graphs that mark none
+    maps: list[ViewRow]
     featured: list[Featured] = field(default_factory=list)
     changes: list[ViewRow] = field(default_factory=list)  # since each study's previous run
 
 
 def detail(database: DuckDBPyConnection, summary: Summary, all_shown: bool) -> Details:
-    unmarked = (
-        rows(database, f"FROM curves ANTI JOIN ranked USING ({KEY}) ORDER BY share")
-        if summary.unmarked
-        else []
-    )
+    curves = rows(database, _CURVES) if summary.unmarked or any(e.areas for e in summary.entries) else []
+    maps = rows(database, _MAPS) if summary.strongest else []
     points, bins, chosen, matrix, missed = (
         rows(database, q) for q in (_POINTS, _BINS, _CHOICES, _MATRIX, _MISSED)
     )
@@ -154,4 +194,7 @@ def detail(database: DuckDBPyConnection, summary: Summary, all_shown: bool) -> D
     for name, (query, role) in _QUERIES.items():
         for row in rows(database, query) if role in roles else ():
             featured[names_of(row)].rows[name].append(row)
-    return Details(summary, points, bins, chosen, matrix, missed, unmarked, list(featured.values()))
+    for names, one in featured.items():
+        one.rows["heads"] = [row for row in summary.heads if setting_of(row) == names[:3]]
+        one.rows["paths"] = [row for row in maps if row["edge"] and setting_of(row) == names[:3]]
+    return Details(summary, points, bins, chosen, matrix, missed, curves, maps, list(featured.values()))

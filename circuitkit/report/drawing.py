@@ -1,137 +1,128 @@
-"""A circuit as a picture, laid out by Graphviz: nodes by layer, edges by sign and weight."""
+"""A circuit for print: its nodes by layer and position, with its strongest edges."""
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import replace
-from textwrap import shorten
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
-from circuitkit.circuits.algebra import node_names
-from circuitkit.circuits.graph import Graph
+from matplotlib.axes import Axes
+from matplotlib.patches import FancyArrowPatch
+
 from circuitkit.circuits.names import stage_of
+from circuitkit.report.canvas import GREY, HELPS, HURTS, INK, Panel, label, panel
+from circuitkit.report.picture import Edge, Picture
 
-MAX_EDGES = 200
-HELPS, HURTS, UNSCORED = "#0072b2", "#d55e00", "#66707d"
-STYLES = {"q": "dashed", "k": "dotted", "v": "solid", "": "solid"}
-ARROWS = {"q": "empty", "k": "odot", "v": "normal", "": "normal"}
-Bundles = dict[tuple[str, str, str], list[float | None]]  # (source, target, q, k or v) -> its edges' scores
-
-
-def draw(graph: Graph, title: str, format: str = "svg") -> bytes:
-    from pygraphviz import AGraph
-
-    picture = AGraph(
-        directed=True,
-        strict=False,
-        rankdir="BT",
-        nodesep=0.07,
-        ranksep=0.24,
-        labelloc="t",
-        dpi=150 if format == "png" else 72,
-    )
-    picture.graph_attr.update(fontname="Helvetica", fontsize=13, nslimit=2, mclimit=0.5)
-    picture.node_attr.update(shape="box", style="filled,rounded", fontname="Helvetica", fontsize=13)
-    picture.node_attr.update(height=0.24, width=0.4, margin="0.05,0.02", color="#1c2430", penwidth=0.6)
-    background, graph = sorted(graph.background), replace(graph, background=())
-    if graph.edges is None:
-        boxes, key = _placed(graph), "Every edge among these nodes is kept."
-    else:
-        boxes, bundles, folded = _folded(graph.edges, graph.scores, sorted(node_names(graph)))
-        _add_edges(picture, bundles)
-        signs = "Blue helps and orange hurts; width is the score. " if graph.scores_edges else ""
-        key = folded or "Dashed: q. Dotted: k. Solid: v, or an MLP's or the logits' input."
-        key = f"{signs}\\n{key}" if signs else key
-    _add_boxes(picture, boxes)
-    if background:
-        key += "\\nBackground: " + _escaped(shorten(" ".join(background), 60, placeholder=" ..."))
-    picture.graph_attr["label"] = (
-        f" {_escaped(title)}\\n{key} "  # the spaces keep a title in <> from being HTML
-    )
-    drawn: bytes = picture.draw(format=format, prog="dot")
-    return drawn
+MOST_EDGES = 40
+BOXES_A_LINE = 14  # across all columns
+DASHES = {"<q>": "--", "<k>": ":"}
+BENDS = {"<q>": 0.2, "<k>": -0.2}  # so that a head's three edges from one source lie apart
+LINE_INCHES = 0.3
 
 
-def _escaped(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in text).replace("\\", "\\\\").replace("&", "&amp;")
+class Box(NamedTuple):
+    node: str
+    x: float
+    y: float
 
 
-def inline(graph: Graph, title: str) -> str:
-    """SVG to put in a notebook."""
-    svg = draw(graph, title).decode()
-    return svg[svg.index("<svg") :]
+class Grid(NamedTuple):
+    boxes: list[Box]
+    rows: dict[str, float]  # a layer's label, and its first line
+    borders: list[int]  # of the columns
+    n_lines: int
 
 
-def _row(node: str) -> float:
-    """Of the picture: a layer's heads have one, and its MLP the next."""
-    return 2 * stage_of(node)
+def picture_panel(name: str, title: str, picture: Picture) -> Panel:
+    grid = _grid(picture)
+    return panel(name, title, 1.2 + LINE_INCHES * grid.n_lines, partial(_draw, picture, grid), wide=True)
 
 
-def _placed(graph: Graph) -> dict[str, float]:
-    """Each box's label and stage."""
-    positions = defaultdict(list)
-    for node, _, position in sorted(name.partition("@") for name in graph.nodes or node_names(graph)):
-        positions[node].append(position)
-    labels = {node: node if "" in at else f"{node}\\n@{', '.join(at)}" for node, at in positions.items()}
-    return {label: _row(node) for node, label in (labels | {end: end for end in ("input", "logits")}).items()}
-
-
-def _folded(
-    edges: Collection[str], scores: Mapping[str, float], nodes: list[str]
-) -> tuple[dict[str, float], Bundles, str]:
-    """Past `MAX_EDGES`, a layer's heads become one box, and then more and more layers do."""
-    ends = {edge: re.findall(r"[\w.]+", edge) for edge in sorted(edges)}
-    for span in (0, 1, *(2**power for power in range(1, 12))):
-        groups = defaultdict(list)
-        for node in nodes:
-            groups[_row(node) // span * span if span else node].append(node)
-        box = {node: _label(group) for group in groups.values() for node in group}
-        bundles: Bundles = defaultdict(list)
-        for edge, (source, target, *kind) in ends.items():
-            if (pair := (box.get(source, source), box.get(target, target)))[0] != pair[1]:
-                bundles[*pair, "" if span else "".join(kind)].append(scores.get(edge))
-        if len(bundles) <= MAX_EDGES // (3 if span else 1):
-            break
-    boxes = {_label(group): min(map(_row, group)) for group in groups.values()}
-    note = f"Folded: {len(edges):,} edges are summed into {len(bundles)}, leaving out those within a box."
-    return boxes | {end: _row(end) for end in ("input", "logits")}, bundles, note if span else ""
-
-
-def _label(group: list[str]) -> str:
-    if len(group) == 1:
-        return group[0]
-    first, last = (int(pick(map(_row, group))) // 2 for pick in (min, max))
-    return f"layer{f' {first}' if first == last else f's {first}-{last}'}: {len(group)} nodes"
-
-
-def _add_boxes(picture: Any, boxes: dict[str, float]) -> None:
-    """Invisible edges between the stages keep them in order."""
-    stages = defaultdict(list)
-    for label, stage in boxes.items():
-        stages[stage].append(label)
-        picture.add_node(label, fillcolor={"a": "#dcebf6", "m": "#fdf3d7"}.get(label[0], "#eef0f3"))
-    below = None
-    for stage in sorted(stages):
-        picture.add_subgraph(stages[stage], rank="same")
-        if below:
-            picture.add_edge(below, stages[stage][len(stages[stage]) // 2], key="order", style="invis")
-        below = stages[stage][len(stages[stage]) // 2]
-
-
-def _add_edges(picture: Any, bundles: Bundles) -> None:
-    """The strongest are the most opaque. An infinite score is as wide as the largest finite one."""
-    totals = {ends: sum(filter(None, scores)) if any(scores) else None for ends, scores in bundles.items()}
-    largest = max((abs(total) for total in totals.values() if total and math.isfinite(total)), default=1)
-    for (source, target, kind), total in totals.items():
-        weight = 0.1 if total is None else min(abs(total) / largest, 1) ** 0.5 if math.isfinite(total) else 1
-        colour = UNSCORED if total is None else HURTS if total < 0 else HELPS
-        style = {
-            "style": STYLES[kind],
-            "arrowhead": ARROWS[kind],
-            "arrowsize": 0.45,
-            "penwidth": 0.5 + 3 * weight,
-        }
-        picture.add_edge(
-            source, target, key=kind or "in", color=f"{colour}{round(110 + 145 * weight):02x}", **style
+def _grid(picture: Picture) -> Grid:
+    """A layer's heads have a row, and its MLP the next. A full cell takes several lines."""
+    columns, cells = picture.columns, defaultdict[float, dict[str, list[str]]](lambda: defaultdict(list))
+    ends = {"input": columns[:1], "logits": columns[-1:]}
+    for node, positions in (picture.positions | ends).items():
+        for position in positions:
+            cells[stage_of(node)][position].append(node)
+    fullest = [max(len(row[column]) for row in cells.values()) for column in columns]
+    widths = [max(1, round(count * min(1, BOXES_A_LINE / max(sum(fullest), 1)))) for count in fullest]
+    borders = [sum(widths[:number]) for number in range(len(widths) + 1)]
+    boxes, rows, line = [], dict[str, float](), 0
+    for stage, row in sorted(cells.items()):
+        if 0 <= stage < math.inf:
+            rows.setdefault(str(int(stage)), line)
+        for column, left, width in zip(columns, borders, widths, strict=False):
+            for number, node in enumerate(row[column]):
+                on_line = min(width, len(row[column]) - number // width * width)
+                # Lone boxes alternate sides, or edges between them would all lie on one line.
+                shift = width * (0.3 if line % 2 else -0.3) * (on_line == 1 and width > 1)
+                boxes.append(
+                    Box(node, left + (number % width + 0.5) * width / on_line + shift, line + number // width)
+                )
+        line += max(
+            math.ceil(len(row[column]) / width) for column, width in zip(columns, widths, strict=True)
         )
+    return Grid(boxes, rows, borders, line)
+
+
+def _draw(picture: Picture, grid: Grid, axes: Axes) -> None:
+    size, labels = 8 if grid.borders[-1] <= BOXES_A_LINE else 8 * BOXES_A_LINE / grid.borders[-1], {}
+    for box in grid.boxes:
+        is_faint = box.node in picture.background
+        style = {"boxstyle": "round,pad=0.2", "fc": "white", "ec": "#c5cad2" if is_faint else INK, "lw": 0.7}
+        colour = GREY if is_faint else INK
+        text = axes.text(
+            box.x, box.y, box.node, size=size, color=colour, ha="center", va="center", bbox=style
+        )
+        labels[box.node] = text
+    edges = picture.edges[:MOST_EDGES]
+    largest = max((abs(edge.score or 0) for edge in edges), default=0) or 1
+    for number, edge in reversed(list(enumerate(edges))):
+        if {edge.source, edge.target} <= labels.keys():
+            start, end = (labels[node].get_position() for node in (edge.source, edge.target))
+            axes.add_patch(_arrow(edge, start, end, largest, f"edge-{number}"))
+    for border in grid.borders[1:-1]:
+        axes.axvline(border, color="#d9dde3", linewidth=0.8)
+    middles = [(left + right) / 2 for left, right in zip(grid.borders, grid.borders[1:], strict=False)]
+    axes.set_xticks(
+        middles, [label(column, 16) for column in picture.columns], rotation=45 * (len(middles) > 8)
+    )
+    axes.set_yticks(list(grid.rows.values()), list(grid.rows))
+    axes.set(xlim=(0, grid.borders[-1]), ylim=(-0.7, grid.n_lines - 0.3), ylabel="layer")
+    axes.set_xlabel(_key(picture), size=8, color=GREY)
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0)
+
+
+def _arrow(
+    edge: Edge, start: tuple[float, float], end: tuple[float, float], largest: float, name: str
+) -> FancyArrowPatch:
+    weight, part = math.sqrt(abs(edge.score or 0) / largest), edge.name[-3:]
+    bend = BENDS.get(part, 0.08) / max(1, (end[1] - start[1]) / 6)
+    return FancyArrowPatch(
+        start,
+        end,
+        arrowstyle="-|>",
+        connectionstyle=f"arc3,rad={bend}",
+        color=GREY if edge.score is None else HURTS if edge.score < 0 else HELPS,
+        linestyle=DASHES.get(part, "-"),
+        linewidth=0.5 + 2 * weight,
+        alpha=0.45 + 0.5 * weight,
+        mutation_scale=7,
+        shrinkA=7,
+        shrinkB=8,
+        gid=name,
+    )
+
+
+def _key(picture: Picture) -> str:
+    n_edges, is_scored = len(picture.edges), any(edge.score is not None for edge in picture.edges)
+    first = ["Every edge among these nodes is kept."] * picture.is_of_nodes
+    first += ["Faint boxes are background."] * bool(picture.background)
+    if n_edges > MOST_EDGES:
+        first.append(
+            f"The {'strongest' if is_scored else 'first'} {MOST_EDGES} of {n_edges:,} edges are drawn."
+        )
+    second = ["Indigo helps and red hurts; width is strength."] * is_scored
+    second += ["Dashed: into q. Dotted: into k."] * bool(n_edges)
+    return "\n".join(" ".join(line) for line in (first, second) if line)

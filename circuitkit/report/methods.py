@@ -1,7 +1,7 @@
 """The methods paragraph: every choice that a paper must state."""
 
 from circuitkit.audit import ASKING_KEYS
-from circuitkit.interventions import INTERVENTIONS, in_order
+from circuitkit.interventions import INTERVENTIONS, SPLICES, in_order
 from circuitkit.metrics.spec import BUILT_IN
 from circuitkit.report import words
 from circuitkit.report.summary import ViewRow
@@ -29,8 +29,13 @@ def paragraph(run: ViewRow, choices: ViewRow) -> str:
         else "They are kept at every position.",
         *["A circuit's background is kept, and no control or test removes or redraws it."]
         * choices["background"],
-        "Each output outside the circuit is replaced by "
-        f"{'; or by '.join(f'{INTERVENTIONS[name].phrase} ({name})' for name in used)}.",
+        *_replacements("Each output outside the circuit", [name for name in used if name not in SPLICES]),
+        *_replacements(
+            "With no pruning or background, each output of the circuit",
+            [name for name in used if name in SPLICES],
+        ),
+        *[f"Each example has up to {study['mean'].get('draws')} donors."]
+        * any(INTERVENTIONS[name].donors for name in used),
         *(f"The mean set is {mean_set}." for mean_set in choices["mean_sets"] or ()),
         *(f"A discovered circuit was {found}." for found in choices["found"] or ()),
         "Faithfulness is F = (y_circuit - y_corrupt) / (y_clean - y_corrupt), a ratio of means over "
@@ -53,6 +58,11 @@ def paragraph(run: ViewRow, choices: ViewRow) -> str:
         f"{run['run_id']})."
     )
     return " ".join(sentences)
+
+
+def _replacements(subject: str, names: list[str]) -> list[str]:
+    phrases = [f"{INTERVENTIONS[name].phrase} ({name})" for name in names]
+    return [f"{subject} is replaced by {'; or by '.join(phrases)}."] if names else []
 
 
 def _model(model: ViewRow) -> str:

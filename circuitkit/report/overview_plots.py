@@ -1,12 +1,26 @@
 """Plots of all the circuits."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import cycle
 
 from matplotlib.axes import Axes
 
+from circuitkit.interventions import SPLICES
 from circuitkit.report import words
-from circuitkit.report.canvas import COLOURS, GREY, INK, Panel, label, name_rows, panel, shade_bands
+from circuitkit.report.canvas import (
+    COLOURS,
+    GREY,
+    INK,
+    MARKERS,
+    Panel,
+    file_stem,
+    label,
+    name_rows,
+    panel,
+    shade_bands,
+)
 from circuitkit.report.details import Details
 from circuitkit.report.summary import Entry, Summary, ViewRow
 from circuitkit.store.statistics import STRONG
@@ -38,19 +52,18 @@ def verdict_panels(details: Details) -> Iterator[Panel]:
     for name in details.summary.interventions:
         if name in points:
             named = details.summary.entries if details.summary.n_circuits <= 6 else []
-            yield panel(
-                f"verdicts-{name}", f"patching against {name}", 3.3, partial(_verdicts, points[name], named)
-            )
+            draw = partial(_verdicts, points[name], named)
+            yield panel(f"verdicts-{name}", f"patching against {name}", 3.3 + 0.17 * len(named), draw)
 
 
 def _side_by_side(summary: Summary, row: Sequence[Axes]) -> None:
     """A row for each circuit, and a column for each intervention."""
     entries, keys = summary.entries, {}
     for axes, name in zip(row, summary.interventions, strict=True):
-        axes.set_title(name)
+        axes.set_title(name.replace("-", "-\n") if len(row) > 5 else name)
         for y, (entry, score) in enumerate((entry, entry.scores.get(name)) for entry in entries):
             if not (score and score["meaningful"]):
-                text = "missing" if not score else "no behaviour" if score["band"] else score["status"]
+                text = "missing" if not score else "no behaviour" if words.has_f(score) else score["status"]
                 axes.text(
                     0.03, y, text, size=7, color=GREY, va="center", transform=axes.get_yaxis_transform()
                 )
@@ -63,10 +76,10 @@ def _side_by_side(summary: Summary, row: Sequence[Axes]) -> None:
                 [keys["the empty circuit"]] = axes.plot(score["empty_score"], y, "x", color=INK, markersize=4)
             axes.plot([score["ci_low"], score["ci_high"]], [y, y], color=COLOURS[name], linewidth=2)
             axes.plot(score["faithfulness"], y, "o", color=COLOURS[name], markersize=4)
-    for axes in row:
+    for axes, name in zip(row, summary.interventions, strict=True):
         axes.set_xlabel("F")
         axes.tick_params(axis="y", length=0)
-        shade_bands(axes)
+        shade_bands(axes, name not in SPLICES)
     counts = (
         "/".join(dict.fromkeys(str(s["n_examples"]) for s in entry.scores.values())) for entry in entries
     )
@@ -85,21 +98,14 @@ def _histogram(bins: list[ViewRow], intervention: str, axes: Axes) -> None:
     starts, counts, widths = ([row[name] for row in bins] for name in ("start", "n", "width"))
     axes.bar(starts, counts, widths, align="edge", color=COLOURS[intervention], zorder=2)
     axes.set(xlabel="F", ylabel="circuits")
-    shade_bands(axes)
+    shade_bands(axes, intervention not in SPLICES)
 
 
 def _verdicts(points: ViewRow, named: list[Entry], axes: Axes) -> None:
     intervention, many = points["intervention"], len(points["patching"]) > 300
-    size, alpha = (5, 0.35) if many else (28, 1)
-    axes.scatter(
-        points["patching"],
-        points["ablation"],
-        size,
-        COLOURS[intervention],
-        alpha=alpha,
-        lw=0,
-        rasterized=many,
-    )
+    size, alpha, colour = (5, 0.35, COLOURS[intervention]) if many else (28, 1, COLOURS[intervention])
+    if not named:
+        axes.scatter(points["patching"], points["ablation"], size, colour, alpha=alpha, lw=0, rasterized=many)
     limits = []
     for values in (points["patching"], points["ablation"]):
         low, high = min(0, *values), max(1, *values)
@@ -120,14 +126,47 @@ def _verdicts(points: ViewRow, named: list[Entry], axes: Axes) -> None:
             color=GREY,
             transform=axes.transAxes,
         )
-    ordered = sorted(
-        (e for e in named if words.verdict(e, intervention)),
-        key=lambda e: -e.verdicts[intervention]["ablation_score"],
-    )
-    for number, entry in enumerate(ordered):
+    for entry, marker in zip((e for e in named if words.verdict(e, intervention)), MARKERS, strict=False):
         x, y = (entry.verdicts[intervention][name] for name in ("patching_score", "ablation_score"))
-        side = -1 if x > sum(limits[0]) / 2 else 1
-        ha, va = "right" if side < 0 else "left", "top" if number % 2 else "bottom"
-        axes.annotate(
-            label(entry.label, 26), (x, y), (4 * side, 0), textcoords="offset points", size=8, ha=ha, va=va
+        axes.plot(
+            x, y, marker, color=colour, fillstyle="none", markersize=7, label=f" {label(entry.label, 40)}"
         )
+    if named:  # beside the points, names would run into each other
+        axes.figure.legend(loc="outside lower center")
+
+
+def curve_panels(curves: list[ViewRow]) -> Iterator[Panel]:
+    """A task's scored graphs share each plot. Selections from one graph have one curve."""
+    groups: dict[tuple[str, ...], dict[str, list[ViewRow]]] = defaultdict(lambda: defaultdict(list))
+    for row in curves:
+        place = tuple(row[key] for key in ("study", "model", "task", "intervention", "ranking"))
+        groups[place][row["circuit"]].append(row)
+    taken, several = set[str](), len({place[:3] for place in groups}) > 1
+    for (_, model, task, name, ranking), by_circuit in groups.items():
+        distinct = {tuple(row["normalized"] for row in own): own for own in reversed(by_circuit.values())}
+        lines = list(distinct.values())[::-1]
+        title = f"{label(f'{model}, {task}')}\n" * several + f"Ranked by {ranking} score, {name}"
+        for start in range(0, len(lines), len(MARKERS)):
+            some, stem = lines[start : start + len(MARKERS)], file_stem(f"curves-{ranking}-{name}", taken)
+            yield panel(stem, title, 2.8 + 0.17 * len(some), partial(_curves, some))
+
+
+def _curves(lines: list[list[ViewRow]], axes: Axes) -> None:
+    for points, marker, dashes in zip(lines, MARKERS, cycle(["-", "--", ":", "-."]), strict=False):
+        first = points[0]
+        area = "cpr" if first["ranking"] == "signed" else "cmd"
+        axes.plot(
+            [100 * point["share"] for point in points],
+            [point["normalized"] for point in points],
+            marker=marker,
+            linestyle=dashes,
+            color=COLOURS[first["intervention"]],
+            fillstyle="none",
+            markersize=5,
+            linewidth=1,
+            label=f" {label(first['circuit'], 30)}: {area.upper()} {words.number(first[area])}",
+        )
+    axes.axhline(1, color=GREY, linewidth=0.6, linestyle=":")
+    axes.set(xscale="log", xlabel="% of the scored graph", ylabel="F, with the empty circuit at 0")
+    axes.set_xticks([0.1, 1, 10, 100], ["0.1", "1", "10", "100"])
+    axes.figure.legend(loc="outside lower center", handlelength=4)

@@ -1,17 +1,25 @@
-"""The report as one HTML page, which has no script and loads nothing."""
+"""The report as one HTML page, which loads nothing. Its one script draws the circuits."""
 
+import base64
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 
 from circuitkit.audit import AUDIT
-from circuitkit.report import card, methods, words
+from circuitkit.report import card, mechanisms, methods, words
 from circuitkit.report.canvas import Panel, file_stem
-from circuitkit.report.circuit_plots import CircuitPanels, circuit_panels, curve_panels
+from circuitkit.report.circuit_plots import CircuitPanels, circuit_panels
 from circuitkit.report.details import Details
-from circuitkit.report.overview_plots import score_panels, verdict_panels
-from circuitkit.report.summary import Names, names_of
+from circuitkit.report.explorer import explorer_data
+from circuitkit.report.map_plots import map_panels
+from circuitkit.report.overview_plots import curve_panels, score_panels, verdict_panels
+from circuitkit.report.paths import without_folders
+from circuitkit.report.summary import Names
+
+FOLDER = Path(__file__).parent
 
 
 @dataclass(frozen=True)
@@ -19,37 +27,53 @@ class Page:
     details: Details
     scores: list[Panel]
     verdicts: list[Panel]
-    curves: list[Panel]  # of the graphs that mark no circuit
+    curves: list[Panel]
+    maps: dict[tuple[str, str, str], list[Panel]]  # by study, model and task
     circuits: dict[Names, CircuitPanels]  # for each featured circuit
 
     @property
     def panels(self) -> list[Panel]:
+        maps = (panel for panels in self.maps.values() for panel in panels)
         own = (panel for panels in self.circuits.values() for panel in panels.all)
-        return [*self.scores, *self.verdicts, *self.curves, *own]
+        return [*self.scores, *self.verdicts, *self.curves, *maps, *own]
 
     def html(self, whole: bool) -> str:
         """A whole document, or the part that a notebook embeds."""
-        details = self.details
+        details, script = self.details, (FOLDER / "explorer.js").read_text("utf-8")
         runs = {run["study"]: run for run in details.summary.runs}
         paragraphs = [methods.paragraph(runs[choices["study"]], choices) for choices in details.choices]
-        loader = FileSystemLoader(Path(__file__).parent)
-        environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+        environment = Environment(
+            loader=FileSystemLoader(FOLDER),
+            autoescape=True,
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            finalize=_shareable,
+        )
         return environment.get_template("page.html").render(
             page=self,
             summary=details.summary,
             methods=paragraphs,
             words=words,
             card=card,
+            mechanisms=mechanisms,
+            explorer_data=explorer_data,
             tests=AUDIT,
             whole=whole,
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         )
+
+
+def _shareable(value: object) -> object:
+    """Prompts are data, and stay whole: the template escapes them itself, which makes them `Markup`."""
+    return without_folders(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def draw(details: Details) -> Page:
     models = {
         (run["study"], model["model"]): model for run in details.summary.runs for model in run["models"]
     }
-    taken, curves = {"scores", "verdicts", "distribution"}, list[Panel]()
+    taken = {"scores", "verdicts", "distribution", "curves", "maps"}
     circuits = {
         featured.entry.names: circuit_panels(
             file_stem(featured.entry.label, taken),
@@ -58,8 +82,12 @@ def draw(details: Details) -> Page:
         )
         for featured in details.featured
     }
-    for names in dict.fromkeys(map(names_of, details.summary.unmarked)):
-        areas = {row["intervention"]: row for row in details.summary.unmarked if names_of(row) == names}
-        points = [row for row in details.curves if names_of(row) == names]
-        curves += curve_panels(file_stem(names.circuit, taken), names.circuit, points, areas)
-    return Page(details, list(score_panels(details)), list(verdict_panels(details)), curves, circuits)
+    maps = {
+        setting: list(
+            map_panels([row for row in details.maps if mechanisms.setting_of(row) == setting], taken)
+        )
+        for setting in dict.fromkeys(map(mechanisms.setting_of, details.maps))
+    }
+    overviews = score_panels(details), verdict_panels(details), curve_panels(details.curves)
+    scores, verdicts, curves = map(list, overviews)
+    return Page(details, scores, verdicts, curves, maps, circuits)

@@ -11,7 +11,7 @@ from duckdb import DuckDBPyConnection
 
 from circuitkit.errors import InputError
 from circuitkit.files import write_bytes, write_text
-from circuitkit.report import tables, terminal
+from circuitkit.report import latex, tables, terminal
 from circuitkit.report.changes import since_previous
 from circuitkit.report.details import detail
 from circuitkit.report.summary import Choice, Summary, summarize
@@ -76,7 +76,7 @@ class Report:
         return tables.markdown(self._summary, columns)
 
     def latex(self, columns: Sequence[str] = ()) -> str:
-        return tables.latex(self._summary, columns)
+        return latex.latex(self._summary, columns)
 
     def save_html(self, path: str | PathLike[str]) -> None:
         write_text(Path(path), self._page.html(whole=True))

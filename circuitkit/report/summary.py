@@ -10,7 +10,7 @@ from duckdb import DuckDBPyConnection
 
 from circuitkit.audit import AUDIT
 from circuitkit.errors import InputError, choices, shown
-from circuitkit.interventions import INTERVENTIONS, PATCHING, in_order
+from circuitkit.interventions import INTERVENTIONS, NOISING, PATCHING, in_order
 from circuitkit.store.store import rows
 
 ViewRow = dict[str, Any]  # a row of a view, by column
@@ -40,14 +40,15 @@ CREATE TEMP TABLE score_rows AS FROM _scores;
 CREATE OR REPLACE VIEW _scores WITH (defer_binding) AS FROM score_rows;
 CREATE TEMP TABLE own_scores AS
 WITH marked AS (
-    SELECT s.*, coalesce(band IS NOT NULL AND isfinite(ci_low), false) AS meaningful,
+    SELECT s.*, coalesce(status IN ('ok', 'inverted') AND isfinite(ci_low), false) AS meaningful,
         meaningful AND e.run_id IS NOT NULL AS like_empty, e.below_empty
     FROM _score_columns('_scores') s
     LEFT JOIN _like_empty e USING (run_id, ordinal)
 ), with_inert AS (
-    SELECT *, bool_and(like_empty OR NOT meaningful) OVER (PARTITION BY {KEY}) AS inert FROM marked
+    SELECT *, bool_and(like_empty OR NOT meaningful OR band IS NULL) OVER (PARTITION BY {KEY}) AS inert
+    FROM marked
 )
-SELECT *, meaningful AND NOT (like_empty AND (band <> 'low' OR inert)) AS judged
+SELECT *, meaningful AND band IS NOT NULL AND NOT (like_empty AND (band <> 'low' OR inert)) AS judged
 FROM with_inert WHERE intervention IN (FROM interventions);
 CREATE TEMP TABLE verdicts AS
 SELECT v.*, coalesce(a.judged AND NOT v.unbounded AND (p.judged OR p.judged IS NULL), false) AS judged
@@ -55,11 +56,23 @@ FROM pillars v JOIN own_scores a USING ({KEY}, intervention)
 LEFT JOIN (FROM own_scores WHERE intervention = '{PATCHING.name}') p USING ({KEY});
 CREATE TEMP TABLE ranked AS
 SELECT *, row_number() OVER (ORDER BY meaningful DESC, score DESC NULLS LAST, study, ordinal) AS rank FROM (
-    SELECT {KEY}, min(ordinal) AS ordinal, bool_and(judged AND band = 'strong') AS always_strong,
+    SELECT {KEY}, min(ordinal) AS ordinal,
+        bool_and(judged AND band = 'strong') FILTER (NOT _is_splice(intervention)) AS always_strong,
         bool_or(meaningful) AS meaningful,
-        coalesce(max(faithfulness) FILTER (intervention = '{PATCHING.name}'), avg(faithfulness)) AS score
+        coalesce(max(faithfulness) FILTER (intervention = '{PATCHING.name}'),
+            avg(faithfulness) FILTER (NOT _is_splice(intervention)),
+            avg(if(intervention = '{NOISING.name}', 1 - faithfulness, faithfulness))) AS score
     FROM own_scores GROUP BY ALL
 )
+"""
+
+
+_STRONGEST = """
+FROM maps WHERE effect IS NOT NULL AND intervention IN (FROM interventions)
+    AND try_cast(position AS INTEGER) IS NULL
+QUALIFY row_number() OVER (
+    PARTITION BY study, model, task, intervention, map, reader ORDER BY abs(effect) DESC, node, position) <= 6
+ORDER BY study, model, task, map, reader, intervention, abs(effect) DESC
 """
 
 
@@ -95,7 +108,11 @@ class Entry:
     def worst_first(self) -> list[str]:
         return sorted(
             self.scores,
-            key=lambda name: (not self.scores[name]["meaningful"], self.scores[name]["faithfulness"] or 0),
+            key=lambda name: (
+                not self.scores[name]["meaningful"],
+                INTERVENTIONS[name].is_splice,
+                self.scores[name]["faithfulness"] or 0,
+            ),
         )
 
 
@@ -111,6 +128,8 @@ class Summary:
     alerts: list[ViewRow]
     performance: list[ViewRow]
     unmarked: list[ViewRow]  # the areas of scored graphs that mark no circuit
+    strongest: list[ViewRow]  # the leading cells of each map
+    heads: list[ViewRow]  # what `attention: true` has found of each node
 
     @property
     def interventions(self) -> list[str]:
@@ -140,7 +159,9 @@ def summarize(database: DuckDBPyConnection, choice: Choice) -> Summary:
     )
     database.execute(_TABLES)
     for kind, asked in (("intervention", choice.interventions), ("circuit", choice.circuits)):
-        known = asked and rows(database, f"SELECT DISTINCT {kind} FROM _wanted ORDER BY ALL")
+        known = asked and rows(
+            database, f"SELECT DISTINCT {kind} FROM _wanted WHERE {kind} IS NOT NULL ORDER BY ALL"
+        )
         _check_names(kind, asked, [row[kind] for row in known or ()])
     database.execute(
         "CREATE TEMP TABLE shown AS FROM ranked WHERE len($1::VARCHAR[]) = 0 OR circuit IN $1::VARCHAR[] "
@@ -163,6 +184,8 @@ def summarize(database: DuckDBPyConnection, choice: Choice) -> Summary:
         rows(database, "FROM alerts WHERE run_id IN $1", [run["run_id"] for run in runs]),
         rows(database, f"FROM performance {ours}"),
         rows(database, f"FROM areas ANTI JOIN ranked USING ({KEY})") if "curve" in roles else [],
+        rows(database, _STRONGEST) if "map" in roles else [],
+        rows(database, "FROM _heads ORDER BY study, ordinal") if "head" in roles else [],
     )
 
 

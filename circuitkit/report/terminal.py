@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from circuitkit.report import card, words
+from circuitkit.report import card, mechanisms, words
 from circuitkit.report.summary import Entry, Summary
 
 _COLOURS = {"strong": "green", "moderate": "yellow", "low": "red", "fail": "red"}
 _COLOURS |= {"pass": "green", "none found": "green"}
-MAX_PROBLEMS, CARD_WIDTH = 20, 80
+MAX_PROBLEMS, MAX_HEADS, CARD_WIDTH = 20, 8, 80
 
 
 def plain(value: object) -> Text:
@@ -60,6 +60,17 @@ def show(summary: Summary, screen: Console) -> None:
                 screen.print(plain(f"{entry.names.circuit}: {entry.main['found']}."))
             if entry.edits:
                 screen.print(plain(f"{entry.names.circuit}: {words.edit(entry)}"))
+            if meaning := words.restores_but_fails(entry):
+                screen.print(plain(f"{entry.names.circuit}: {meaning}"))
+        for sentence in mechanisms.strongest(summary.strongest, (study, model, task)):
+            screen.print(plain(sentence))
+        heads = [head for head in summary.heads if mechanisms.setting_of(head) == (study, model, task)]
+        for head in sorted(heads, key=lambda head: -abs(head["effect"] or 0))[:MAX_HEADS]:
+            screen.print(plain(f"{head['node']}: {mechanisms.head_line(head, [])}."))
+        if len(heads) > MAX_HEADS:
+            screen.print(
+                f"The page and the views `attention` and `direct_effects` have all {len(heads)} nodes."
+            )
         screen.print()
     for area in summary.unmarked:
         areas = f"CPR {words.number(area['cpr'])}, CMD {words.number(area['cmd'])}"
@@ -135,5 +146,6 @@ def _cell(entry: Entry, intervention: str, with_count: bool) -> Text:
     if area := entry.areas.get(intervention):
         lines.append(f"CPR {words.number(area['cpr'])}, CMD {words.number(area['cmd'])}")
     first = Text.assemble((words.faithfulness(score), "bold"), " ", words.interval(score))
-    band = Text(words.band(score), _COLOURS[score["band"]] if score["judged"] else "magenta")
+    unjudged = "" if score["meaningful"] and not score["band"] else "magenta"
+    band = Text(words.band(score), _COLOURS[score["band"]] if score["judged"] else unjudged)
     return Text("\n").join([first, band, *map(Text, filter(None, lines))])

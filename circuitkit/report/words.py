@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from circuitkit.interventions import DENOISING, NOISING, SPLICES
 from circuitkit.report.summary import Entry, Summary, ViewRow
 from circuitkit.store.statistics import EMPTY_MATTERS, MODERATE, STRONG
 
@@ -11,6 +12,7 @@ UNCERTAIN = f"? marks a band or verdict with an interval on both sides of {HIGH}
 NO_BEHAVIOUR = "these prompts do not show the behaviour"
 LIKE_EMPTY = "cannot be told from the empty circuit"
 BELOW_EMPTY = "does worse than the empty circuit"
+NEAR_ZERO = 0.2
 NOTABLE = 0.02  # a change in F worth a sentence
 
 
@@ -41,9 +43,21 @@ def faithfulness(score: ViewRow) -> str:
     return number(value, digits)
 
 
+def has_f(score: ViewRow) -> bool:
+    return score["status"] in ("ok", "inverted")
+
+
+def _spliced(score: ViewRow) -> str:
+    if score["intervention"] == NOISING.name:
+        return f"destroys {1 - score['faithfulness']:z.0%}"
+    return f"restores {score['faithfulness']:z.0%}"
+
+
 def band(score: ViewRow) -> str:
-    if score["band"] and not score["meaningful"]:
+    if has_f(score) and not score["meaningful"]:
         return NO_BEHAVIOUR
+    if score["status"] == "ok" and score["intervention"] in SPLICES:
+        return _spliced(score)
     if score["band"] and not score["judged"]:
         return BELOW_EMPTY if score["below_empty"] else LIKE_EMPTY
     status = [] if score["status"] == "ok" else [score["status"]]
@@ -65,7 +79,7 @@ def verdict_basis(entry: Entry, intervention: str) -> str:
 
 
 def beside_empty(score: ViewRow) -> str:
-    if not score["meaningful"] or (score["empty_score"] or 0) < EMPTY_MATTERS:
+    if not (score["meaningful"] and score["band"]) or (score["empty_score"] or 0) < EMPTY_MATTERS:
         return ""
     return f"empty circuit {number(score['empty_score'])}, above it {number(score['above_empty'])}"
 
@@ -152,10 +166,28 @@ def responsible(knockouts: list[ViewRow], additions: list[ViewRow]) -> str:
     return " ".join(sentences)
 
 
+def restores_but_fails(entry: Entry) -> str:
+    """What it means that a circuit does next to nothing by itself, and restores much of the behaviour."""
+    scores = {name: score["faithfulness"] for name, score in entry.scores.items() if score["meaningful"]}
+    failing = [name for name, value in scores.items() if name not in SPLICES and value < NEAR_ZERO]
+    if not failing or scores.get(DENOISING.name, 0) < MODERATE:
+        return ""
+    return (
+        f"It scores under {NEAR_ZERO} with {listed(failing)}, yet denoising it restores "
+        f"{scores[DENOISING.name]:.0%} of the behaviour. So its outputs carry what tells the prompts "
+        "apart, but it is not a whole circuit: it needs nodes that it leaves out, to compute its inputs or "
+        "to pass its outputs on. `additions: true` and `paths` show which."
+    )
+
+
 def finding(summary: Summary) -> list[str]:
     """The headline, and then a sentence or two for each leading circuit."""
     if not summary.entries:
-        return ["No circuit has a score."]
+        return ["Where the model carries the behaviour." if summary.strongest else "No circuit has a score."]
+    if not (judged := [name for name in summary.interventions if name not in SPLICES]):
+        leading = sorted(summary.entries, key=lambda entry: entry.rank)[:3]
+        said = (f"{entry.label}: {listed(map(band, entry.scores.values()))}." for entry in leading)
+        return [" ".join(said), *map(_account, leading)]
     if summary.n_circuits <= 3:
         alike: dict[str, list[str]] = {}
         for entry in summary.entries:
@@ -170,7 +202,7 @@ def finding(summary: Summary) -> list[str]:
             f"{_judgement(summary.entries[0]).removeprefix('not ')}."
         ]
     best = min(summary.entries, key=lambda entry: entry.rank)
-    counts = listed(f"{summary.strong[name]:,} under {name}" for name in summary.interventions)
+    counts = listed(f"{summary.strong[name]:,} under {name}" for name in judged)
     return [
         f"Of {summary.n_circuits:,} circuits, {summary.n_always_strong:,} "
         f"{'is' if summary.n_always_strong == 1 else 'are'} strong under every intervention tried.",
@@ -183,7 +215,7 @@ def _judgement(entry: Entry) -> str:
     """Its verdicts; or, with one pillar only, its bands."""
     if not any(score["meaningful"] for score in entry.scores.values()):
         return "not judged: " + (
-            NO_BEHAVIOUR if entry.main["band"] else f"the status is {entry.main['status']}"
+            NO_BEHAVIOUR if has_f(entry.main) else f"the status is {entry.main['status']}"
         )
     if not any(score["judged"] for score in entry.scores.values()):
         return f"not judged: it {band(next(score for score in entry.scores.values() if score['meaningful']))}"
@@ -206,6 +238,7 @@ def _account(entry: Entry) -> str:
         for name, score in scores.items()
     )
     sentences = [f"{entry.label}, with {size(entry.main)}, has F = {listed(parts)}.", edit(entry)]
+    sentences.append(restores_but_fails(entry))
     if close := [name for name, score in scores.items() if score["uncertain"] and score["judged"]]:
         sentences.append(f"Under {listed(close)} the interval includes {HIGH}, so the verdict is uncertain.")
     for reason in (LIKE_EMPTY, BELOW_EMPTY):

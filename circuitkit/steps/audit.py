@@ -11,6 +11,7 @@ from circuitkit.audit.outcomes import NOT_APPLICABLE, Finding
 from circuitkit.audit.subject import Audited, AuditTest, OtherTask
 from circuitkit.audit.values import Values
 from circuitkit.errors import InputError
+from circuitkit.interventions import INTERVENTIONS
 from circuitkit.steps.run import Run
 from circuitkit.store import results
 from circuitkit.study.models import Model
@@ -18,6 +19,7 @@ from circuitkit.study.related import RelatedTask
 from circuitkit.study.wanted import Candidate, WantedResult
 
 UNSCORED = Finding(None, NOT_APPLICABLE, "Some of its values are missing or not finite; see `failures`.")
+SPLICED = Finding(None, NOT_APPLICABLE, "It tests a circuit that is kept, and this intervention replaces it.")
 
 
 class Audit:
@@ -51,10 +53,11 @@ class Audit:
             folds=candidate.folds,
             norms=norms,
         )
-        self._rounds = test.rounds(self.subject)
-        self.asked = [self._wanted(variant) for variant in next(self._rounds)]  # empty once it has ended
+        self._rounds, is_splice = test.rounds(self.subject), INTERVENTIONS[intervention].is_splice
+        first = [] if is_splice else next(self._rounds)
+        self.asked = [self._wanted(variant) for variant in first]  # empty once it has ended
         self._scored: dict[tuple[str | None, str], WantedResult] = {}
-        self._findings: list[Finding] = []
+        self._findings = [SPLICED] if is_splice else []
 
     def _described(self, other: RelatedTask, others: Sequence[Candidate]) -> OtherTask:
         setting, own_circuit = other
@@ -68,7 +71,7 @@ class Audit:
             )
             own_circuit = next((c.circuit for c in found_there if c is not self.candidate), None)
         try:
-            setting.check_positions(self.candidate.circuit)
+            setting.check_positions(self.candidate.circuit.positions)
         except InputError as error:
             return OtherTask(lacks_positions=str(error))
         return OtherTask(own_circuit=own_circuit)

@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from circuitkit.circuits.positions import Position
+from circuitkit.circuits.sites import Site
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.steps.ablate import Ablate
@@ -28,6 +29,7 @@ class Likeness(NamedTuple):
     inputs: tuple[int, ...]  # the earlier inputs on which some of their values are stored
     positions: frozenset[Position]  # which decide the rows that those serve
     parent: Candidate | None  # if they run as its trials
+    are_sites: bool
 
 
 def jobs(run: Run, missing: Missing) -> Iterator[Ablate]:
@@ -74,7 +76,8 @@ def _by_likeness(run: Run, lacking: Lacking, earlier: EarlierRows) -> dict[Liken
             blocks=run.stored.lacking(result.key, n_blocks),
             inputs=tuple(source.inputs for source in sources),
             positions=frozenset(result.circuit.positions if sources else ()),
-            parent=candidate if is_trial else None,
+            parent=candidate if is_trial and not INTERVENTIONS[lacking.intervention].is_splice else None,
+            are_sites=isinstance(result.circuit, Site),
         )
         groups[likeness].append(Sourced(result, sources))
     return groups

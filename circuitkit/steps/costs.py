@@ -61,7 +61,7 @@ def work_by_role(run: Run, wants: Wants) -> dict[str, Work]:
 
 
 def _add_audits(work: dict[str, Work], audits: Sequence[Audit]) -> None:
-    for audit in audits:
+    for audit in (audit for audit in audits if audit.asked):
         of_test = work[audit.test.name]
         for cost in audit.test.costs(audit.subject):
             of_test.add(cost, audit.subject.n_examples)

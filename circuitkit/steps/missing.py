@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from circuitkit.models.memory import Needs, needs
 from circuitkit.prompts.example import Example
-from circuitkit.steps import graphs
+from circuitkit.steps import graphs, heads
 from circuitkit.steps.audit import audits_of, stored_values
 from circuitkit.steps.run import Run
 from circuitkit.store import results
 from circuitkit.store.records import Fields
+from circuitkit.study.maps import map_results
 from circuitkit.study.models import Model
 from circuitkit.study.setting import Setting
 from circuitkit.study.wanted import WantedResult, empty_results, wanted_results
@@ -49,18 +50,20 @@ class Wants:
             result.candidate for result in self._first if result.variant.role == "circuit"
         )
         self.audits = audits_of(run, list(candidates))
+        self.observations = heads.planned(run, model, self._first)
         self.settings: list[Setting] = []  # that anything is scored on
         self._listed: set[str] = set()  # the keys that some round has lacked
 
     @property
     def wanted(self) -> list[WantedResult]:
         """Of the rounds so far, stored or not."""
-        return [*self._first, *(result for audit in self.audits for result in audit.wanted)]
+        facts = (fact for pair in self.observations.items() for fact in heads.facts(self._run, *pair))
+        return [*self._first, *(result for audit in self.audits for result in audit.wanted), *facts]
 
     def rounds(self) -> Iterator[Missing]:
         """The caller supplies what each lacks before it asks for the next."""
         yield self._missing(self._first)
-        going = self.audits
+        going = [audit for audit in self.audits if audit.asked]
         while going:
             values = stored_values(self._run, [result for audit in going for result in audit.asked])
             for audit in going:
@@ -95,6 +98,8 @@ def _wanted(run: Run, model: Model) -> list[WantedResult]:
         wanted += empty_results(candidate)
     for candidate in candidates:
         wanted += wanted_results(run.study, candidate)
+    for setting in run.plan.settings:
+        wanted += map_results(run.study, setting) if setting.model is model else ()
     return wanted
 
 
@@ -141,7 +146,10 @@ def models_to_load(run: Run) -> list[Model]:
     def is_needed(model: Model) -> bool:
         if not graphs.has_all_graphs(run, model):
             return True
-        return any(has_work(run, missing) for missing in Wants(run, model).rounds())
+        wants = Wants(run, model)
+        if any(job.size for job in wants.observations.values()):
+            return True
+        return any(has_work(run, missing) for missing in wants.rounds())
 
     if run.log.to_load is None:
         run.log.to_load = [model for model in run.plan.models if is_needed(model)]

@@ -80,7 +80,9 @@ class EarlierRows:
         for name in self._folder.survey("inputs", names):
             stored = self._folder.read_json("inputs", name)
             rows = [RowFacts(*row) for row in stored["rows"]]
-            keys = Keys(stored["examples"], stored["means"], ours.process_weights, rows, ours.seed)
+            keys = Keys(
+                stored["examples"], stored["means"], ours.process_weights, rows, ours.seed, ours.draws
+            )
             if keys != ours and any(row.key in examples for row in rows):
                 inputs.append(keys)
         return inputs
@@ -124,7 +126,11 @@ class EarlierRows:
             return [row for row in rows if row.aligned or not how.paired]
 
         def identity(row: RowFacts) -> tuple[object, ...]:
-            return row.key, row.group_means if how.means else "", *map(row.token_at, sorted(positions))
+            return (
+                row.key,
+                row.group_means if how.uses_mean_set else "",
+                *map(row.token_at, sorted(positions)),
+            )
 
         there = {identity(row): row.number for row in scored(theirs)}
         ours = scored(self._setting.keys.rows)

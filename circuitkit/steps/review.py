@@ -22,7 +22,7 @@ SELECT model, task, status, any_value(metric) AS metric, any_value(y_clean ORDER
     list({{'circuit': circuit, 'intervention': intervention}}) FILTER (status = 'error') AS broken,
     list(DISTINCT format('{{:.2f}} under {{}}', faithfulness, intervention))
         FILTER (role = 'empty' AND isfinite(ci_low) AND faithfulness >= {EMPTY_MATTERS}) AS empties
-FROM _scores WHERE role IN ('circuit', 'empty') OR status = 'error' GROUP BY ALL ORDER BY ALL
+FROM _scores WHERE role IN ('circuit', 'empty', 'map') OR status = 'error' GROUP BY ALL ORDER BY ALL
 """
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from circuitkit.circuits.graph import Graph
 from circuitkit.files import digest
-from circuitkit.steps.graphs import found_graphs
+from circuitkit.steps.graphs import found_graphs, needs_norms
 from circuitkit.steps.missing import Wants, stored_baselines
 from circuitkit.steps.reuse import keep_inputs
 from circuitkit.steps.run import Run
@@ -31,6 +31,9 @@ def tables(run: Run, all_wants: Sequence[Wants]) -> Fields:
         scored += _keep_attributions(run, wants, uses)
         for discovery in run.plan.discoveries_on(model):
             uses.update(f"graphs/{key}" for key in discovery.graph_keys(run.study))
+        uses.update(f"graphs/{job.key}" for job in wants.observations.values())
+        if needs_norms(run):
+            uses.add(f"graphs/{model.norms_key}")
         for marks in {result.candidate.graph.found_on for result in wants.wanted}:
             if key := found_on_key(marks):
                 uses.add(f"marks/{key}")

@@ -4,6 +4,7 @@ from circuitkit.errors import InputError
 from circuitkit.store.folder import Folder
 from circuitkit.store.leases import leased
 from circuitkit.store.records import Fields, has_died, read_records, removal_notes
+from circuitkit.store.removal import used_by
 from circuitkit.store.results import baseline_files, read_baselines, rewrite, stored_results
 from circuitkit.store.views import write_script
 
@@ -50,6 +51,19 @@ def merge(source: Folder, target: Folder) -> tuple[int, int]:
             target.write_json("runs", record["run_id"], record | {"outlives": removals})
         write_script(target)
     return len(runs), len(new_results)
+
+
+def copy_what_is_used(source: Folder, target: Folder, record: Fields) -> None:
+    """The values and graphs of one run, without its record or manifest: a run there finds them cached."""
+    keys, files = used_by(source, [record])
+    target.create()
+    for kind in ("baselines", "graphs", *_METRIC_KINDS):
+        for key in source.survey(kind):
+            if kind in _METRIC_KINDS or f"{kind}/{key}" in files:
+                target.write(kind, key, source.path(kind, key).read_bytes())
+    for file in stored_results(source).files:
+        if blocks := {key: numbers for key, numbers in file.blocks.items() if key in keys}:
+            rewrite(target, [(source.read_table("results", file.name), blocks)])
 
 
 def _check_sound(source: Folder) -> None:

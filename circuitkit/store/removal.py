@@ -29,7 +29,7 @@ def plan_removal(folder: Folder, study: str) -> Removal:
             "again."
         )
     runs = {run_id for run_id, record in records.items() if record["study"] == study}
-    results, files = _used(folder, (records[run_id] for run_id in runs))
+    results, files = used_by(folder, (records[run_id] for run_id in runs))
     for note in removal_notes(folder).values():
         if note["study"] == study:
             runs.update(note["runs"])
@@ -38,11 +38,11 @@ def plan_removal(folder: Folder, study: str) -> Removal:
     if not runs:
         known = sorted({record["study"] for record in records.values()})
         raise InputError(f"the store has no study {shown(study)}. {choices(study, known)}")
-    kept_results, kept_files = _used(folder, (r for r in records.values() if r["study"] != study))
+    kept_results, kept_files = used_by(folder, (r for r in records.values() if r["study"] != study))
     return Removal(study, sorted(runs), sorted(results - kept_results), sorted(files - kept_files))
 
 
-def _used(folder: Folder, records: Iterable[Fields]) -> tuple[set[str], set[str]]:
+def used_by(folder: Folder, records: Iterable[Fields]) -> tuple[set[str], set[str]]:
     """The results and the other files."""
     manifests, results, files, seen = folder.survey("manifests"), set[str](), set[str](), set[str]()
     for record in records:

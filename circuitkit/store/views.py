@@ -16,7 +16,7 @@ import duckdb
 import pyarrow
 
 from circuitkit.analyses import ANALYSES
-from circuitkit.interventions import ABLATIONS
+from circuitkit.interventions import ABLATIONS, SPLICES
 from circuitkit.store import schemas
 from circuitkit.store.folder import Folder
 from circuitkit.store.records import Fields, has_died
@@ -124,10 +124,12 @@ def _needed(query: str | None) -> tuple[str, frozenset[str]]:
 @cache
 def _views() -> str:
     ablations = f"CREATE MACRO _is_ablation(name) AS name IN {_listed(ABLATIONS)};"
+    splices = f"CREATE MACRO _is_splice(name) AS name IN {_listed(SPLICES)};"
     return "\n".join(
         [
             BANDS,
             ablations,
+            splices,
             *(path.read_text("utf-8") for path in sorted(SQL.glob("*.sql"))),
             *(analysis.sql for analysis in ANALYSES.values()),
         ]

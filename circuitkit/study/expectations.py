@@ -86,6 +86,8 @@ def view_needs(study: Study, planned: Sequence[ScoreName], scored_graphs: bool) 
         needs |= dict.fromkeys(re.findall(r"CREATE VIEW (\w+)", analysis.sql), need)
     return needs | {
         "pillars": Need("an ablation", any(name.intervention in ABLATIONS for name in planned)),
+        "maps": Need("`maps` or `paths`", bool(study.maps or study.paths)),
+        **dict.fromkeys(("attention", "direct_effects"), Need("`attention`", study.attention)),
         "audit": Need("`audit`", bool(study.tests)),
         "variants": Need("`controls`, `knockouts` or another test", bool(asked or study.tests)),
         "edits": Need("a circuit with a `base`", any(entry.base for entry in study.circuits)),

@@ -61,11 +61,14 @@ class Keys:
     process_weights: bool
     rows: Sequence[RowFacts]
     seed: int
+    draws: int
     _hashes: dict[str | Position, str] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def options(self) -> Options:
-        return Options(self.process_weights, self.means, [row.group for row in self.rows], self.seed)
+        return Options(
+            self.process_weights, self.means, [row.group for row in self.rows], self.seed, self.draws
+        )
 
     def result(self, circuit: Circuit, intervention: str) -> str:
         if intervention not in self._hashes:

@@ -36,7 +36,9 @@ class Notes:
 
     def fail(self, cause: object, **place: str) -> None:
         """`place` has any other fields of a `Failure`."""
-        failure = Failure(printable(str(cause)), **{key: printable(name) for key, name in place.items()})
+        failure = Failure(
+            printable(str(cause)), **{key: printable(name) for key, name in place.items() if name}
+        )
         if failure not in self.failures:
             self.failures.append(failure)
 

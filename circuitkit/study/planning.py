@@ -12,6 +12,7 @@ from circuitkit.study import split
 from circuitkit.study.circuits import Given, given_graphs, with_edits
 from circuitkit.study.discovery import Discovery, plan_entry, scored_where, with_start
 from circuitkit.study.expectations import check_expectations
+from circuitkit.study.maps import check_maps
 from circuitkit.study.models import Model, plan_models
 from circuitkit.study.notes import Notes
 from circuitkit.study.plan import Plan
@@ -66,6 +67,8 @@ def make_plan(request: Request, keep_going: bool = False) -> Plan:
             test: [plan_related(request, notes, model, other, test, seen) for other in others]
             for test, others in other_tasks[task].items()
         }
+    for setting in draft.settings:
+        check_maps(study, setting, notes.warn)
     _add_circuits(draft, given, list(settings.values()))
     _add_edits(draft)
     plan = Plan(
@@ -90,14 +93,16 @@ def make_plan(request: Request, keep_going: bool = False) -> Plan:
 
 def _check_keys_are_used(study: Study, notes: Notes) -> None:
     interventions = [INTERVENTIONS[name] for name in study.interventions]
-    if study.mean != MeanSet() and not any(how.means for how in interventions):
+    if study.mean != MeanSet() and not any(how.uses_mean_set for how in interventions):
         notes.warn("`mean` is not used: the study has no mean intervention.")
     elif study.mean.align == "end" and not any(how.positional for how in interventions):
         notes.warn("`mean.align` is not used: the study has no positional mean.")
+    elif "draws" in study.mean.model_fields_set and not any(how.donors for how in interventions):
+        notes.warn("`mean.draws` is not used: the study has no `resample`.")
     holds_out = study.held_out or any(entry.discover and entry.held_out for entry in study.circuits)
     if study.split != Split() and not holds_out:
         notes.warn("`split` is not used in a run: nothing is held out. Set `held_out: true`.")
-    if (asked := study.analyses + study.tests) and not study.circuits:
+    if (asked := study.analyses + study.tests + ["attention"] * study.attention) and not study.circuits:
         raise InputError(f"`{asked[0]}` tests circuits, and the study has no `circuits`. List some.")
 
 

@@ -21,11 +21,13 @@ from circuitkit.audit.subject import GREEDY_RUNS, SEARCH_EXAMPLES
 from circuitkit.discovery.options import Options, Selection
 from circuitkit.errors import InputError, shown
 from circuitkit.interventions import INTERVENTIONS, USUAL
+from circuitkit.interventions.intervention import DRAWS
 from circuitkit.prompts.columns import check_mapping
 from circuitkit.prompts.table import column_name
 from circuitkit.sections import Count, Many, Section, Text, Word, one_of, word
 from circuitkit.store.statistics import DEGENERATE_BELOW
 
+MAPS = ("stream", "heads", "mlps")
 InterventionName = Annotated[Word[str], one_of("intervention", INTERVENTIONS)]
 
 
@@ -174,6 +176,7 @@ class MeanSet(Section):
     group_by: Text | None = None
     path: Text | None = None
     align: Word[Literal["start", "end"]] = "start"
+    draws: Annotated[int, Field(ge=1, le=1000)] = DRAWS
 
 
 class Controls(Section):
@@ -201,6 +204,9 @@ class Study(Section):
     knockouts: bool = False
     additions: bool = False
     curves: bool = False
+    maps: Many[Annotated[Word[str], one_of("map", MAPS)]] = []
+    paths: Many[Text] = []
+    attention: bool = False
     audit: Many[Annotated[Word[str], one_of("test", ["all", *AUDIT])]] = []
     robustness: Many[TaskEntry] = []
     generalization: Many[RelatedTaskEntry] = []

@@ -15,15 +15,17 @@ from circuitkit.interventions import INTERVENTIONS
 from circuitkit.interventions.intervention import Options
 from circuitkit.metrics.spec import BUILT_IN
 from circuitkit.prompts.columns import ROLES, names_for
+from circuitkit.prompts.donors import with_donors
 from circuitkit.prompts.encode import Encoder
 from circuitkit.prompts.example import Example
 from circuitkit.prompts.marks import unseen
-from circuitkit.prompts.table import as_text
+from circuitkit.prompts.table import as_text, as_typed, places
 from circuitkit.store.schemas import BLOCK
 from circuitkit.study.keys import Keys, RowFacts, example_key, examples_key
 from circuitkit.study.means import MeanPrompts, for_means, plan_means
 from circuitkit.study.models import Model
 from circuitkit.study.request import Request
+from circuitkit.study.schema import MeanSet
 from circuitkit.study.tasks import Task, Warn
 
 MOST_DOUBTS, SPELLING_METRIC = 128, BUILT_IN["answer_logprob"]
@@ -44,6 +46,7 @@ class Setting:
     interventions: list[str]
     means: MeanPrompts | None
     seed: int
+    draws: int
     whole: "Setting | None" = field(default=None, repr=False)  # if it has only some of that one's examples
     _checked: set[Position] = field(default_factory=set, repr=False)
     _blocks: dict[str, list[list[Example]]] = field(default_factory=dict, repr=False)
@@ -66,7 +69,12 @@ class Setting:
             )
         means = digest(ENGINE_VERSION, model.key, self.means.key) if self.means else None
         return Keys(
-            examples_key(model, self.task, self.examples), means, model.entry.process_weights, rows, self.seed
+            examples_key(model, self.task, self.examples),
+            means,
+            model.entry.process_weights,
+            rows,
+            self.seed,
+            self.draws,
         )
 
     def n_seen(self, marks: Collection[str]) -> int:
@@ -139,8 +147,10 @@ class Setting:
         usual = Options(process_weights=True, means=None, groups=(), seed=0)
         if how.key(usual) != how.key(usual._replace(process_weights=self.model.entry.process_weights)):
             causes["model"] += "u"
-        if not how.means:
+        if not how.uses_mean_set:
             causes["mean"] = causes["groups"] = ""
+        elif how.donors:
+            causes["mean"] = digest(causes["mean"], self.seed, self.draws)[:12]
         named = (position for position in sorted(circuit.positions) if position.name not in ("", "end"))
         positions = "".join(self.keys.position(position)[:4] for position in named)
         return causes | {"positions": positions, "circuit": circuit.key[:12]}
@@ -164,8 +174,22 @@ class Setting:
         }
         return {name: digest(part)[:12] for name, part in inputs.items()}
 
-    def check_positions(self, circuit: Circuit) -> None:
-        for position in sorted(circuit.positions - self._checked):
+    @cached_property
+    def named_positions(self) -> dict[str, Position]:
+        """The task's and `end`, as its columns spell them, in the order in which they come on average."""
+        columns = [role for role in self.encoder.roles if role.startswith("pos_") and role != "pos_end"]
+        named = {as_typed(role)[4:]: Position(role[4:]) for role in columns} | {"end": Position("end")}
+        self.check_positions(set(named.values()))
+        return dict(sorted(named.items(), key=lambda item: sum(e.index(item[1]) for e in self.examples)))
+
+    @cached_property
+    def token_positions(self) -> dict[str, Position]:
+        """Every token after BOS, if the prompts have one length."""
+        lengths = {len(example.clean) - example.start for example in self.examples}
+        return {str(index): Position("", index) for index in range(lengths.pop() if len(lengths) == 1 else 0)}
+
+    def check_positions(self, positions: set[Position]) -> None:
+        for position in sorted(positions - self._checked):
             for example in self.examples:
                 self._check(example, position)
             self._checked.add(position)
@@ -219,9 +243,12 @@ def make_setting(
     for how in interventions:
         if how.paired:
             aligned(how.prepare(examples, request.study.seed), encoder, how.name)
-    if any(how.means for how in interventions):
+    if any(how.uses_mean_set for how in interventions):
         examples = for_means(examples, encoder.table, request.study.mean)
         means = plan_means(request, task, encoder, examples, warn)
+        if any(how.donors for how in interventions):
+            examples = with_donors(examples, means.prompts, request.study.mean.draws, request.study.seed)
+            _check_donors(examples, encoder, request.study.mean)
     for how in [how for how in interventions if how.positional]:
         assert means
         if why := means.replaces_nothing(examples, encoder, how.name):
@@ -231,9 +258,17 @@ def make_setting(
                 raise InputError(f"{why} Use more examples, larger groups or `mean: {{over: corrupt}}`.")
             warn(f"{why} It is left out.")
             interventions.remove(how)
-    return Setting(
-        model, task, encoder, examples, [how.name for how in interventions], means, request.study.seed
-    )
+    names = [how.name for how in interventions]
+    return Setting(model, task, encoder, examples, names, means, request.study.seed, request.study.mean.draws)
+
+
+def _check_donors(examples: Sequence[Example], encoder: Encoder, mean: MeanSet) -> None:
+    if alone := [encoder.table.rows[example.row] for example in examples if not example.donors]:
+        raise InputError(
+            f"{encoder.table.source}, {places(alone)}: resample has no donor, since no other prompt of the "
+            f"mean set{' and group' * bool(mean.group_by)} has that token length. Add one, or set "
+            "`mean.path`."
+        )
 
 
 def aligned(examples: Sequence[Example], encoder: Encoder, user: str) -> list[Example]:

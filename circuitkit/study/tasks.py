@@ -30,6 +30,14 @@ class Task:
     metric: MetricSpec
     prompts: Table | str  # or the name of a built-in task, which is drawn for each tokenizer
 
+    @property
+    def prompt_headers(self) -> list[str]:
+        """The names that a column of prompts may have, in its file or in a mean set's."""
+        mappings: tuple[dict[str, str], ...] = self.entry.columns, {}
+        return [
+            name for side in ("clean", "corrupt") for mapping in mappings for name in names_for(side, mapping)
+        ]
+
     def encoder(self, model: Model, n_drawn: int, seed: int, warn: Warn) -> Encoder:
         table, mapping = self.prompts, self.entry.columns
         if isinstance(table, str):

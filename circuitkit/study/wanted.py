@@ -1,5 +1,6 @@
 """The results that a study wants, and the manifest's rows, which tie their names to their keys."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -34,6 +35,15 @@ class Candidate:
     def claim(self) -> AnyClaim:
         return claim_of(self.circuit, self.graph.background)
 
+    @cached_property
+    def spliced(self) -> AnyClaim:
+        """As a splice takes it."""
+        graph, card = self.graph, self.setting.model.card
+        circuit = (graph if graph.marks_circuit else graph.top_n(0)).fit(
+            card.shape, card.d_model, as_listed=True
+        )
+        return claim_of(circuit, graph.background)
+
     @property
     def listed(self) -> tuple[int, int]:
         """Its nodes and edges before pruning."""
@@ -64,7 +74,7 @@ class WantedResult(NamedTuple):
 def fit(setting: Setting, name: str, graph: Graph, curves: bool = False) -> Candidate:
     card = setting.model.card
     circuit = (graph.top_n(0) if curves and not graph.marks_circuit else graph).fit(card.shape, card.d_model)
-    setting.check_positions(circuit)
+    setting.check_positions(circuit.positions)
     for scored in graph.scores if curves else ():
         (card.shape.edge if graph.scores_edges else card.shape.node)(scored)
     for nodes in graph.groups.values():
@@ -75,30 +85,41 @@ def fit(setting: Setting, name: str, graph: Graph, curves: bool = False) -> Cand
 
 def wanted_results(study: Study, candidate: Candidate) -> Iterator[WantedResult]:
     """Its own, and its analyses'. What the audit wants depends on values: see steps/audit.py."""
-    graph, setting = candidate.graph, candidate.setting
-    variants = [Variant("circuit", None, candidate.circuit)] if graph.marks_circuit else []
-    if graph.marks_circuit and graph.background:
-        variants.append(Variant("background", None, candidate.claim.floor))
+    setting = candidate.setting
+    for is_splice in (False, True):
+        if names := [name for name in setting.interventions if INTERVENTIONS[name].is_splice == is_splice]:
+            for variant in _variants(
+                study, candidate.graph, candidate.spliced if is_splice else candidate.claim
+            ):
+                yield from (wanted_result(candidate, variant, name) for name in names)
+
+
+def _variants(study: Study, graph: Graph, claim: AnyClaim) -> Iterator[Variant]:
+    if graph.marks_circuit:
+        yield Variant("circuit", None, claim.circuit)
+        if graph.background and not claim.circuit.as_listed:
+            yield Variant("background", None, claim.floor)
     for analysis in (ANALYSES[name] for name in study.analyses):
         if graph.marks_circuit or analysis.on_scores:
-            variants += analysis.derive(Subject(candidate.claim, graph, study.seed, study.n_random))
-    for variant in variants:
-        for name in setting.interventions:
-            key = setting.keys.result(variant.circuit, name) if variant.circuit else ""
-            yield WantedResult(candidate, variant, setting, name, key)
+            yield from analysis.derive(Subject(claim, graph, study.seed, study.n_random))
+
+
+def wanted_result(candidate: Candidate, variant: Variant, intervention: str) -> WantedResult:
+    key = candidate.setting.keys.result(variant.circuit, intervention) if variant.circuit else ""
+    return WantedResult(candidate, variant, candidate.setting, intervention, key)
+
+
+def no_candidate(setting: Setting) -> Candidate:
+    """It has no name, and owns what is about the model and no one circuit."""
+    return fit(setting, "", Graph(nodes=[]))
 
 
 def empty_results(candidate: Candidate) -> Iterator[WantedResult]:
-    """Wanted once for each setting. Under patching, the empty circuit's value is `y_corrupt`."""
+    """Wanted once for each setting. Under patching or a splice, the empty circuit's value is a baseline."""
     nothing = empty(candidate.circuit.shape)
-    for name in (name for name in candidate.setting.interventions if name != PATCHING.name):
-        yield WantedResult(
-            candidate,
-            Variant("empty", None, nothing),
-            candidate.setting,
-            name,
-            candidate.setting.keys.result(nothing, name),
-        )
+    for name in candidate.setting.interventions:
+        if name != PATCHING.name and not INTERVENTIONS[name].is_splice:
+            yield wanted_result(candidate, Variant("empty", None, nothing), name)
 
 
 @lru_cache(maxsize=64)
@@ -121,19 +142,25 @@ def manifest_rows(study: Study, wanted: list[WantedResult]) -> Iterator[dict[str
     }
     for result in wanted:
         candidate, setting, variant = result.candidate, result.setting, result.variant
-        means = setting.means if INTERVENTIONS[result.intervention].means else None
+        means = setting.means if INTERVENTIONS[result.intervention].uses_mean_set else None
         tags, listed, circuit = dict(variant.tags), (None, variant.n_selected), variant.circuit
-        row = {"model": setting.model.label, "task": candidate.setting.task.label, "circuit": candidate.name}
+        row = {
+            "model": setting.model.label,
+            "task": candidate.setting.task.label,
+            "circuit": candidate.name or None,
+        }
         row |= {"intervention": result.intervention, "role": variant.role}
         if variant.role == "circuit":
             tags = {"empty": empties.get((setting, result.intervention)), "base": candidate.base}
             tags["found_on"] = found_on_key(candidate.graph.found_on)
             if candidate.graph.background:
-                tags["background"] = backgrounds[candidate, result.intervention]
                 tags["background_names"] = " ".join(sorted(candidate.graph.background))
-                tags["n_background"] = candidate.claim.n_background
-            tags |= setting.causes(candidate.circuit, result.intervention)
-            listed = candidate.listed  # type: ignore[assignment]
+            if background := backgrounds.get((candidate, result.intervention)):
+                tags |= {"background": background, "n_background": candidate.claim.n_background}
+            if groups := candidate.graph.groups:
+                tags["node_groups"] = json.dumps({name: sorted(nodes) for name, nodes in groups.items()})
+            tags |= setting.causes(own := result.circuit, result.intervention)
+            listed = (own.n_nodes, own.n_edges) if own.as_listed else candidate.listed  # type: ignore[assignment]
         scored = circuit and {
             "key": result.key,
             "prompts": (setting.whole or setting).texts_key,
@@ -155,7 +182,8 @@ def manifest_rows(study: Study, wanted: list[WantedResult]) -> Iterator[dict[str
 
 def names_in(result: WantedResult) -> dict[str, Any]:
     """The long columns, which only a circuit's first row has."""
-    if result.variant.role != "circuit" or result.intervention != result.setting.interventions[0]:
+    first = min(result.setting.interventions, key=lambda name: INTERVENTIONS[name].is_splice)
+    if result.variant.role != "circuit" or result.intervention != first:
         return {}
-    circuit = result.candidate.circuit
+    circuit = result.circuit
     return {"nodes": circuit.placed_names, "edges": None if circuit.edges is None else circuit.edge_names()}

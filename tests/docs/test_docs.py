@@ -115,7 +115,9 @@ def test_the_sql_recipes_and_views(lab, monkeypatch):
     assert run_python("docs/store.md")["duckdb"].sql("FROM scores").shape[0] == 6
 
 
-@pytest.mark.parametrize("page", ["studies", "circuits", "discovery", "published", "audit", "nightly"])
+@pytest.mark.parametrize(
+    "page", ["studies", "circuits", "discovery", "published", "audit", "nightly", "mechanisms"]
+)
 def test_study_examples_are_valid(page):
     for text in blocks(f"docs/{page}.md", "yaml"):
         assert validate(schema.Study, {"model": "gpt2", "task": "ioi"} | parse_yaml(text)).circuits

@@ -9,7 +9,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from circuitkit.circuits.derived import without
+from circuitkit.circuits.positions import Position
 from circuitkit.circuits.shape import members
+from circuitkit.circuits.sites import Site
 from circuitkit.engine import dense, ops
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.logits import circuit_logits
@@ -17,7 +19,7 @@ from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
 from circuitkit.engine.warm import Warm
 from circuitkit.engine.weights import Linear
-from circuitkit.interventions import INTERVENTIONS
+from circuitkit.interventions import USUAL
 from circuitkit.metrics import functions
 from circuitkit.models import probe
 from tests.support.circuits import random_graph
@@ -79,9 +81,16 @@ def everything(weights, examples):
         found += [session.score(some, circuits), [row.y_clean for row in session.predictions(some)]]
     (sums := session.mean_sums(examples)).add(examples, session.budget)
     means = sums.means()
-    for name in INTERVENTIONS:
+    for name in USUAL:
         replacer = session.replacer(name, session.stored_means(means.table.cpu().numpy(), means.groups), True)
         found.append(session.score(examples, [*circuits, *circuits], replacer))
+    sites = [Site.of_node(weights.shape, 2, Position("s")), Site.of_stream(weights.shape, 1, Position("s"))]
+    for some in (circuits, circuits[:2], sites):
+        found.append(session.score(examples, some, Replacer("denoising")))
+    donating = [replace(example, donors=(example.corrupt, example.clean)) for example in examples]
+    found.append(session.score(donating, circuits, Replacer("resample")))
+    for by_node in session.observe(examples, [1, 2], [Position("s"), Position("end")], True):
+        found += by_node.values()
     for parent in circuits[:2]:
         found.append(
             session.score(examples, [without(parent, n) for n in members(parent.nodes)], parent=parent)

@@ -17,7 +17,7 @@ from circuitkit.engine.compile import compile_all
 from circuitkit.engine.means import MeanSums, compute_means
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import Scoring, score_circuits
-from circuitkit.interventions import INTERVENTIONS
+from circuitkit.interventions import USUAL
 from circuitkit.metrics.functions import logit_diff
 from tests.support.circuits import random_graph
 from tests.support.models import FAMILIES, random_examples, tiny
@@ -42,13 +42,13 @@ def test_full_is_clean_and_empty_is_corrupt(name):
     weights = tiny(name)[1]
     shape, (clean, corrupt) = weights.shape, score_baselines(weights, EXAMPLES, logit_diff)
     assert (clean - corrupt).abs().max() > 0.1
-    for intervention in INTERVENTIONS:
+    for intervention in USUAL:
         for values in scores(weights, [full(shape), of_edges(shape, shape.all_edges())], intervention):
             torch.testing.assert_close(values, clean, **EXACT)
     torch.testing.assert_close(scores(weights, [empty(shape)], "patching")[0], corrupt, **EXACT)
 
 
-@pytest.mark.parametrize("intervention", INTERVENTIONS)
+@pytest.mark.parametrize("intervention", USUAL)
 @pytest.mark.parametrize("name", ["gpt2", "pythia", "gemma3"])
 def test_batches_and_order_change_nothing(name, intervention):
     weights = tiny(name)[1]
@@ -92,7 +92,7 @@ def test_lower_precision_stays_close(name, dtype, tolerance):
     exact = tiny(name)[1]
     rounded, circuits = exact.to(exact.device, dtype), drawn(exact, 3)
     assert (rounded.dtype, rounded.layers[0].mlp.up.weight.dtype) == (torch.float32, dtype)
-    for intervention in INTERVENTIONS:
+    for intervention in USUAL:
         error = scores(rounded, circuits, intervention) - scores(exact, circuits, intervention)
         assert 0 < error.abs().max() < tolerance
 

@@ -15,7 +15,7 @@ from circuitkit.engine.means import compute_means
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import score_circuits
 from circuitkit.engine.warm import Warm
-from circuitkit.interventions import INTERVENTIONS
+from circuitkit.interventions import USUAL
 from circuitkit.metrics import functions
 from circuitkit.metrics.functions import logit_diff
 from tests.engine.test_twin import CLOSE, difference
@@ -41,7 +41,7 @@ def parts_of(parent, rng):
     ]
 
 
-@pytest.mark.parametrize("kind", INTERVENTIONS)
+@pytest.mark.parametrize("kind", USUAL)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_trials_are_the_circuits_run_from_nothing(name, kind, monkeypatch):
     rng = random.Random(name + kind)

@@ -14,7 +14,7 @@ from circuitkit.engine.means import compute_means
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import score_circuits
 from circuitkit.engine.weights import Linear
-from circuitkit.interventions import INTERVENTIONS
+from circuitkit.interventions import USUAL
 from circuitkit.metrics.functions import logit_diff
 from tests.support.circuits import random_graph
 from tests.support.models import FAMILIES, random_examples, tiny
@@ -42,7 +42,7 @@ def test_twin_and_baselines_are_the_model(name):
     torch.testing.assert_close(score_baselines(weights, examples, logit_diff), expected.T, **CLOSE)
 
 
-@pytest.mark.parametrize("kind", [*INTERVENTIONS, "zero, unprocessed"])
+@pytest.mark.parametrize("kind", [*USUAL, "zero, unprocessed"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_random_circuits(name, kind):
     rng = random.Random(name + kind)

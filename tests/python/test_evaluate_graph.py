@@ -6,7 +6,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from circuitkit import Graph
 from circuitkit.evaluation.evaluate import evaluate_graph
-from circuitkit.interventions import INTERVENTIONS
+from circuitkit.interventions import USUAL
 from tests.support.lab import HEADS, PROMPTS, read_csv
 from tests.support.models import save_model
 
@@ -42,7 +42,7 @@ def test_values_are_a_studys_and_the_model_is_unchanged(lab, name, processed):
         model.enable_compatibility_mode(disable_warnings=True)
     before = {key: value.clone() for key, value in model.state_dict().items()}
     lab.run(model={"name": "model", "process_weights": processed}, circuits="circuits/heads.json")
-    for intervention in INTERVENTIONS:
+    for intervention in USUAL:
         values = evaluate_graph(
             model, GRAPH, loader(model), [difference], intervention, loader(model, 5), True
         )
@@ -71,7 +71,8 @@ def test_what_a_metric_is_given(model):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"intervention": "resample"}, "unknown intervention"),
+        ({"intervention": "shuffle"}, "unknown intervention"),
+        ({"intervention": "resample"}, "intervention_dataloader"),
         ({"intervention": "mean"}, "intervention_dataloader"),
         (
             {"intervention": "mean-positional", "intervention_dataloader": [["Hi"]]},

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from circuitkit import Graph, Report
 from circuitkit.circuits.derived import random_edges
 from circuitkit.circuits.shape import Shape
+from circuitkit.report.canvas import HURTS
 from tests.store.test_context import columns, paired
 from tests.support.lab import EDGES, HEADS
 from tests.support.models import gpt2_tokenizer
@@ -99,11 +100,10 @@ def test_a_discovered_circuit_is_exported_edited_and_drawn(lab, telling):
     assert lab.cli("export", "eap-40", "--store", "results", "--out", "mine.json").status == 0
     assert set(json.loads((lab.folder / "mine.json").read_text())) == {"edges", "model", "found_on"}
     assert lab.cli("export", "eap-40", "--store", "study.yaml", "--out", "mine.svg").status == 0
-    drawn = ElementTree.parse("mine.svg").getroot().findall(".//{*}g[@class='edge']/{*}path")
-    assert sum(path.get("stroke") == "#d55e00" for path in drawn) == sum(row["score"] < 0 for row in edges)
-    assert sum(bool(path.get("stroke-dasharray")) for path in drawn) == sum(
-        row["input"] in ("q", "k") for row in edges
-    )
+    groups = ElementTree.parse("mine.svg").getroot().iterfind(".//{*}g[@id]")
+    drawn = [group[0].get("style") for group in groups if group.get("id").startswith("edge-")]
+    assert sum(HURTS in style for style in drawn) == sum(row["score"] < 0 for row in edges)
+    assert sum("dasharray" in style for style in drawn) == sum(row["input"] in ("q", "k") for row in edges)
     assert len(drawn) == len(edges)
     assert "Did you mean 'eap-40'" in lab.cli("export", "eap-4", "--store", "results").err
     lab.run(circuits=[found, {"base": "eap-40", "remove": edges[0]["edge"]}], interventions="patching")
@@ -112,11 +112,31 @@ def test_a_discovered_circuit_is_exported_edited_and_drawn(lab, telling):
     assert [*lab.scores().values()] == [*before.values()]
 
 
-@pytest.mark.parametrize("size", [200, 3000])
-def test_a_large_circuit_is_folded(size):
-    svg = Graph(edges=random_edges(Shape(12, 12), size, random.Random(0)).edge_names())._repr_svg_()
-    assert ("Folded: 3,000 edges" in svg) == (size > 200)
-    assert svg.count('class="edge"') == size if size == 200 else svg.count('class="edge"') < 100
+def test_a_large_circuit_is_drawn_with_its_strongest_edges():
+    edges = random_edges(Shape(12, 12), 3000, random.Random(0)).edge_names()
+    svg = Graph(
+        edges=edges, scores={name: n if n >= 2960 else -n for n, name in enumerate(edges)}
+    )._repr_svg_()
+    assert "The strongest 40 of 3,000 edges" in svg
+    assert (svg.count('id="edge-'), HURTS in svg) == (40, False)
+
+
+def test_nodes_are_drawn_by_layer_and_position():
+    svg = Graph(nodes=["a9.h9@end", "a5.h5@S2", "a9.h6@end", "m0"])._repr_svg_()
+    texts = ElementTree.fromstring(svg).iterfind(".//{*}text[@x]")
+    at = {text.text: (float(text.get("x")), -float(text.get("y"))) for text in texts}
+    assert at["m0"][0] < at["a5.h5"][0] < at["a9.h6"][0] < at["a9.h9"][0]
+    assert at["m0"][1] < at["a5.h5"][1] < at["a9.h6"][1] == at["a9.h9"][1]
+
+
+def test_methods_share_a_plot_and_no_line_joins_two_models(lab, telling, tmp_path):
+    models = [str(lab.model), str(shutil.copytree(lab.model, tmp_path / "other"))]
+    found = [{"discover": "eap", "edges": [50, 60]}, {"discover": "eap-ig"}]
+    lab.run(model=models, circuits=found, interventions="patching", curves=True)
+    plots = {panel.name: panel for panel in Report(lab.store)._page.panels}
+    assert re.findall(r"(eap[-\w]*): CPR", plots["curves-signed-patching"].svg) == ["eap-50", "eap-ig"]
+    over_models = next(panel.svg for name, panel in plots.items() if name.endswith("-models"))
+    assert "PolyCollection" not in over_models and "stroke: #0072b2; stroke-width: 1.5" not in over_models
 
 
 def test_figures_and_tables_for_a_paper(lab, telling):
@@ -138,11 +158,16 @@ def test_figures_and_tables_for_a_paper(lab, telling):
         "eap-9" in "".join(ElementTree.parse(p).getroot().itertext()) for p in files if p.suffix == ".svg"
     )
 
+    assert "random | p | held out" in lab.cli("report", "--format", "markdown").out
     latex = lab.cli("report", "--format", "latex").out
     assert latex.isascii()
     assert all(
         text in latex
-        for text in (r"$\alpha$$\Omega$B \'{e}", "random & p & held out", "on prompts, with the metric logit")
+        for text in (
+            r"$\alpha$$\Omega$B \'{e}",
+            "circuit & patching & zero",
+            "on prompts, with the metric logit",
+        )
     )
     chosen = lab.cli("report", "--format", "latex", "--columns", "circuit,F,p", "--interventions", "zero").out
     assert (r"circuit & F & p \\" in chosen, "patching" in chosen) == (True, False)
@@ -152,14 +177,16 @@ def test_figures_and_tables_for_a_paper(lab, telling):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="there is no pdflatex")
 def test_a_latex_table_compiles(lab, telling):
     lab.run(
-        circuits=[{"path": "circuits/heads.json", "name": "\N{GREEK SMALL LETTER ALPHA} é_1 & 5% #"}],
-        controls={"random": 2},
+        circuits=[
+            {"path": "circuits/heads.json", "name": "\N{GREEK SMALL LETTER ALPHA} é_1 & 5% #" + "long" * 9}
+        ],
+        interventions=["patching", "zero", "mean", "mean-positional", "denoising"],
+        audit="equivalence",
     )
     latex = lab.cli("report", "--format", "latex").out
     lab.write(
         "paper.tex",
         rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{latex}\end{{document}}",
     )
-    subprocess.run(
-        ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper.tex"], check=True, capture_output=True
-    )
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper.tex"]
+    assert b"Overfull" not in subprocess.run(command, check=True, capture_output=True).stdout

@@ -37,7 +37,7 @@ CHANGES = {
         "literal_answers": True,
         "align": True,
     },
-    schema.MeanSet: {"over": "corrupt", "group_by": "half", "path": "other.csv", "align": "end"},
+    schema.MeanSet: {"over": "corrupt", "group_by": "half", "path": "other.csv", "align": "end", "draws": 2},
 }
 SECTIONS = {schema.ModelEntry: "model", schema.TaskEntry: "task", schema.MeanSet: "mean"}
 OPTIONS = [
@@ -47,7 +47,7 @@ OPTIONS = [
     if x is not None
 ]
 # The interventions whose values an option can change, where that is not all.
-REACH = {"process_weights": {"zero"}, "mean": {"mean", "mean-positional"}}
+REACH = {"process_weights": {"zero"}, "mean": {"mean", "mean-positional", "resample"}, "draws": {"resample"}}
 
 
 def test_no_key_of_a_study_is_forgotten():
@@ -74,7 +74,7 @@ def test_an_option_changes_the_keys_of_the_results_that_it_reaches(lab, section,
         return {name: candidate.setting.keys.result(candidate.circuit, name) for name in INTERVENTIONS}
 
     before, after = keys(usual), keys(usual | {section: usual[section] | {key: value}})
-    reach = REACH.get(key if section == "model" else section, set(INTERVENTIONS))
+    reach = REACH.get(key if key in REACH else section, set(INTERVENTIONS))
     assert {name for name in before if before[name] != after[name]} == reach
 
 

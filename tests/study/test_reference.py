@@ -45,3 +45,28 @@ def test_the_benchmark_values_that_peers_give(lab):
     expected = {64: -0.4036, 162: -0.3859, 324: 0.4956, 649: 1.9016, 1624: 2.7563, 3249: 3.2289}
     ours = {int(row["circuit"][4:]): row["y_circuit"] for row in lab.sql("FROM scores")}
     assert ours == pytest.approx(expected, abs=2e-4)
+
+
+@pretrained
+def test_the_mechanisms_reference_values(lab):
+    source, interventions = REFERENCE / "mechanism", ["denoising", "noising", "resample"]
+    lab.run(
+        model=GPT2,
+        circuits=str(source / "circuits"),
+        interventions=interventions,
+        maps="stream",
+        attention=True,
+    )
+    views = {
+        "expected": ("SELECT circuit, intervention, example, y_circuit FROM examples", 40),
+        "attention": ("SELECT node, query, key, weight FROM attention", 24),
+        "direct_effects": ("SELECT node, effect FROM direct_effects", 4),
+        "maps": ("SELECT node, position, y FROM maps WHERE intervention = 'denoising'", 6),
+    }
+    for name, (query, count) in views.items():
+        ours, expected = (
+            {tuple(map(str, names)): float(value) for *names, value in map(dict.values, rows)}
+            for rows in (lab.sql(query), read_csv(source / f"{name}.csv"))
+        )
+        assert len(expected) == count
+        assert {key: ours[key] for key in expected} == pytest.approx(expected, abs=2e-3)

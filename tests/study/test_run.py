@@ -139,7 +139,7 @@ def test_studies_share_a_store_and_each_shows_its_latest_run(lab):
 HEADER = "clean,corrupt,correct,incorrect\n"
 BAD = [
     ({"intervention": "zero"}, {}, "study.yaml: unknown key 'intervention'. Did you mean 'interventions'"),
-    ({"interventions": ["resample"]}, {}, "`interventions[0]`"),
+    ({"interventions": ["shuffle"]}, {}, "`interventions[0]`"),
     ({"model": "./nowhere"}, {}, "no config.json"),
     ({"model": {"name": "gpt2", "dtype": "int8"}}, {}, "`model.dtype`"),
     ({"model": "other"}, {"other/config.json": {"model_type": "bert"}}, "'bert' are not supported"),

@@ -81,6 +81,20 @@ class Twin:
         kept = None if edges is None else lambda source, reader: f"{source}->{reader}" in edges
         return self.run(example.clean, output, kept, replaced)[0]
 
+    def spliced_logits(self, graph, example, intervention):
+        """With the listed nodes or edges taken from the pair's other run."""
+        own, other = (example.clean, example.corrupt)[:: -1 if intervention == "denoising" else 1]
+        taken, places = self.run(other)[1], _places(graph.nodes or (), example)
+
+        def output(name, live):
+            at = places.get(name.removeprefix("raw "), ())
+            return torch.where(torch.tensor([n in at for n in range(len(own))])[:, None], taken[name], live)
+
+        embedded = taken["input"] if "input" in places else None
+        return self.run(
+            own, output, lambda *ends: "->".join(ends) not in (graph.edges or ()), taken, embedded
+        )[0]
+
     def replacements(self, examples, intervention, process_weights=True):
         """For each example, what stands in for each source. Means are over its group's clean prompts."""
         if intervention == "patching":

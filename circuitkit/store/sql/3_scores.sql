@@ -6,7 +6,7 @@ SELECT study, model, task, circuit, intervention, example, y_clean, y_corrupt, y
 FROM _values WHERE role = 'circuit'
 ORDER BY study, ordinal, example;
 
--- Under patching the empty circuit is the corrupt run. Under an ablation, the tag `empty` is its key.
+-- Under an ablation, the tag `empty` is the empty circuit's key. Under the others, it is one of the baselines.
 -- The tag `background` is the key of its background alone.
 CREATE MACRO _score_columns(scored) AS TABLE
 WITH wanted_roles AS MATERIALIZED (
@@ -21,10 +21,13 @@ WITH wanted_roles AS MATERIALIZED (
     FROM wanted_roles WHERE role = 'empty' GROUP BY ALL
 )
 SELECT study, model, task, circuit, intervention, n_examples, y_clean, y_corrupt, y_circuit, faithfulness,
-    ci_low, ci_high, status, band, recovered, uncertain, metric, mean_set, kind, n_nodes, n_edges,
+    ci_low, ci_high, status, if(_is_splice(intervention), NULL, band) AS band, recovered,
+    if(_is_splice(intervention), NULL, uncertain) AS uncertain, metric, mean_set, kind, n_nodes, n_edges,
     n_nodes_listed, n_edges_listed, found,
-    CASE WHEN status IN ('ok', 'inverted') THEN if(intervention = 'patching', 0, f_empty) END AS empty_score,
-    _above(y_circuit, if(intervention = 'patching', y_corrupt, y_empty), y_clean, status, degenerate_below)
+    CASE WHEN status IN ('ok', 'inverted') THEN
+        CASE WHEN intervention IN ('patching', 'denoising') THEN 0 WHEN intervention = 'noising' THEN 1 ELSE f_empty END
+    END AS empty_score,
+    _above(y_circuit, if(intervention IN ('patching', 'denoising'), y_corrupt, y_empty), y_clean, status, degenerate_below)
         AS above_empty,
     n_background, CASE WHEN status IN ('ok', 'inverted') THEN f_background END AS background_score,
     run_id, ordinal
@@ -98,7 +101,7 @@ ORDER BY r.started_at, ordinal;
 -- A circuit's first row lists its nodes and edges.
 CREATE VIEW _circuits AS
 FROM _wanted WHERE role = 'circuit'
-QUALIFY row_number() OVER (PARTITION BY run_id, model, task, circuit ORDER BY ordinal) = 1;
+QUALIFY row_number() OVER (PARTITION BY run_id, model, task, circuit ORDER BY nodes IS NULL, ordinal) = 1;
 
 CREATE VIEW circuits AS
 SELECT study, model, task, circuit, kind, n_nodes, n_edges, n_nodes_listed, n_edges_listed, nodes, found,
@@ -135,7 +138,8 @@ WITH by_value AS (
 )
 SELECT study, model, task, circuit, intervention,
     if(count(value) OVER () = 0, error('no task has a column ' || column_name), value) AS value,
-    n_examples, y_clean, y_corrupt, y_circuit, faithfulness, ci_low, ci_high, status, band, recovered
+    n_examples, y_clean, y_corrupt, y_circuit, faithfulness, ci_low, ci_high, status,
+    if(_is_splice(intervention), NULL, band) AS band, recovered
 FROM _scored_by('by_value')
 ORDER BY study, ordinal, try_cast(value AS DOUBLE), value;
 
@@ -143,7 +147,7 @@ ORDER BY study, ordinal, try_cast(value AS DOUBLE), value;
 CREATE VIEW variants AS
 SELECT study, model, task, circuit, intervention, role, variant, tags['share']::DOUBLE AS share, n_nodes, n_edges,
     n_examples, y_circuit, faithfulness, ci_low, ci_high, status, tags
-FROM _scores WHERE role NOT IN ('circuit', 'empty')
+FROM _scores WHERE role NOT IN ('circuit', 'empty', 'map')
 ORDER BY study, ordinal;
 
 -- Each example of each derived circuit in a role, beside the circuit's own value.

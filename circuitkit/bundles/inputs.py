@@ -1,0 +1,115 @@
+"""Copying what a study reads into a bundle's folder, and writing the study again to read it there."""
+
+import json
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from circuitkit import data
+from circuitkit.circuits.export import as_data
+from circuitkit.circuits.formats import read_graph
+from circuitkit.errors import InputError
+from circuitkit.files import write_text
+from circuitkit.metrics.sources import Source, module_file
+from circuitkit.models.locate import files_of
+from circuitkit.prompts.formats import read_table
+from circuitkit.prompts.table import as_typed
+from circuitkit.study.circuits import find_files
+from circuitkit.study.plan import Plan
+from circuitkit.study.tasks import built_in_task
+
+TASK_KEYS = ("task", "robustness", "generalization", "unrelated")
+CIRCUIT_KEYS = ("start",)  # of an entry: each names a circuit of the study, or else a file
+Keys = dict[str, Any]
+
+
+@dataclass
+class Packer:
+    plan: Plan
+    folder: Path
+    _places: dict[Path, Path] = field(default_factory=dict)  # by the folder that a file comes from
+
+    def study(self) -> Keys:
+        """Its keys, with each path changed to that of its copy."""
+        request = self.plan.request
+        keys: Keys = request.study.model_dump(mode="json", exclude_unset=True) | {"name": request.name}
+        keys.pop("store", None)
+        for entry in keys["model"]:
+            if (request.path(entry["name"]) / "config.json").is_file():
+                entry["name"] = self._model(request.path(entry["name"]).resolve())
+        for entry in (entry for key in TASK_KEYS for entry in keys.get(key, ())):
+            self._task(entry)
+        if path := keys.get("mean", {}).get("path"):
+            keys["mean"]["path"] = self._prompts(path)
+        circuits = [packed for entry in keys.get("circuits", ()) for packed in self._entries(entry)]
+        for source in {task.metric.source for task in self.plan.tasks if task.metric.source}:
+            self._metric(source)
+        return keys | {"circuits": list({json.dumps(entry): entry for entry in circuits}.values())}
+
+    def _target(self, source: Path, suffix: str | None = None) -> Path:
+        """A file keeps its stem, which names its task or circuit. Its folder becomes a number."""
+        place = self._places.setdefault(source.resolve().parent, Path("inputs", str(len(self._places) + 1)))
+        (self.folder / place).mkdir(parents=True, exist_ok=True)
+        return place / source.with_suffix(source.suffix if suffix is None else suffix).name
+
+    def _model(self, source: Path) -> str:
+        (self.folder / (target := self._target(source))).mkdir(exist_ok=True)
+        for path in {*files_of(source), *source.glob("*.jinja")}:
+            shutil.copyfile(path, self.folder / target / path.name)
+        return f"./{target.as_posix()}"
+
+    def _task(self, entry: Keys) -> None:
+        key = "path" if entry.get("path") else "name"
+        if not built_in_task(entry[key]):
+            entry[key] = self._prompts(entry[key])
+        if entry.get("circuit"):
+            [entry["circuit"]] = self._circuits(entry["circuit"])
+
+    def _prompts(self, text: str) -> str:
+        """A workbook or a Parquet file may name its author, so only its cells are taken."""
+        source = self.plan.request.path(text)
+        if source.suffix.lower() not in (".xlsx", ".parquet"):
+            shutil.copyfile(source, self.folder / (target := self._target(source)))
+            return target.as_posix()
+        headers = {name for task in self.plan.tasks for name in task.prompt_headers}
+        table, target = read_table(source, "utf-8", headers), self._target(source, ".jsonl")
+        lines = (json.dumps({as_typed(name): cell for name, cell in row.cells.items()}) for row in table.rows)
+        write_text(self.folder / target, "\n".join(lines) + "\n")
+        return target.as_posix()
+
+    def _entries(self, entry: Keys) -> list[Keys]:
+        """One for each file that it matches."""
+        for key in CIRCUIT_KEYS:
+            if entry.get(key) and entry[key] not in self.plan.names:
+                [entry[key]] = self._circuits(entry[key])
+        return (
+            [entry | {"path": path} for path in self._circuits(entry["path"])]
+            if entry.get("path")
+            else [entry]
+        )
+
+    def _circuits(self, text: str) -> list[str]:
+        """They are written anew, without their comments and descriptions."""
+        paths = find_files(self.plan.request, text, lambda warning: None)  # planning has warned
+        if paths[0] in data.files("circuits").values():
+            return [text]
+        for path in paths:
+            write_text(
+                self.folder / self._target(path, ".json"), json.dumps(as_data(read_graph(path)), indent=1)
+            )
+        return [self._target(path, ".json").as_posix() for path in paths]
+
+    def _metric(self, source: Source) -> None:
+        """Its files keep their places beside the study, where its imports look for them."""
+        root = Path(source.root)
+        if root.name in ("site-packages", "dist-packages"):  # the reader installs it
+            return
+        modules = filter(None, (module_file(root, module) for module in source.modules))
+        for path in (*modules, *((root / name).resolve() for name, _, _ in source.files)):
+            if not path.is_relative_to(root):
+                raise InputError(
+                    f"a metric reads {path}, outside its own folder. Move it there, and run again."
+                )
+            (target := self.folder / path.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)

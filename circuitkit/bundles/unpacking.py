@@ -1,0 +1,100 @@
+"""Opening a stranger's bundle: it may read nothing outside its folder, and runs no code unless trusted."""
+
+import re
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from circuitkit.bundles.inputs import CIRCUIT_KEYS, TASK_KEYS
+from circuitkit.bundles.packing import FACTS, FORMAT, STORE, STUDY
+from circuitkit.errors import InputError, at, shown
+from circuitkit.files import MB, parse_json, read_text
+from circuitkit.models.locate import Located
+from circuitkit.study.request import Request, open_study
+from circuitkit.study.schema import Study
+
+MOST_FILES, MOST_GROWTH = 200_000, 200  # a bundle unpacks to at most so many times its size
+
+
+def unpack(file: Path, folder: Path, trust_code: bool) -> Request:
+    with at(file):
+        _extract(file, folder)
+        pinned = _pinned(folder)
+        request = open_study(folder / STUDY, folder / STORE)
+        for text in _paths(request.study):
+            if not _stays_inside(text):
+                raise InputError(
+                    f"its study reads {shown(text)}, outside the bundle. Ask for another bundle."
+                )
+        if (code := next(_code(request), None)) and not trust_code:
+            raise InputError(f"it needs {code}, which is code. Read that, and then pass `--trust-code`.")
+    # An expectation's SQL could read any file, and bears on no value.
+    return replace(request, study=request.study.model_copy(update={"expect": []}), located=pinned)
+
+
+def _stays_inside(text: str) -> bool:
+    return not (
+        text.startswith(("/", "~")) or ".." in PurePosixPath(text).parts or "\\" in text or ":" in text[:3]
+    )
+
+
+def _extract(file: Path, folder: Path) -> None:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            entries = archive.infolist()
+            for entry in entries:
+                if not _stays_inside(entry.filename):
+                    raise InputError(
+                        f"{shown(entry.filename)} would land outside its folder. Do not use this file."
+                    )
+            size, room = sum(entry.file_size for entry in entries), shutil.disk_usage(folder).free
+            if len(entries) > MOST_FILES or size > min(room, MOST_GROWTH * file.stat().st_size + 64 * MB):
+                raise InputError(
+                    f"it unpacks to {len(entries):,} files and {size // MB:,} MB, which is past the "
+                    "limit or the room on the disk. Check where it came from."
+                )
+            archive.extractall(folder)
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, FileNotFoundError, IsADirectoryError) as error:
+        raise InputError(
+            f"this is not a whole zip file ({error}). Check the path, or fetch it again."
+        ) from None
+    if not all((folder / name).exists() for name in (FACTS, STUDY, STORE)):
+        raise InputError(f"it lacks {FACTS}, {STUDY} or {STORE}/. Use a file that `circuitkit bundle` wrote.")
+
+
+def _pinned(folder: Path) -> dict[str, Located]:
+    facts = parse_json(read_text(folder / FACTS, MB))
+    try:
+        if int(facts["format"]) > FORMAT:
+            raise InputError("a later circuitkit wrote it. Upgrade circuitkit.")
+        pins = {label: (model["repository"], model["revision"]) for label, model in facts["models"].items()}
+        is_sound = all(
+            re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)? [0-9a-f]{40}", " ".join(pin)) for pin in pins.values()
+        )
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError):
+        is_sound = False
+    if not is_sound:
+        raise InputError(f"its {FACTS} is damaged. Fetch the bundle again.")
+    return {label: Located(repository, commit, commit) for label, (repository, commit) in pins.items()}
+
+
+def _paths(study: Study) -> Iterator[str]:
+    texts = [study.mean.path, *(entry.name for entry in study.model)]
+    for task in (task for key in TASK_KEYS for task in getattr(study, key)):
+        texts += [task.path or task.name, getattr(task, "circuit", None)]
+    texts += [getattr(entry, key) for entry in study.circuits for key in ("path", *CIRCUIT_KEYS)]
+    return filter(None, texts)
+
+
+def _code(request: Request) -> Iterator[str]:
+    for task in (task for key in TASK_KEYS for task in getattr(request.study, key)):
+        if ":" in (task.metric or ""):
+            yield f"the metric {shown(task.metric)}"
+    for model in request.study.model:
+        if model.chat and request.path(model.name).is_dir():
+            yield f"the chat template of {shown(model.name)}"

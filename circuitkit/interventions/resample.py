@@ -1,0 +1,15 @@
+"""Resample ablation, as in causal scrubbing: each output is what it is on another prompt."""
+
+from circuitkit.interventions.intervention import Intervention
+
+RESAMPLE = Intervention(
+    name="resample",
+    rank=4,
+    phrase="its value on another prompt of the mean set of the same length, averaging the metric over draws",
+    colour="#e69f00",
+    is_ablation=True,
+    replace=lambda stand_ins: stand_ins.corrupt_run(),
+    key=lambda options: [options.means, options.groups, options.seed, options.draws],
+    rows_apart=True,
+    donors=True,
+)

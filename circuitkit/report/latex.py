@@ -1,0 +1,139 @@
+"""The report's tables as LaTeX, in which names stay text."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from circuitkit.report import card, tables, words
+from circuitkit.report.paths import without_folders
+from circuitkit.report.summary import Entry, Summary
+
+T = TypeVar("T")
+
+# What fits on a page of the class `article`, whose text is the narrowest in common use.
+MOST_INTERVENTIONS, MOST_CIRCUITS, MOST_TESTS = 4, 12, 20
+_NUMERIC = ("n", "F", "p", "random", "empty", "above empty")
+_WRAPPED = r"p{{{}\linewidth}}"
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*"},  # after \\ they would be its arguments
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "\N{MICRO SIGN}": r"$\mu$",
+    "\N{GREEK SMALL LETTER FINAL SIGMA}": r"$\varsigma$",
+    "\N{RIGHTWARDS ARROW}": r"$\to$",
+    "\N{EN DASH}": "--",
+    "\N{EM DASH}": "---",
+    "\N{LATIN SMALL LETTER SHARP S}": r"\ss{}",
+}
+_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0308\u030a\u030c\u0327", "`'^~=\"rvc", strict=True))
+# LaTeX has no command for the Greek letters that look like Latin ones.
+_GREEK = "alpha beta epsilon zeta eta iota kappa mu nu omicron rho tau chi"
+_AS_LATIN = dict(zip(_GREEK.split(), "ABEZHIKMNOPTX", strict=True))
+
+
+def latex(summary: Summary, columns: Sequence[str] = ()) -> str:
+    """Circuit by intervention or, with `columns`, a row for each score."""
+    comments = [r"% Needs \usepackage{booktabs}.", *(f"% {_latex(note)}" for note in tables.notes(summary))]
+    scores = [_with_columns(summary, columns)] if columns else _by_intervention(summary)
+    return "\n".join([*comments, *scores, *_audits(summary)])
+
+
+def _with_columns(summary: Summary, columns: Sequence[str]) -> str:
+    header, *rows = tables.scores(summary, columns)
+    sides = "".join("r" if name in _NUMERIC else "l" for name in header)
+    return _table(sides, header, [_line(map(_cell, row)) for row in rows], tables.settings(summary))
+
+
+def _by_intervention(summary: Summary) -> Iterator[str]:
+    """As many tables as it takes for each to fit a page."""
+    for names in _chunks(summary.interventions, MOST_INTERVENTIONS) or [[]]:
+        for entries in _chunks(summary.entries, MOST_CIRCUITS) or [[]]:
+            lines = [_circuit_line(entry, names) for entry in entries]
+            notes = [*tables.settings(summary), "Each cell has F, and its 95% interval."]
+            if any(_is_unjudged(entry, name) for entry in entries for name in names):
+                notes.append(
+                    "+ Not judged: the prompts do not show the behaviour, or the empty circuit does as well."
+                )
+            yield _table(_WRAPPED.format(0.24) + "c" * len(names), ["circuit", *names], lines, notes)
+
+
+def _circuit_line(entry: Entry, interventions: Sequence[str]) -> str:
+    def cell(name: str) -> str:
+        if (score := entry.scores.get(name)) is None:
+            return "missing"
+        value = _cell(words.faithfulness(score)) + "$^+$" * _is_unjudged(entry, name)
+        interval = rf"{{\scriptsize {_cell(words.interval(score))}}}"
+        return r"\begin{tabular}[t]{@{}c@{}}" + rf"{value}\\{interval}" + r"\end{tabular}"
+
+    name = rf"\raggedright {_breakable(entry.label)}\newline{{\scriptsize {words.size(entry.main)}}}"
+    return _line([name, *map(cell, interventions)])
+
+
+def _is_unjudged(entry: Entry, intervention: str) -> bool:
+    score = entry.scores.get(intervention)
+    return score is not None and not (score["judged"] if score["band"] else score["meaningful"])
+
+
+def _audits(summary: Summary) -> Iterator[str]:
+    for entry in summary.entries:
+        for one in card.cards(entry):
+            for rows in _chunks(one.rows, MOST_TESTS):
+                lines = [
+                    _line(map(_cell, (card.title(row), card.score(row), row["outcome"]))) for row in rows
+                ]
+                sides, note = (
+                    _WRAPPED.format(0.32) + _WRAPPED.format(0.38) + "l",
+                    f"{entry.label}, {one.intervention}.",
+                )
+                yield _table(sides, ["test", "score", "outcome"], lines, [note])
+
+
+def _table(sides: str, header: Sequence[str], lines: Sequence[str], notes: Sequence[str]) -> str:
+    note = rf"\scriptsize {_breakable(' '.join(notes))}"
+    below = rf"\multicolumn{{{len(header)}}}{{{_WRAPPED.format(0.9)}}}{{{note}}} \\"
+    body = [r"\toprule", _line(map(_cell, header)), r"\midrule", *lines, r"\bottomrule", below]
+    start = r"{\small\setlength{\tabcolsep}{4pt}\noindent"
+    return "\n".join([start, rf"\begin{{tabular}}{{{sides}}}", *body, "\\end{tabular}}\n"])
+
+
+def _chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _line(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _cell(text: str) -> str:
+    return re.sub(r"(^|[ }])-(?=\d)", r"\1$-$", _latex(text))
+
+
+def _breakable(text: str) -> str:
+    """A long name may wrap anywhere."""
+    pieces = re.split(r"(?<=\S{12})(?=\S{4})", without_folders(text))
+    return r"\allowbreak{}".join(map(_latex, pieces))
+
+
+def _latex(text: str) -> str:
+    """In ASCII, for pdflatex. A character that it has no command for is written as its code."""
+
+    def character(letter: str) -> str:
+        if letter in _LATEX or (letter.isascii() and letter.isprintable()):
+            return _LATEX.get(letter, letter)
+        base, *marks = list(unicodedata.normalize("NFD", letter))
+        if greek := re.fullmatch(r"GREEK (SMALL|CAPITAL) LETTER (\w+)", unicodedata.name(base, "")):
+            name = greek[2].lower().replace("lamda", "lambda")
+            if greek[1] == "CAPITAL":
+                return _AS_LATIN.get(name) or f"$\\{name.title()}$"
+            return "$o$" if name == "omicron" else f"$\\{name}$"
+        if base.isascii() and len(marks) == 1 and marks[0] in _ACCENTS:
+            return f"\\{_ACCENTS[marks[0]]}{{{base}}}"
+        return f"{{[}}U+{ord(letter):04X}{{]}}"
+
+    return "".join(map(character, unicodedata.normalize("NFC", " ".join(text.splitlines()))))

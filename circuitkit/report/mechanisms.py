@@ -1,0 +1,53 @@
+"""Maps and heads, in words."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from circuitkit.interventions import NOISING
+from circuitkit.report.summary import ViewRow
+
+_SUBJECTS = {"stream": "The stream", "heads": "Heads", "mlps": "MLPs"}
+
+
+def setting_of(row: ViewRow) -> tuple[str, str, str]:
+    return row["study"], row["model"], row["task"]
+
+
+def effect_means(intervention: str) -> str:
+    return f"share of the behaviour {'destroyed' if intervention == NOISING.name else 'restored'}"
+
+
+def strongest(cells: list[ViewRow], setting: tuple[str, ...]) -> Iterator[str]:
+    """A sentence for each map and intervention."""
+    own = (row for row in cells if setting_of(row) == setting)
+    for (kind, reader, name), rows in groupby(
+        own, lambda row: (row["map"], row["reader"], row["intervention"])
+    ):
+        listed = (
+            f"{row['node']}{'' if reader else '@' + row['position']} {row['effect']:+z.2f}" for row in rows
+        )
+        subject = f"Edges into {reader}" if reader else _SUBJECTS[kind]
+        yield f"{subject}, under {name} ({effect_means(name)}): {', '.join(listed)}."
+
+
+def head_line(head: ViewRow, kept_at: list[str]) -> str:
+    """From each position that the circuit keeps it at; or else from `end`, and any far sharper."""
+    clauses = []
+    if head["weights"]:
+        numbers = {name: number for number, name in enumerate(head["positions"])}
+        named = [name for name in numbers if not name.isdecimal()]
+        keys = named if len(named) > 1 else list(numbers)
+
+        def favourite(query: str) -> tuple[float, str]:
+            return max((head["weights"][numbers[query]][numbers[key]], key) for key in keys)
+
+        queries = [name for name in numbers if name.casefold() in kept_at]
+        sharpest = max(named, key=favourite)
+        if not queries:
+            queries = [sharpest, "end"] if favourite(sharpest)[0] > 2 * favourite("end")[0] else ["end"]
+        for query in queries:
+            weight, key = favourite(query)
+            clauses.append(f"from `{query}`, {weight:.2f} of its attention goes to `{key}`")
+    if head["effect"] is not None:
+        clauses.append(f"it writes {head['effect']:+z.2f} to the logit difference")
+    return "; ".join(clauses)

@@ -1,0 +1,24 @@
+-- What each part of the model does, apart from any one circuit.
+
+-- A path has a `reader` and no position. `effect` is how much of the behaviour the part restores or destroys.
+CREATE VIEW maps AS
+SELECT study, model, task, intervention, tags['map'] AS map, variant AS node, tags['position'] AS position,
+    tags['reader'] AS reader, variant || '->' || tags['reader'] AS edge, y_circuit AS y, faithfulness, ci_low, ci_high,
+    CASE WHEN status IN ('ok', 'inverted') THEN if(intervention = 'noising', 1 - faithfulness, faithfulness) END AS effect,
+    tags['token'] AS token, tags['one_token']::BOOLEAN AS one_token, n_examples, y_clean, y_corrupt, status
+FROM _scores WHERE role = 'map'
+ORDER BY study, ordinal;
+
+-- A node's row in the manifest has JSON in its tags. See steps/heads.py.
+CREATE VIEW _heads AS
+SELECT study, model, task, variant AS node, ordinal, tags['effect']::DOUBLE AS effect,
+    tags['positions']::JSON::VARCHAR[] AS positions, tags['attention']::DOUBLE[][] AS weights,
+    tags['tokens']::JSON::VARCHAR[] AS tokens, tags['pattern']::DOUBLE[][] AS pattern, tags['example']::INTEGER AS example
+FROM _wanted WHERE role = 'head';
+
+CREATE VIEW attention AS
+SELECT study, model, task, node, query, unnest(positions) AS key, unnest(by_key) AS weight
+FROM (SELECT study, model, task, node, positions, unnest(positions) AS query, unnest(weights) AS by_key FROM _heads);
+
+CREATE VIEW direct_effects AS
+SELECT study, model, task, node, effect FROM _heads WHERE effect IS NOT NULL ORDER BY study, ordinal;

@@ -1,0 +1,79 @@
+"""The results that `maps` and `paths` ask for."""
+
+from collections.abc import Iterator
+
+from circuitkit.analyses.analysis import Variant
+from circuitkit.circuits.circuit import by_reader, unpruned
+from circuitkit.circuits.names import edge_names, is_edge
+from circuitkit.circuits.positions import Position
+from circuitkit.circuits.shape import Shape
+from circuitkit.circuits.sites import Site
+from circuitkit.errors import InputError, at, shown
+from circuitkit.interventions import SPLICES
+from circuitkit.study.schema import Study
+from circuitkit.study.setting import Setting, aligned
+from circuitkit.study.tasks import Warn
+from circuitkit.study.wanted import WantedResult, no_candidate, wanted_result
+
+
+def check_maps(study: Study, setting: Setting, warn: Warn) -> None:
+    shape = setting.model.card.shape
+    if study.maps or study.paths:
+        aligned(setting.examples, setting.encoder, "a map")
+    if "mlps" in study.maps and not shape.mlps:
+        raise InputError(f"`maps` has `mlps`, and {setting.model.label} has none. Remove it.")
+    if study.maps or study.attention:
+        setting.check_positions(set(setting.named_positions.values()))
+    if study.attention and not all(example.correct and example.incorrect for example in setting.examples):
+        warn(f"`direct_effects` stays empty on {setting.task.label}: its metric has no logit difference.")
+    with at(f"`paths` on {setting.model.label}"):
+        _readers(study, shape)
+
+
+def map_results(study: Study, setting: Setting) -> Iterator[WantedResult]:
+    owner = no_candidate(setting)
+    for variant in (*_site_variants(study, setting), *_path_variants(study, setting.model.card.shape)):
+        yield from (wanted_result(owner, variant, name) for name in SPLICES)
+
+
+def _site_variants(study: Study, setting: Setting) -> Iterator[Variant]:
+    """By position and then by layer, which is how the engine takes them together."""
+    if not study.maps:
+        return
+    card = setting.model.card
+    for name, position in (setting.named_positions | setting.token_positions).items():
+        tokens = [example.clean[example.index(position)] for example in setting.examples]
+        tags = {"position": name, "token": card.tokens.text(tokens[0]), "one_token": len(set(tokens)) == 1}
+        for layer in range(card.shape.n_layers):
+            for kind, site in _sites(card.shape, layer, position):
+                if kind in study.maps:
+                    yield Variant("map", site.name, site, tags | {"map": kind})
+
+
+def _sites(shape: Shape, layer: int, position: Position) -> Iterator[tuple[str, Site]]:
+    for node in shape.heads(layer):
+        yield "heads", Site.of_node(shape, node, position)
+    if shape.mlps:
+        yield "mlps", Site.of_node(shape, shape.mlp(layer), position)
+    yield "stream", Site.of_stream(shape, layer, position)
+
+
+def _path_variants(study: Study, shape: Shape) -> Iterator[Variant]:
+    for reader in _readers(study, shape):
+        tags = {"map": "paths", "reader": shape.reader_name(reader)}
+        for source in range(shape.n_sources(reader)):
+            yield Variant(
+                "map", shape.node_names[source], unpruned(shape, by_reader([(source, reader)])), tags
+            )
+
+
+def _readers(study: Study, shape: Shape) -> list[int]:
+    """A head with no q, k or v stands for all three."""
+    readers = []
+    for text in study.paths:
+        if is_edge(text) or "@" in text or edge_names(f"input->{text}") == ["input->input"]:
+            raise InputError(
+                f"{shown(text)} is not a reader. Write one such as `a9.h9<q>`, `m3` or `logits`."
+            )
+        readers += [shape.edge(edge)[1] for edge in edge_names(f"input->{text}")]
+    return list(dict.fromkeys(readers))
