@@ -1,64 +1,137 @@
-"""F against size on held-out prompts, for every way to find a circuit. It writes docs/methods.png."""
+"""Held-out KL and F against size for each method that scores edges, and MIB's areas.
+
+It writes docs/methods.png. With `--keep`, parts can run one at a time, and a later run reads their stores.
+"""
 
 import argparse
+import json
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
 from benchmarks import gpt2
-from benchmarks.command import run_study
+from benchmarks.command import Cost, circuitkit, run_study, write_study
 from benchmarks.measure import print_machine, print_table
 from circuitkit import Store
 
-SIZES = [25, 50, 100, 200, 400, 800, 1600, 3200, 6400]
-METHODS: dict[str, list[dict[str, Any]]] = {
-    "EAP": [{"discover": "eap", "edges": SIZES}],
-    "EAP-IG": [{"discover": "eap-ig", "edges": SIZES}],
-    "shrunk EAP-IG": [
-        {"discover": "eap-ig", "target": 0.6, "name": "start"},
-        {"discover": "shrink", "start": "start-target-0.6", "target": 0.6},
-        {"discover": "shrink", "start": "shrink-target-0.6", "target": [0.45, 0.3]},
-    ],
-    "ACDC": [{"discover": "acdc", "threshold": [0.2, 0.1]}],
-    "exact": [{"discover": "exact", "edges": SIZES}],
-    "EAP-IG, found on 32 and scored on 32": [{"discover": "eap-ig", "edges": SIZES, "n_examples": 32}],
+SIZES = [50, 100, 200, 385, 1000, 2000]
+MODELS = {
+    "ioi": gpt2.MODEL,
+    "greater-than": gpt2.MODEL,
+    "subject-verb": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-_POINTS = """SELECT n_edges, faithfulness, ci_low, ci_high FROM scores
-WHERE circuit NOT LIKE 'start-%' AND n_edges > 0 ORDER BY n_edges"""
+PARTS = [*MODELS, "seed-1", "seed-2", "mib"]
 
 
-def plot(points: dict[str, list[Any]], n_examples: int, path: Path) -> None:
-    axes = (figure := Figure((6.4, 4), layout="constrained")).subplots()
-    for (name, rows), marker in zip(points.items(), "ovs^D.", strict=True):
-        sizes, scores, low, high = zip(*rows, strict=True)
-        [line] = axes.plot(sizes, scores, marker=marker, markersize=4, label=name)
-        axes.fill_between(sizes, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
-    title = f"GPT-2 small on IOI: found on {n_examples} pairs, scored on the other {64 - n_examples}"
-    axes.set(xscale="log", xlabel="edges, after pruning", ylabel="F under patching", title=title)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=130)
+class Way(NamedTuple):
+    method: str
+    metric: str | None = None  # in place of the task's
+    flags: Sequence[object] = ("--n-examples", 128)
+
+
+WAYS = {
+    "eap": Way("eap"),
+    "relp": Way("relp"),
+    "eap-ig": Way("eap-ig"),
+    "eap-ig on kl": Way("eap-ig", "kl"),
+    "mask": Way("mask", flags=("--n-examples", 1024)),
+}
+MIB_WAYS = {name: way for name, way in WAYS.items() if not way.metric} | {
+    "mask on the metric": Way("mask", flags=("--n-examples", 1024, "--objective", "metric", "--steps", 400))
+}
+_POINTS = """
+SELECT regexp_replace(circuit, '-[0-9]+$', '') AS way, n_edges, k.y_circuit,
+    f.faithfulness, f.ci_low, f.ci_high
+FROM (FROM scores WHERE metric = 'kl') k JOIN (FROM scores WHERE metric <> 'kl') f USING (circuit, n_edges)
+ORDER BY way, k.n_edges_listed
+"""
+Points = dict[str, list[tuple[int, float, float, float, float]]]
+
+
+def discover(folder: Path, study: dict[str, Any], name: str, way: Way) -> tuple[str, Cost]:
+    """The scored graph's file, and what it cost when it was found."""
+    stem = f"{study['task']}-{study['seed']}-{name.replace(' ', '-')}"
+    graph, cost = folder / f"{stem}.json", folder / f"{stem}.cost"
+    if not cost.exists():
+        keys = study | {"task": {"name": study["task"], "metric": way.metric}}
+        arguments = "discover", write_study(folder, stem, keys), "--method", way.method, "--out", graph
+        cost.write_text(json.dumps(circuitkit(*arguments, *way.flags)))
+    return str(graph), Cost(*json.loads(cost.read_text()))
+
+
+def compare(folder: Path, task: str, seed: int, ways: dict[str, Way]) -> Points:
+    """A gradient's circuits are grown from the logits, which suits it better than its top edges."""
+    study = {"model": MODELS[task], "task": task, "seed": seed, "interventions": "patching"}
+    found = {name: discover(folder, study, name, way) for name, way in ways.items()}
+    entries = [
+        {"path": path, "name": name, "edges": SIZES, "greedy": name != "mask"}
+        for name, (path, _) in found.items()
+    ]
+    keys = {"task": [task, {"name": task, "metric": "kl"}], "circuits": entries, "held_out": True}
+    run_study(folder, store := f"{task}-{seed}", study | keys)
+    rows = Store(folder / store).sql(_POINTS).fetchall()
+    points = {name: [row[1:] for row in rows if row[0] == name] for name in ways}
+    cells = {name: [f"{kl:.3f}, {f:.2f}" for _, kl, f, *_ in own] for name, own in points.items()}
+    table = ([name, *cost, *cells[name]] for name, (_, cost) in found.items())
+    print_table(
+        f"KL, F: {MODELS[task]} on {task}, seed {seed}", ["edges", "seconds", "peak MB", *SIZES], table
+    )
+    return points
+
+
+def areas(folder: Path) -> None:
+    study = {"model": gpt2.MODEL, "task": "ioi-flipped", "seed": 0, "interventions": "patching"}
+    entries = [
+        {"path": discover(folder, study, name, way)[0], "name": name} for name, way in MIB_WAYS.items()
+    ]
+    run_study(
+        folder, "mib", study | {"circuits": entries, "curves": True, "held_out": True, "n_examples": 128}
+    )
+    columns = ["circuit", "cpr", "cmd", "log_cpr", "log_cmd"]
+    print_table(
+        "ioi-flipped",
+        columns,
+        Store(folder / "mib").sql(f"SELECT {', '.join(columns)} FROM areas").fetchall(),
+    )
+
+
+def plot(by_task: dict[str, Points], path: Path) -> None:
+    grid = (figure := Figure((10, 5.6), layout="constrained")).subplots(2, len(by_task), sharex=True)
+    for (task, points), (top, bottom) in zip(by_task.items(), grid.T, strict=True):
+        for (name, rows), marker in zip(points.items(), "vs^Do", strict=True):
+            sizes, divergences, scores, low, high = zip(*(row for row in rows if row[0]), strict=True)
+            top.plot(sizes, divergences, marker=marker, markersize=4, label=name)
+            [line] = bottom.plot(sizes, scores, marker=marker, markersize=4)
+            bottom.fill_between(sizes, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+        top.set(xscale="log", yscale="log", title=f"{MODELS[task].partition('/')[2]}, {task}", ylabel="KL")
+        bottom.set(xlabel="edges, after pruning", ylabel="F")
+        for axes in (top, bottom):
+            axes.grid(alpha=0.3)
+    figure.legend(*top.get_legend_handles_labels(), loc="outside lower center", ncols=len(WAYS))
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--n-examples", type=int, default=8, help="for discovery (default: 8)")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--keep", metavar="DIR", help="for the stores, so that a second run resumes")
-    given, points, rows = parser.parse_args(), {}, []
-    n_examples, keep = given.n_examples, given.keep
+    given, by_task = parser.parse_args(), {}
     print_machine()
-    with nullcontext(keep) if keep else TemporaryDirectory() as folder:
-        for number, (name, entries) in enumerate(METHODS.items()):
-            study = gpt2.study(circuits=entries, interventions="patching", split={"n_examples": n_examples})
-            cost = run_study(Path(folder), str(number), study)
-            points[name] = Store(Path(folder, str(number))).sql(_POINTS).fetchall()
-            rows.append([name, *cost, ", ".join(f"{size}: {score:.2f}" for size, score, *_ in points[name])])
-            print(*rows[-1], flush=True)
-    print_table("`circuitkit run`", ["method", "seconds", "peak MB", "edges: F"], rows)
-    plot(points, n_examples, Path(__file__).parents[1] / "docs/methods.png")
+    with nullcontext(given.keep) if given.keep else TemporaryDirectory() as name:
+        (folder := Path(name).absolute()).mkdir(exist_ok=True)
+        for part in given.parts:
+            if part in MODELS:
+                by_task[part] = compare(folder, part, 0, WAYS)
+            elif part == "mib":
+                areas(folder)
+            else:
+                compare(folder, "ioi", int(part.removeprefix("seed-")), {"mask": WAYS["mask"]})
+    if by_task.keys() == MODELS.keys():
+        plot(by_task, Path(__file__).parents[1] / "docs/methods.png")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """The pipeline. The command, `Pipeline`, workers and schedules all run this, with their own `submit`."""
 
 from circuitkit.flows.executor import Executor, Submit
-from circuitkit.steps import baselines, circuits, discover, means, search, spellings
+from circuitkit.steps import baselines, circuits, constants, discover, masks, means, search, spellings
 from circuitkit.steps.missing import Missing, Wants
 from circuitkit.steps.record import recorded
 from circuitkit.steps.run import Run
+from circuitkit.study.discovery import in_waves
 
 
 def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
@@ -14,9 +15,10 @@ def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
         for model in run.plan.models:
             do("discovery", discover.scoring_jobs(run, model))  # each edge's score on each example
             do("graphs", discover.averaging_jobs(run, model))
-            do("sizes", discover.sizing_jobs(run, model))
-            for wave in search.waves(run, model):  # circuits that are found by trying edges
-                do("search", wave)
+            for wave in in_waves(run.plan.discoveries_on(model)):  # one, unless a circuit needs another
+                do("masks", masks.jobs(run, wave))  # gates that are learned
+                do("sizes", discover.sizing_jobs(run, wave))
+                do("search", search.jobs(run, wave))  # circuits that are found by trying edges
             all_wants.append(wants := Wants(run, model))
             for missing in wants.rounds():  # one, and more for an audit
                 supply(run, missing, do)
@@ -28,4 +30,5 @@ def supply(run: Run, missing: Missing, do: Executor) -> None:
     do("baselines", baselines.jobs(run, missing))  # the model on the clean and corrupt prompts
     do("spellings", spellings.jobs(run, missing))  # the answers with and without a leading space
     do("means", means.jobs(run, missing))  # the mean activations
+    do("constants", constants.jobs(run, missing))  # or what `optimal` trains for each circuit
     do("circuits", circuits.jobs(run, missing))  # each result, to per-example Parquet

@@ -4,6 +4,7 @@ from typing import Any
 
 from circuitkit.steps.ablate import Ablate
 from circuitkit.steps.baselines import Baselines
+from circuitkit.steps.constants import TrainConstants
 from circuitkit.steps.heads import ObserveHeads
 from circuitkit.steps.job import Job
 from circuitkit.steps.means import Means
@@ -23,8 +24,8 @@ def baselines(job: Baselines) -> Any:
 
 
 @step
-def means(job: Means) -> Any:
-    """Cache the mean activations."""
+def means(job: Means | TrainConstants) -> Any:
+    """Cache the mean activations, or the constants that are trained from them."""
     return perform(job)
 
 

@@ -36,18 +36,22 @@ FROM (FROM points WHERE variant <> 'empty') p
 JOIN (FROM points WHERE variant = 'empty') e USING (study, model, task, circuit, intervention)
 ORDER BY study, p.ordinal;
 
--- Trapezoids over the ten shares, on a linear axis. An area with a point missing is NULL.
+-- Trapezoids over the ten shares, on a linear axis, and on a logarithmic one that is also 1 wide.
+-- An area with a point missing is NULL.
 CREATE VIEW areas AS
 WITH heights AS (
     SELECT *, if(ranking = 'signed', normalized, abs(1 - normalized)) AS height FROM curves
 ), strips AS (
-    SELECT *, (share - lag(share) OVER curve) * (height + lag(height) OVER curve) / 2 AS area
+    SELECT *, (share - lag(share) OVER curve) * (height + lag(height) OVER curve) / 2 AS area,
+        log10(share / lag(share) OVER curve) / 3 * (height + lag(height) OVER curve) / 2 AS log_area
     FROM heights
     WINDOW curve AS (PARTITION BY study, model, task, circuit, intervention, ranking ORDER BY share)
 )
 SELECT study, model, task, circuit, intervention,
     if(count(area) FILTER (ranking = 'signed') = 9, sum(area) FILTER (ranking = 'signed'), NULL) AS cpr,
-    if(count(area) FILTER (ranking = 'absolute') = 9, sum(area) FILTER (ranking = 'absolute'), NULL) AS cmd
+    if(count(area) FILTER (ranking = 'absolute') = 9, sum(area) FILTER (ranking = 'absolute'), NULL) AS cmd,
+    if(cpr IS NULL, NULL, sum(log_area) FILTER (ranking = 'signed')) AS log_cpr,
+    if(cmd IS NULL, NULL, sum(log_area) FILTER (ranking = 'absolute')) AS log_cmd
 FROM strips GROUP BY ALL ORDER BY ALL;
 """
 _FINDINGS = "UNPIVOT areas ON cpr, cmd INTO NAME detail VALUE score"

@@ -124,7 +124,8 @@ class Pipeline:
         """Score every edge or node on the first examples, select a circuit, and make it the pipeline's.
 
         With no size, nodes are pruned to a sparsity of 0.3, and edges to a target F of 0.8. `shrink`
-        takes the pipeline's circuit as its `start`, unless given another.
+        takes the pipeline's circuit as its `start`, unless given another. `mask` also takes `objective`,
+        `intervention` and `avoid`.
         `evaluate` then scores it on the examples that follow, unless `held_out` is false.
         """
         given: dict[str, object] = {
@@ -144,9 +145,10 @@ class Pipeline:
             start = self.circuit
         if isinstance(start, Graph) and self._discovered and start.found_on & self._discovered[0].found_on:
             given["n_examples"] = n_examples or self._discovered[1].n_examples
-        if isinstance(start, Graph):
-            self._starts[_name_of(start)] = start
-        given["start"] = start and _name_of(start)
+        for key, circuit in {"start": start, "avoid": others.pop("avoid", None)}.items():
+            if isinstance(circuit, Graph):
+                self._starts[_name_of(circuit)] = circuit
+            given[key] = circuit and _name_of(circuit)
         if method and method.goal == "target" and target is None:
             given["target"] = STRONG
         entry = validate(CircuitEntry, given | others | {"discover": algorithm})

@@ -9,6 +9,7 @@ from typing import Any
 from circuitkit import data
 from circuitkit.circuits.export import as_data
 from circuitkit.circuits.formats import read_graph
+from circuitkit.discovery.options import CIRCUIT_KEYS
 from circuitkit.errors import InputError
 from circuitkit.files import write_text
 from circuitkit.metrics.sources import Source, module_file
@@ -20,7 +21,6 @@ from circuitkit.study.plan import Plan
 from circuitkit.study.tasks import built_in_task
 
 TASK_KEYS = ("task", "robustness", "generalization", "unrelated")
-CIRCUIT_KEYS = ("start",)  # of an entry: each names a circuit of the study, or else a file
 Keys = dict[str, Any]
 
 

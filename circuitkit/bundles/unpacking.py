@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from circuitkit.bundles.inputs import CIRCUIT_KEYS, TASK_KEYS
+from circuitkit.bundles.inputs import TASK_KEYS
 from circuitkit.bundles.packing import FACTS, FORMAT, STORE, STUDY
+from circuitkit.discovery.options import CIRCUIT_KEYS
 from circuitkit.errors import InputError, at, shown
 from circuitkit.files import MB, parse_json, read_text
 from circuitkit.models.locate import Located

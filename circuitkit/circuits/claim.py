@@ -79,6 +79,13 @@ class Claim(ABC, Generic[Part]):
     def control(self, rng: random.Random) -> Circuit:
         return self.keeping(self.drawn(rng))
 
+    def names(self, nodes: bool) -> set[str]:
+        """Its heads and MLPs, or its edges, whichever kind of circuit it is."""
+        if nodes:
+            return {self.shape.node_names[node] for node in self.places}
+        edges = (edge for edge in self.circuit.edge_list() if not self.background.has_edge(edge))
+        return {self.shape.edge_name(*edge) for edge in edges}
+
     @property
     def floor(self) -> Circuit:
         """The background alone, or the empty circuit."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from circuitkit.api.graph import Graph
 from circuitkit.cli.files import output_file
-from circuitkit.discovery.options import Options
+from circuitkit.discovery.options import CIRCUIT_KEYS, Options
 from circuitkit.errors import InputError
 from circuitkit.flows.launch import launch
 from circuitkit.flows.order import Order
@@ -41,8 +41,9 @@ def discover(arguments: Namespace) -> None:
     keys = {key: getattr(arguments, key, None) for key in Options.model_fields} | {
         "discover": arguments.method
     }
-    if arguments.start and Path(arguments.start).is_file():  # a study's own paths start at its folder
-        keys["start"] = str(Path(arguments.start).absolute())
+    for key in CIRCUIT_KEYS:
+        if (text := getattr(arguments, key)) and Path(text).is_file():  # a study's paths start at its folder
+            keys[key] = str(Path(text).absolute())
     out = output_file(arguments.out, ".json")
     finished = launch(_order(arguments, discover=json.dumps(keys)))
     [discovery] = finished.plan.discoveries

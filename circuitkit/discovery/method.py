@@ -25,7 +25,7 @@ class Option(NamedTuple):
     """A method's own. It becomes a key of a study's entry, a flag of `discover` and an argument in Python."""
 
     type: object  # as pydantic reads it
-    default: object  # None if it must be given
+    default: object  # None if it must be given, and "" if it may be left out
     metavar: str | None  # None for a switch
     help: str
 
@@ -36,10 +36,12 @@ class Method:
     # Gives [example, name]: how much the metric is higher with that edge or node than with it patched.
     score: Callable[["Session", Part], Floats] | None = None
     schedule: Schedule | None = None  # of a method that searches for a circuit, in place of `score`
+    trains: bool = False  # whether it learns a mask, in place of either
     goal: str | None = None  # the key that a search takes its goal from
     options: Mapping[str, Option] = field(default_factory=dict)
     levels: tuple[str, ...] = ("edge", "node")  # the first is its default
     gradients: bool = False
     refuses: Mapping[str, str] = field(default_factory=dict)  # a metric -> why
+    n_examples: int = 128  # that it takes unless told, and at most half of a file
     examples_a_part: int = 32
     names_a_part: Mapping[str, int] = field(default_factory=dict)  # by level; by default all at once

@@ -15,6 +15,7 @@ from circuitkit.errors import InputError
 from circuitkit.sections import Count, Many, Section, Text, Word, one_of
 
 DEFAULT_METHOD = "eap-ig"
+CIRCUIT_KEYS = ("start", "avoid")  # each names another circuit: one of the study, or else a file
 SIZES = ("edges", "nodes", "sparsity", "threshold", "target")
 Size = Annotated[int, Field(ge=0)]
 
@@ -60,17 +61,20 @@ def pick_name(base: str, kind: str, amount: float) -> str:
 
 def _methods_fields() -> dict[str, Any]:
     """An entry has a key for every method's every option. It is None unless it is given."""
-    return {
-        key: (option.type | None, _flag(None, option.metavar, option.help))  # type: ignore[operator]
-        for method in METHODS.values()
-        for key, option in method.options.items()
-    }
+    every = [pair for method in METHODS.values() for pair in method.options.items()]
+    helps = {key: "; ".join(option.help for name, option in every if name == key) for key, _ in every}
+    return {key: (option.type | None, _flag(None, option.metavar, helps[key])) for key, option in every}  # type: ignore[operator]
 
 
 if TYPE_CHECKING:
 
     class _WithMethodsOptions(Selection):
-        start: str | None = None  # the one option that planning must know: it names another circuit
+        """The options that planning must know."""
+
+        start: str | None = None
+        avoid: str | None = None
+        objective: str | None = None
+        intervention: str | None = None
 
 else:
     _WithMethodsOptions = create_model("MethodsOptions", __base__=Selection, **_methods_fields())
@@ -99,6 +103,10 @@ class Options(_WithMethodsOptions):
         return {key: self.method.options[key].default if x is None else x for key, x in given.items()}
 
     @property
+    def other_circuit(self) -> str | None:
+        return self.start or self.avoid
+
+    @property
     def marks_circuit(self) -> bool:
         return bool(self.picks)
 
@@ -117,7 +125,7 @@ class Options(_WithMethodsOptions):
         for key in {key for method in METHODS.values() for key in method.options} - {*self.method.options}:
             if getattr(self, key) is not None:
                 takers = " and ".join(name for name, method in METHODS.items() if key in method.options)
-                raise InputError(f"only {takers} takes `{key}`. Remove it.")
+                raise InputError(f"only {takers} take{'s' * (' ' not in takers)} `{key}`. Remove it.")
         if (goal := self.method.goal) and (self.greedy or {kind for kind, _ in self.picks} != {goal}):
             raise InputError(f"`{self.discover}` searches with a `{goal}`. Give one, and no other size.")
         if self.method.goal and not self.absolute:

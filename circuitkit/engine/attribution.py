@@ -119,6 +119,8 @@ def _through_wide_norms(attention: Attention, stream: Tensor, gradients: Tensor,
     gradients = gradients * ops.wide_scales(attention, stream)[:, which].transpose(0, 1)
     direct = ops.batched(gradients, attention.w_qkv[which]).to(stream.dtype)
     for own, kind, norm in zip(direct.chunk(3), range(2), attention.wide_norms, strict=False):
+        if norm.held:
+            continue
         matrix = attention.w_qkv[attention.of_kind(kind)].flatten(0, 1).to(stream.dtype)
         whole = stream @ matrix.T
         outward = whole @ matrix * ops.inverse_rms(whole, norm.eps).square() / len(matrix)
@@ -134,6 +136,8 @@ def _through_norm(norm: Norm, stream: Tensor, gradients: Tensor) -> Tensor:
         stream = stream - stream.mean(-1, keepdim=True)
         gradients -= gradients.mean(-1, keepdim=True)
     scale = ops.inverse_rms(stream, norm.eps)
+    if norm.held:
+        return gradients.mul_(scale)
     unit = stream * scale
     along = torch.einsum("nrd,rd->nr", gradients, unit)[..., None] / stream.shape[-1]
     return gradients.addcmul_(along, unit, value=-1).mul_(scale)

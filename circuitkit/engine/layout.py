@@ -103,6 +103,14 @@ class Layout:
             self._selected[where] = self._rows(numbers, slice(self.n_live) if where == EVERYWHERE else None)
         return self._selected[where]
 
+    def marks(self, places: Sequence[Where]) -> Tensor:
+        """[live row, place]: whether the row is at those positions."""
+        columns = {where: column for column, where in enumerate(dict.fromkeys(places))}
+        marks = torch.zeros(self.n_live, len(columns), dtype=torch.bool, device=self.device)
+        for where, column in columns.items():
+            marks[self.rows(where).numbers, column] = True
+        return marks[:, indices([columns[where] for where in places], self.device)]
+
     def rows_from(self, where: Where) -> RowSet:
         """The rows that a change at these positions can reach, and the last ones in any case."""
         marked = torch.zeros(self.n_rows, dtype=torch.bool)

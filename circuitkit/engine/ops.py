@@ -179,18 +179,28 @@ def with_positions(weights: Weights, embedded: Tensor, layout: Layout) -> Tensor
 
 def run_mlp(mlp: Mlp, stream: Tensor, on_hidden: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """[row, d_model] -> [row, d_model]. `on_hidden` may change what the last matrix reads."""
+    hidden = neurons(mlp, stream)
+    out = linear(on_hidden(hidden) if on_hidden else hidden, mlp.down).to(stream.dtype)
+    return out if mlp.post_norm is None else normalize(out, mlp.post_norm)
+
+
+def neurons(mlp: Mlp, stream: Tensor) -> Tensor:
+    """[row, d_model] -> [row, d_mlp]: what the last matrix reads."""
     x = normalize(stream, mlp.norm).to(mlp.up.weight.dtype)
-    if mlp.activation == "solu":  # which no matmul fuses
+    if mlp.activation == "solu" or mlp.by_relevance:  # which no matmul fuses
         hidden = linear(x, mlp.gate or mlp.up).to(stream.dtype)
-        hidden = hidden * hidden.softmax(-1)
+        hidden = hidden * _factor(hidden.detach() if mlp.by_relevance else hidden, mlp.activation)
     else:
         hidden = linear(x, mlp.gate or mlp.up, mlp.activation)
     if mlp.gate:
         hidden = hidden * linear(x, mlp.up)
-    if mlp.hidden_norm:
-        hidden = normalize(hidden.to(stream.dtype), mlp.hidden_norm)
-    out = linear(on_hidden(hidden) if on_hidden else hidden, mlp.down).to(stream.dtype)
-    return out if mlp.post_norm is None else normalize(out, mlp.post_norm)
+        hidden = (hidden + hidden.detach()) / 2 if mlp.by_relevance else hidden
+    return normalize(hidden.to(stream.dtype), mlp.hidden_norm) if mlp.hidden_norm else hidden
+
+
+def _factor(x: Tensor, activation: str) -> Tensor:
+    """The activation is x times this."""
+    return x.softmax(-1) if activation == "solu" else ACTIVATIONS[activation][0](x) / x.where(x != 0, 1)
 
 
 def project_all(attention: Attention, stream: Tensor) -> Tensor:

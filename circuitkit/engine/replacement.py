@@ -90,11 +90,21 @@ class StandIns:
         return self.given(zero, outputs)
 
     def means(self, positional: bool) -> Replacement:
-        weights, means = self.weights, self.replacer.means
-        if means is None:
+        return self._from_table(self._means.slots(self.layout, positional))
+
+    def constants(self) -> Replacement:
+        """They are a table of means with one slot."""
+        return self._from_table(torch.zeros_like(self.layout.owner))
+
+    @property
+    def _means(self) -> Means:
+        if self.replacer.means is None:
             raise ValueError(f"The intervention {self.replacer.name!r} needs means.")
-        slots = means.slots(self.layout, positional)
-        embedded, *columns = means.table.split(widths(weights), dim=1)
+        return self.replacer.means
+
+    def _from_table(self, slots: Tensor) -> Replacement:
+        weights = self.weights
+        embedded, *columns = self._means.table.split(widths(weights), dim=1)
         n_columns = len(columns) // len(weights.layers)
 
         def by_head(column: Tensor) -> Tensor:

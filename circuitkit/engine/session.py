@@ -1,16 +1,17 @@
 """The engine as the rest of circuitkit sees it: a model, a metric and a budget."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from circuitkit.circuits.background import Background
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.positions import Position
 from circuitkit.circuits.shape import HEAD_PARTS, Shape
-from circuitkit.engine import Floats, baselines, heads, logits
+from circuitkit.engine import Floats, baselines, heads, logits, relevance
 from circuitkit.engine.answers import added, parts_of
 from circuitkit.engine.attribution import edge_scores
 from circuitkit.engine.baselines import Prediction
@@ -18,6 +19,11 @@ from circuitkit.engine.means import Groups, Means, MeanSums, compute_means
 from circuitkit.engine.metric import Metric, Read
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import Scoring
+from circuitkit.engine.training import Aim
+from circuitkit.engine.training.constants import train_constants
+from circuitkit.engine.training.gates import EdgeGates, NodeGates
+from circuitkit.engine.training.losses import Divergence, signed
+from circuitkit.engine.training.masks import Mask
 from circuitkit.engine.warm import Warm
 from circuitkit.engine.weights import Weights
 from circuitkit.interventions import PATCHING
@@ -45,6 +51,29 @@ class Session:
     @property
     def device_name(self) -> str:
         return f"cuda ({torch.cuda.get_device_name(self.weights.device)})" if self.on_gpu else "cpu"
+
+    def by_relevance(self) -> "Session":
+        """With the backward pass of RelP."""
+        return replace(self, weights=relevance.by_relevance(self.weights))
+
+    def constants(
+        self, prompts: Sequence[Example], circuits: Sequence[Circuit], seed: int
+    ) -> Iterator[Means]:
+        """For `optimal`: each circuit's, as they are trained."""
+        return (
+            Means(table, {}) for table in train_constants(self.weights, prompts, circuits, seed, self.budget)
+        )
+
+    def mask(self, examples: Sequence[Example], replacer: Replacer, aim: Aim, lower_is_better: bool) -> Mask:
+        """Yet to be trained. Under noising, a circuit does well by bringing about the corrupt run."""
+        weights, how = self.weights, replacer.intervention
+        destroys = how.is_splice and not how.on_corrupt
+        loss: Metric = signed(self.metric, 1 if lower_is_better != destroys else -1)
+        if aim.objective == "kl":
+            loss = Divergence(weights, examples, self.budget, corrupt=destroys)
+        background = Background.of(aim.background, self.shape, left_out=how.is_splice)
+        gates = NodeGates(weights, background) if aim.nodes else EdgeGates(weights, background)
+        return Mask(weights, gates, examples, replacer, loss, aim.n_steps, aim.seed, aim.avoided, self.budget)
 
     def baselines(self, examples: Sequence[Example]) -> Floats:
         """[2, example]: clean and corrupt."""

@@ -71,6 +71,7 @@ class Mlp:
     gate: Linear | None = None
     post_norm: Norm | None = None
     hidden_norm: Norm | None = None
+    by_relevance: bool = False  # whether gradients follow the rules of `relevance`
 
 
 @dataclass(frozen=True)

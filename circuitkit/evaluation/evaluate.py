@@ -49,7 +49,7 @@ def evaluate_graph(
     batches = _encoded(dataloader, "dataloader", tokens, prepend_bos, how.paired)
     _check_positions(circuit, [example for examples, _ in batches for example in examples])
     prompts = []
-    if intervention_dataloader is not None and how.uses_mean_set:
+    if intervention_dataloader is not None and (how.uses_mean_set or how.trained):
         same = intervention_dataloader is dataloader  # a generator can be read only once
         mean_set = (
             batches
@@ -59,7 +59,10 @@ def evaluate_graph(
         prompts = [example for examples, _ in mean_set for example in examples]
     if how.donors:
         batches = [(_with_donors(examples, prompts), labels) for examples, labels in batches]
-    replacer = session.replacer(intervention, session.means(prompts) if how.means else None, False)
+    means = session.means(prompts) if how.means else None
+    if how.trained:
+        [means] = session.constants(_unscored(prompts, batches, circuit), [circuit], seed=0)
+    replacer = session.replacer(intervention, means, False)
     values = []
     with progress_bar(intervention, len(batches), quiet):
         for examples, labels in batches:
@@ -102,12 +105,25 @@ def _with_donors(examples: list[Example], prompts: list[Example]) -> list[Exampl
     return examples
 
 
+def _unscored(
+    prompts: list[Example], batches: list[tuple[list[Example], Any]], circuit: Circuit
+) -> list[Example]:
+    scored = {example.clean for examples, _ in batches for example in examples}
+    if not (others := [prompt for prompt in prompts if prompt.clean not in scored]):
+        raise InputError(
+            "optimal trains on prompts that are not scored. Put some in `intervention_dataloader`."
+        )
+    _check_positions(circuit, others)
+    return others
+
+
 def _check_arguments(intervention: str, mean_set: object, functions: list[MetricFunction]) -> None:
     if intervention not in INTERVENTIONS:
         raise InputError(
             f"unknown intervention {shown(intervention)}. {choices(str(intervention), INTERVENTIONS)}"
         )
-    if INTERVENTIONS[intervention].uses_mean_set and mean_set is None:
+    how = INTERVENTIONS[intervention]
+    if (how.uses_mean_set or how.trained) and mean_set is None:
         raise InputError(
             f"`{intervention}` needs prompts for its replacements. Pass `intervention_dataloader`."
         )

@@ -20,6 +20,7 @@ class Options(NamedTuple):
     groups: Sequence[str]  # each example's, within which its means are taken
     seed: int
     draws: int = DRAWS  # donors for each example
+    unscored: str | None = None  # a hash of the prompts that constants are trained on
 
 
 def _as_they_are(examples: Sequence["Example"], seed: int) -> Sequence["Example"]:
@@ -44,6 +45,7 @@ class Intervention:
     means: bool = False  # needs the means of a mean set
     positional: bool = False  # which must reach every position
     donors: bool = False  # takes prompts of a mean set in place of the corrupt one
+    trained: bool = False  # needs constants, which are trained for each circuit on other prompts
     is_splice: bool = False  # replaces the circuit itself, as it is listed, and recomputes the rest
     on_corrupt: bool = False  # runs the corrupt prompt, and so takes its replacements from the clean one
 

@@ -93,6 +93,10 @@ ANTI JOIN (FROM ranked ANTI JOIN shown USING ({KEY})) USING ({KEY})
 WHERE intervention IN (FROM interventions) AND normalized IS NOT NULL
 ORDER BY study, model, task, intervention, ranking DESC, circuit, share
 """
+_TRAINING = f"""
+FROM training ANTI JOIN (FROM ranked ANTI JOIN shown USING ({KEY})) USING ({KEY})
+ORDER BY study, model, task, circuit, smallest, step
+"""
 _MAPS = "FROM maps WHERE effect IS NOT NULL AND intervention IN (FROM interventions)"
 _POINTS = """
 SELECT intervention, list(patching_score) AS patching, list(ablation_score) AS ablation,
@@ -174,12 +178,14 @@ class Details:
     matrix: list[ViewRow]  # the shown circuits on every task, where there are several
     missed: list[ViewRow]  # the prompts on which the model ranks the answer lowest
     curves: list[ViewRow]  # of the shown circuits, and of the graphs that mark none
+    training: list[ViewRow]  # of their masks
     maps: list[ViewRow]
     featured: list[Featured] = field(default_factory=list)
     changes: list[ViewRow] = field(default_factory=list)  # since each study's previous run
 
 
 def detail(database: DuckDBPyConnection, summary: Summary, all_shown: bool) -> Details:
+    training = rows(database, _TRAINING)
     curves = rows(database, _CURVES) if summary.unmarked or any(e.areas for e in summary.entries) else []
     maps = rows(database, _MAPS) if summary.strongest else []
     points, bins, chosen, matrix, missed = (
@@ -197,4 +203,6 @@ def detail(database: DuckDBPyConnection, summary: Summary, all_shown: bool) -> D
     for names, one in featured.items():
         one.rows["heads"] = [row for row in summary.heads if setting_of(row) == names[:3]]
         one.rows["paths"] = [row for row in maps if row["edge"] and setting_of(row) == names[:3]]
-    return Details(summary, points, bins, chosen, matrix, missed, curves, maps, list(featured.values()))
+    return Details(
+        summary, points, bins, chosen, matrix, missed, curves, training, maps, list(featured.values())
+    )

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import cycle
+from itertools import cycle, groupby
 
 from matplotlib.axes import Axes
 
@@ -22,7 +22,7 @@ from circuitkit.report.canvas import (
     shade_bands,
 )
 from circuitkit.report.details import Details
-from circuitkit.report.summary import Entry, Summary, ViewRow
+from circuitkit.report.summary import Entry, Summary, ViewRow, names_of
 from circuitkit.store.statistics import STRONG
 
 MAX_ROWS = 12
@@ -169,4 +169,25 @@ def _curves(lines: list[list[ViewRow]], axes: Axes) -> None:
     axes.axhline(1, color=GREY, linewidth=0.6, linestyle=":")
     axes.set(xscale="log", xlabel="% of the scored graph", ylabel="F, with the empty circuit at 0")
     axes.set_xticks([0.1, 1, 10, 100], ["0.1", "1", "10", "100"])
+    axes.figure.legend(loc="outside lower center", handlelength=4)
+
+
+def training_panels(points: list[ViewRow]) -> Iterator[Panel]:
+    """Selections from one mask have one curve."""
+    by_circuit = [list(own) for _, own in groupby(points, names_of)]
+    distinct, taken = {tuple(row["loss"] for row in own): own for own in reversed(by_circuit)}, set[str]()
+    for own in reversed(distinct.values()):
+        name, intervention = own[0]["circuit"], own[0]["intervention"]
+        title = f"{label(name)}\nTraining its mask, {intervention}"
+        yield panel(file_stem(f"training-{name}", taken), title, 3, partial(_training, own))
+
+
+def _training(points: list[ViewRow], axes: Axes) -> None:
+    bands = groupby(points, lambda row: f"{row['smallest']:,} to {row['largest']:,} gates open")
+    for (name, band), dashes in zip(bands, [":", "--", "-"], strict=False):
+        steps, losses = zip(*((row["step"], row["loss"]) for row in band), strict=True)
+        axes.plot(steps, losses, dashes, marker=".", color=COLOURS[points[0]["intervention"]], label=name)
+    is_kl = points[0]["objective"] == "kl"
+    axes.set(xlabel="step", ylabel="KL from the model" if is_kl else "loss: the metric, signed")
+    axes.set_yscale("log" if is_kl and min(row["loss"] for row in points) > 0 else "linear")
     axes.figure.legend(loc="outside lower center", handlelength=4)

@@ -15,7 +15,7 @@ from circuitkit.report.circuit_plots import CircuitPanels, circuit_panels
 from circuitkit.report.details import Details
 from circuitkit.report.explorer import explorer_data
 from circuitkit.report.map_plots import map_panels
-from circuitkit.report.overview_plots import curve_panels, score_panels, verdict_panels
+from circuitkit.report.overview_plots import curve_panels, score_panels, training_panels, verdict_panels
 from circuitkit.report.paths import without_folders
 from circuitkit.report.summary import Names
 
@@ -88,6 +88,6 @@ def draw(details: Details) -> Page:
         )
         for setting in dict.fromkeys(map(mechanisms.setting_of, details.maps))
     }
-    overviews = score_panels(details), verdict_panels(details), curve_panels(details.curves)
-    scores, verdicts, curves = map(list, overviews)
+    scores, verdicts = list(score_panels(details)), list(verdict_panels(details))
+    curves = [*curve_panels(details.curves), *training_panels(details.training)]
     return Page(details, scores, verdicts, curves, maps, circuits)

@@ -97,6 +97,7 @@ class Entry:
     controls: dict[str, ViewRow] = field(default_factory=dict)
     areas: dict[str, ViewRow] = field(default_factory=dict)
     edits: dict[str, ViewRow] = field(default_factory=dict)
+    alternatives: dict[str, ViewRow] = field(default_factory=dict)
     audit: dict[str, list[ViewRow]] = field(default_factory=lambda: defaultdict(list))
 
     @property
@@ -201,7 +202,7 @@ def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[
     entries = {(names := names_of(row)): Entry(names, row["rank"]) for row in listed}
     edited = rows(database, "SELECT 1 FROM _wanted WHERE tags['base'] IS NOT NULL LIMIT 1")
     views = {"own_scores": True, "verdicts": True, "controls": "control" in roles, "areas": "curve" in roles}
-    views |= {"edits": bool(edited), "audit": bool(roles & AUDIT.keys())}
+    views |= {"edits": bool(edited), "alternatives": "avoided" in roles, "audit": bool(roles & AUDIT.keys())}
     for view in (view for view, wanted in views.items() if wanted):
         query = (
             f"FROM {view} WHERE ({KEY}) IN (SELECT ({KEY}) FROM shown) AND intervention IN (FROM "

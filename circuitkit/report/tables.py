@@ -85,9 +85,7 @@ def settings(summary: Summary) -> list[str]:
 
 def notes(summary: Summary) -> list[str]:
     edits = [f"{entry.label}: {words.edit(entry)}" for entry in summary.entries if entry.edits]
-    edits += [
-        f"{entry.label}: {text}" for entry in summary.entries if (text := words.restores_but_fails(entry))
-    ]
+    edits += [f"{entry.label}: {text}" for entry in summary.entries for text in words.remarks(entry)]
     audits = [f"{entry.label}: {one.sentence}" for entry in summary.entries for one in card.cards(entry)]
     problems = [
         f"{words.counted(len(found), noun)}: see the view `{noun}s`."

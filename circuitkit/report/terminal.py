@@ -60,8 +60,8 @@ def show(summary: Summary, screen: Console) -> None:
                 screen.print(plain(f"{entry.names.circuit}: {entry.main['found']}."))
             if entry.edits:
                 screen.print(plain(f"{entry.names.circuit}: {words.edit(entry)}"))
-            if meaning := words.restores_but_fails(entry):
-                screen.print(plain(f"{entry.names.circuit}: {meaning}"))
+            for remark in words.remarks(entry):
+                screen.print(plain(f"{entry.names.circuit}: {remark}"))
         for sentence in mechanisms.strongest(summary.strongest, (study, model, task)):
             screen.print(plain(sentence))
         heads = [head for head in summary.heads if mechanisms.setting_of(head) == (study, model, task)]

@@ -12,7 +12,7 @@ UNCERTAIN = f"? marks a band or verdict with an interval on both sides of {HIGH}
 NO_BEHAVIOUR = "these prompts do not show the behaviour"
 LIKE_EMPTY = "cannot be told from the empty circuit"
 BELOW_EMPTY = "does worse than the empty circuit"
-NEAR_ZERO = 0.2
+NEAR_ZERO, OVERSHOOTS = 0.2, 1.05
 NOTABLE = 0.02  # a change in F worth a sentence
 
 
@@ -166,7 +166,38 @@ def responsible(knockouts: list[ViewRow], additions: list[ViewRow]) -> str:
     return " ".join(sentences)
 
 
-def restores_but_fails(entry: Entry) -> str:
+def remarks(entry: Entry) -> list[str]:
+    """What its scores alone do not say."""
+    return list(filter(None, (say(entry) for say in (_restores_but_fails, _overshoots, _beside_avoided))))
+
+
+def _overshoots(entry: Entry) -> str:
+    over = [name for name, score in entry.scores.items() if score["judged"] and score["ci_low"] > OVERSHOOTS]
+    if not over:
+        return ""
+    return (
+        f"Under {listed(over)} it overshoots the model: an F above 1 is no more faithful. It leaves out "
+        "parts that work against the behaviour, or exploits the replacements."
+    )
+
+
+def _beside_avoided(entry: Entry) -> str:
+    if not entry.alternatives:
+        return ""
+    first, kind = next(iter(entry.alternatives.values())), entry.main["kind"]
+    scores = (
+        f"{number(row['faithfulness'])} against {number(row['avoided_score'])} under {name} "
+        f"(a difference of {change(row, 'difference')})"
+        for name, row in entry.alternatives.items()
+    )
+    return (
+        f"It was to avoid {first['avoided']}, and {first['n_shared']:,} of its {first['size']:,} {kind} are "
+        f"among that one's {first['avoided_size']:,} (IoU {number(first['iou'])}). On the same examples, F "
+        f"is {listed(scores)}."
+    )
+
+
+def _restores_but_fails(entry: Entry) -> str:
     """What it means that a circuit does next to nothing by itself, and restores much of the behaviour."""
     scores = {name: score["faithfulness"] for name, score in entry.scores.items() if score["meaningful"]}
     failing = [name for name, value in scores.items() if name not in SPLICES and value < NEAR_ZERO]
@@ -238,7 +269,7 @@ def _account(entry: Entry) -> str:
         for name, score in scores.items()
     )
     sentences = [f"{entry.label}, with {size(entry.main)}, has F = {listed(parts)}.", edit(entry)]
-    sentences.append(restores_but_fails(entry))
+    sentences += remarks(entry)
     if close := [name for name, score in scores.items() if score["uncertain"] and score["judged"]]:
         sentences.append(f"Under {listed(close)} the interval includes {HIGH}, so the verdict is uncertain.")
     for reason in (LIKE_EMPTY, BELOW_EMPTY):

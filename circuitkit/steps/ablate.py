@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy
@@ -21,6 +21,7 @@ from circuitkit.store import results, schemas
 from circuitkit.store.folder import Folder
 
 if TYPE_CHECKING:
+    from circuitkit.engine.replacement import Replacer
     from circuitkit.engine.scoring import Scoring
 
 
@@ -35,6 +36,9 @@ class Ablate(Job):
     means: str | None
     reuse: list[Reuse]
     parent: Circuit | None = None  # of which each circuit lacks only a little
+    constants: dict[str, str] = field(
+        default_factory=dict
+    )  # by result, if each has its own in place of means
 
     def perform_warm(self, warm: Warm) -> Done:
         """For a caller in this process, which keeps the batches for its next job."""
@@ -64,8 +68,8 @@ class Ablate(Job):
             while left:
                 done = left
                 if scorer and new:
-                    circuits = [self.circuits[keys[i]] for i in left]
-                    scored = scorer.first_values([examples[i] for i in new], circuits, output.seconds_left())
+                    some = [keys[i] for i in left]
+                    scored = scorer.first_values([examples[i] for i in new], some, output.seconds_left())
                     done = left[: len(scored)]
                     values[numpy.ix_(done, new)] = scored
                 output.add([keys[i] for i in done], blocks, values[numpy.ix_(done, columns)])
@@ -89,21 +93,26 @@ class _Scorer:
     """A job's model, with its intervention ready."""
 
     def __init__(self, job: Ablate, folder: Folder, warm: Warm | None) -> None:
-        self.session, self._parent, context = job.session(), job.parent, job.context
-        means = None
-        if job.means:
-            table, facts = folder.read_array("cache/means", job.means)
-            means = self.session.stored_means(table, facts["groups"])
-        self._replacer = self.session.replacer(job.name, means, context.process_weights)
+        self.session, self._job, self._folder, context = job.session(), job, folder, job.context
+        self._replacer = self._replacer_with(job.means)
         model = (context.located.identity, context.dtype, context.process_weights, context.device)
         subject = (model, context.metric, job.name, job.means, job.parent, job.blocks)
         self._warm = warm.only(subject, job.room(self.session)) if warm else None
 
-    def first_values(
-        self, examples: Sequence[Example], circuits: Sequence[Circuit], seconds: float
-    ) -> Floats:
-        """[circuit, example], for as many of the circuits as take about so long, and at least one."""
-        scoring: Scoring = self.session.scoring(examples, circuits, self._replacer, self._parent, self._warm)
+    def _replacer_with(self, file: str | None) -> "Replacer":
+        means = None
+        if file:
+            table, facts = self._folder.read_array("cache/means", file)
+            means = self.session.stored_means(table, facts["groups"])
+        return self.session.replacer(self._job.name, means, self._job.context.process_weights)
+
+    def first_values(self, examples: Sequence[Example], keys: Sequence[str], seconds: float) -> Floats:
+        """[result, example], for as many of the results as take about so long, and at least one."""
+        job, circuits = self._job, [self._job.circuits[key] for key in keys]
+        if job.constants:
+            advance(len(examples))
+            return self.session.score(examples, circuits[:1], self._replacer_with(job.constants[keys[0]]))
+        scoring: Scoring = self.session.scoring(examples, circuits, self._replacer, job.parent, self._warm)
         began, deadline = time.monotonic(), math.inf
         for progress in scoring:
             advance(round(progress.n_new * progress.share * len(examples)))

@@ -44,6 +44,13 @@ def jobs(run: Run, missing: Missing) -> Iterator[Ablate]:
         means = setting.means_file if INTERVENTIONS[name].means else None
         if not baselines or (means and not run.has("cache/means", means)):
             continue
+        constants = {
+            r.key: setting.constants_file(r.circuit, name)
+            for r in lacking.results
+            if INTERVENTIONS[name].trained
+        }
+        if not all(run.has("cache/means", file) for file in constants.values()):
+            continue
         earlier = EarlierRows(run.folder, run.stored, setting)
         for likeness, alike in _by_likeness(run, lacking, earlier).items():
             for chosen, share in _shares(likeness.blocks, alike, run.n_workers):
@@ -60,6 +67,7 @@ def jobs(run: Run, missing: Missing) -> Iterator[Ablate]:
                     means=means,
                     reuse=list(earlier.reuse(share)),
                     parent=likeness.parent.circuit if likeness.parent else None,
+                    constants={key: constants[key] for key in circuits if constants},
                 )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -159,7 +159,7 @@ def _parts(discovery: Discovery) -> Parts:
 
 
 def _by_scores(run: Run, model: Model) -> list[Discovery]:
-    """Those that are no search."""
+    """Those that score each example."""
     return [discovery for discovery in run.plan.discoveries_on(model) if discovery.entry.method.score]
 
 
@@ -220,15 +220,15 @@ def averaging_jobs(run: Run, model: Model) -> Iterator[Job]:
         yield WeightNorms(context, "weight norms", model.norms_key, size)
 
 
-def sizing_jobs(run: Run, model: Model) -> Iterator[ReachTarget]:
+def sizing_jobs(run: Run, wave: Sequence[Discovery]) -> Iterator[ReachTarget]:
     jobs = {}
-    for discovery in _by_scores(run, model):
-        if not run.has("graphs", discovery.key):  # it has failed
+    for discovery in wave:
+        if discovery.entry.method.schedule or not run.has("graphs", discovery.key):  # or it has failed
             continue
         for target in discovery.entry.target:
             key = discovery.target_key(target)
             jobs[key] = ReachTarget(
-                run.context(model, discovery.task),
+                run.context(discovery.model, discovery.task),
                 "target",
                 key,
                 size=int(not run.has("graphs", key)),

@@ -9,7 +9,7 @@ from circuitkit.steps.run import Run
 from circuitkit.study.circuits import with_edits
 from circuitkit.study.discovery import Discovery
 from circuitkit.study.models import Model
-from circuitkit.study.wanted import Candidate, fit
+from circuitkit.study.wanted import Candidate, Training, fit
 
 
 def is_done(run: Run, discovery: Discovery) -> bool:
@@ -45,14 +45,30 @@ def found_graphs(run: Run, discovery: Discovery, key: str | None = None) -> dict
     return dict(zip(discovery.names, picked or [discovery.entry.with_background(graph)], strict=True))
 
 
+def other_graph(run: Run, discovery: Discovery) -> Graph | None:
+    """Its `start`, or what it is to `avoid`."""
+    if discovery.after:
+        return found_graphs(run, discovery.after)[discovery.entry.other_circuit or ""]
+    return discovery.other
+
+
+def _training(run: Run, discovery: Discovery) -> Training | None:
+    if not discovery.trained_on:
+        return None
+    steps, entry = run.folder.read_json("graphs", discovery.curve_key)["steps"], discovery.entry
+    objective = entry.own_options["objective"]
+    return Training(discovery.trained_on, objective, steps, entry.avoid, other_graph(run, discovery))
+
+
 def candidates(run: Run, model: Model) -> list[Candidate]:
     """The circuits from files, those that discovery has found so far, and their edits."""
     known = [candidate for candidate in run.plan.candidates if candidate.setting.model is model]
     for discovery in run.plan.discoveries_on(model):
         if discovery.scored_on and is_done(run, discovery):
             by_fold = [found_graphs(run, discovery, key) for key in discovery.folds(run.study)]
+            training = _training(run, discovery)
             for name, graph in found_graphs(run, discovery).items():
                 candidate = fit(discovery.scored_on, name, graph, curves=not graph.marks_circuit)
                 folds = Folds([found[name] for found in by_fold], len(discovery.examples))
-                known.append(replace(candidate, found=discovery.description, folds=folds))
+                known.append(replace(candidate, found=discovery.description, folds=folds, training=training))
     return with_edits(run.study, run.log, known)

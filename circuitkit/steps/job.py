@@ -39,6 +39,7 @@ class Done:
 
     device: str | None = None  # the name of the one that it used
     new_values: dict[str, int] = field(default_factory=dict)  # by result, how many it could not reuse
+    also_written: list[str] = field(default_factory=list)  # the keys of files besides its own
 
 
 @dataclass(frozen=True)

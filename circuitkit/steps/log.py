@@ -24,7 +24,7 @@ class Log(Notes):
         self.record: Fields = {}  # as it is stored, once the run has ended
 
     def note_done(self, job: Job, done: Done) -> None:
-        self.written.add(job.key)
+        self.written.update([job.key, *done.also_written])
         self.new_values.update(done.new_values)
         if done.device:
             self.devices.add(done.device)

@@ -14,6 +14,7 @@ from circuitkit.store.records import Fields
 from circuitkit.study.maps import map_results
 from circuitkit.study.models import Model
 from circuitkit.study.setting import Setting
+from circuitkit.study.training import training_results
 from circuitkit.study.wanted import WantedResult, empty_results, wanted_results
 
 
@@ -97,7 +98,7 @@ def _wanted(run: Run, model: Model) -> list[WantedResult]:
     for candidate in first_by_setting.values():
         wanted += empty_results(candidate)
     for candidate in candidates:
-        wanted += wanted_results(run.study, candidate)
+        wanted += [*wanted_results(run.study, candidate), *training_results(candidate)]
     for setting in run.plan.settings:
         wanted += map_results(run.study, setting) if setting.model is model else ()
     return wanted

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -80,9 +80,7 @@ class EarlierRows:
         for name in self._folder.survey("inputs", names):
             stored = self._folder.read_json("inputs", name)
             rows = [RowFacts(*row) for row in stored["rows"]]
-            keys = Keys(
-                stored["examples"], stored["means"], ours.process_weights, rows, ours.seed, ours.draws
-            )
+            keys = replace(ours, examples=stored["examples"], means=stored["means"], rows=rows)
             if keys != ours and any(row.key in examples for row in rows):
                 inputs.append(keys)
         return inputs

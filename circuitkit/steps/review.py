@@ -16,6 +16,7 @@ from circuitkit.store.statistics import EMPTY_MATTERS
 from circuitkit.store.store import read, rows
 
 FAR_RANK = 10
+FAR_BELOW = 0.1  # in F
 _SCORES = f"""
 SELECT model, task, status, any_value(metric) AS metric, any_value(y_clean ORDER BY ordinal) AS y_clean,
     any_value(y_corrupt ORDER BY ordinal) AS y_corrupt, bool_or(isinf(ci_low)) AS unbounded,
@@ -23,6 +24,19 @@ SELECT model, task, status, any_value(metric) AS metric, any_value(y_clean ORDER
     list(DISTINCT format('{{:.2f}} under {{}}', faithfulness, intervention))
         FILTER (role = 'empty' AND isfinite(ci_low) AND faithfulness >= {EMPTY_MATTERS}) AS empties
 FROM _scores WHERE role IN ('circuit', 'empty', 'map') OR status = 'error' GROUP BY ALL ORDER BY ALL
+"""
+
+
+# Under noising, a circuit does well by lowering F.
+_OVERFITTED = f"""
+SELECT model, task, circuit, intervention, held.faithfulness AS held_out, trained.faithfulness AS trained
+FROM (FROM _scores WHERE role = 'circuit') held
+JOIN (FROM _scores WHERE role = 'trained') trained USING (model, task, circuit, intervention)
+WHERE held.status = 'ok' AND trained.status = 'ok' AND if(intervention = 'noising',
+    held.faithfulness - trained.faithfulness > {FAR_BELOW} AND held.ci_low > trained.faithfulness,
+    trained.faithfulness - held.faithfulness > {FAR_BELOW} * greatest(1, trained.faithfulness)
+        AND held.ci_high < trained.faithfulness)
+ORDER BY held.ordinal
 """
 
 
@@ -37,6 +51,8 @@ def review(run: Run, all_wants: Sequence[Wants], record: Fields) -> list[Fields]
         _note_unusual(run, all_wants, rows(database, _SCORES))
         warn_of_identical_models(run, all_wants)
         _note_performance(run.log, database)
+        if any(discovery.trained_on for discovery in run.plan.discoveries):
+            _note_overfitting(run.log, database)
         return alerts(run, database) if run.study.expect else []
 
     names = " ".join([_SCORES, "performance scores", *(expected.sql or "" for expected in run.study.expect)])
@@ -73,6 +89,15 @@ def _note_unusual(run: Run, all_wants: Sequence[Wants], groups: list[Fields]) ->
             found = f"{where} the empty circuit, which does nothing, has F = {scores}."
             causes = why_empty_scores(run, all_wants, row["model"], row["task"])
             run.log.warn(" ".join([found, "Read `above_empty` beside F.", *causes]))
+
+
+def _note_overfitting(log: Log, database: duckdb.DuckDBPyConnection) -> None:
+    for row in rows(database, _OVERFITTED):
+        log.warn(
+            f"{row['model']}, {row['task']}: under {row['intervention']}, {row['circuit']} has F = "
+            f"{row['trained']:.2f} on the prompts that it was trained on, and {row['held_out']:.2f} on "
+            "held-out ones. The mask has overfitted: give it more `n_examples`, or fewer `steps`."
+        )
 
 
 def _note_performance(log: Log, database: duckdb.DuckDBPyConnection) -> None:

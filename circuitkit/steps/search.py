@@ -18,12 +18,11 @@ from circuitkit.files import MB, digest
 from circuitkit.progress import advance
 from circuitkit.prompts.example import Example
 from circuitkit.steps.discover import checked_faithfulness
-from circuitkit.steps.graphs import found_graphs, is_done
+from circuitkit.steps.graphs import is_done, other_graph
 from circuitkit.steps.job import Done, Job
 from circuitkit.steps.run import Run
 from circuitkit.store.folder import Folder
 from circuitkit.study.discovery import Discovery
-from circuitkit.study.models import Model
 
 log = logging.getLogger(__name__)
 SAVE_EVERY = 5.0  # seconds
@@ -84,23 +83,15 @@ class Search(Job):
         return Done(session.device_name)
 
 
-def waves(run: Run, model: Model) -> Iterator[list[Search]]:
-    """A search that starts from another's circuit comes in a later wave than it."""
-    left = [discovery for discovery in run.plan.discoveries_on(model) if discovery.entry.method.schedule]
-    while left:
-        ready = [discovery for discovery in left if discovery.after not in left]
-        yield list({job.key: job for discovery in ready for job in _jobs(run, discovery)}.values())
-        left = [discovery for discovery in left if discovery not in ready]
-
-
-def _jobs(run: Run, discovery: Discovery) -> Iterator[Search]:
-    card, start = discovery.model.card, discovery.start
-    if discovery.after:
-        if not is_done(run, discovery.after):
-            return  # it has failed
-        start = found_graphs(run, discovery.after)[discovery.entry.start or ""].fit(card.shape, card.d_model)
-    start = start or full(card.shape)
-    for _, amount in discovery.entry.picks:
-        size = 0 if run.has("graphs", key := discovery.search_key(amount)) else max(start.n_edges, 1)
-        context = run.context(discovery.model, discovery.task)
-        yield Search(context, discovery.entry.method.name, key, size, amount, start, discovery.examples)
+def jobs(run: Run, wave: Sequence[Discovery]) -> Iterator[Search]:
+    found = {}
+    for discovery in (discovery for discovery in wave if discovery.entry.method.schedule):
+        if discovery.after and not is_done(run, discovery.after):
+            continue  # it has failed
+        card, graph = discovery.model.card, other_graph(run, discovery)
+        start = graph.fit(card.shape, card.d_model) if graph else full(card.shape)
+        context, name = run.context(discovery.model, discovery.task), discovery.entry.method.name
+        for _, amount in discovery.entry.picks:
+            size = 0 if run.has("graphs", key := discovery.search_key(amount)) else max(start.n_edges, 1)
+            found[key] = Search(context, name, key, size, amount, start, discovery.examples)
+    yield from found.values()

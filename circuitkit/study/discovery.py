@@ -1,26 +1,33 @@
 """What a `discover` entry asks for: the examples, and the keys of what it finds."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.claim import claim_of
 from circuitkit.circuits.graph import Graph
-from circuitkit.discovery.options import pick_name
+from circuitkit.discovery.options import CIRCUIT_KEYS, pick_name
 from circuitkit.errors import InputError, at
 from circuitkit.files import digest
+from circuitkit.interventions import INTERVENTIONS, PATCHING
 from circuitkit.prompts.encode import Encoder
 from circuitkit.prompts.example import Example
 from circuitkit.prompts.marks import marks_of
-from circuitkit.study.circuits import one_graph
+from circuitkit.study.circuits import Given, one_graph
 from circuitkit.study.keys import examples_key
 from circuitkit.study.models import Model
 from circuitkit.study.request import Request
 from circuitkit.study.schema import CircuitEntry, Study
-from circuitkit.study.setting import Setting, aligned
+from circuitkit.study.setting import Setting, aligned, make_setting
 from circuitkit.study.tasks import Task, Warn
+
+_PHRASES = {
+    "start": " from {}",
+    "objective": " of the objective {}",
+    "intervention": " under {}",
+    "avoid": " avoiding {}",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +36,11 @@ class Discovery:
     model: Model
     task: Task
     examples: list[Example] = field(repr=False)
-    seen: frozenset[str] = field(repr=False)  # the marks of its rows, and of its start's
+    seen: frozenset[str] = field(repr=False)  # the marks of its rows, and of its other circuit's
     scored_on: Setting | None = None
-    start: Circuit | None = None  # of a search, if it is given
-    after: "Discovery | None" = None  # or what finds it
+    other: Graph | None = field(default=None, repr=False)  # its `start`, or what it is to `avoid`
+    after: "Discovery | None" = None  # or what finds that
+    trained_on: Setting | None = field(default=None, repr=False)  # of a mask: its examples and intervention
 
     @property
     def name(self) -> str:
@@ -49,16 +57,28 @@ class Discovery:
     def key(self) -> str:
         """Of the scores. The size of the circuit is not part of it."""
         entry = self.entry
-        options = [self._start_key if key == "start" else x for key, x in entry.own_options.items()] or [None]
+        options = [self._other_key if key in CIRCUIT_KEYS else x for key, x in entry.own_options.items()] or [
+            None
+        ]
+        if setting := self.trained_on:
+            replacements = INTERVENTIONS[setting.interventions[0]].key(setting.keys.options)
+            options += [replacements, setting.seed, sorted(entry.background)]
         method = [entry.discover, *options, entry.finds_nodes, self.task.metric.lower_is_better]
         return digest(examples_key(self.model, self.task, self.examples), method)
 
     @property
-    def _start_key(self) -> object:
+    def curve_key(self) -> str:
+        return digest(self.key, "training curve")
+
+    @property
+    def _other_key(self) -> object:
         if self.after:
-            pick = self.after.entry.picks[self.after.names.index(self.entry.start or "")]
+            pick = self.after.entry.picks[self.after.names.index(self.entry.other_circuit or "")]
             return self.after.key, pick, *self.after._selection
-        return self.start and self.start.key
+        if not self.other:
+            return None
+        key = self.other.fit(self.model.card.shape, self.model.card.d_model).key
+        return (key, sorted(self.other.background)) if self.entry.avoid else key
 
     @property
     def _selection(self) -> list[object]:
@@ -80,11 +100,12 @@ class Discovery:
         """Of every file that it leaves."""
         if self.entry.method.schedule:
             return [self.search_key(amount) for _, amount in self.entry.picks]
-        return [self.key, *map(self.target_key, self.entry.target), *self.folds(study)]
+        curve = [self.curve_key] if self.trained_on else []
+        return [self.key, *curve, *map(self.target_key, self.entry.target), *self.folds(study)]
 
     def folds(self, study: Study) -> dict[str, list[int]]:
         """For `stability`: its examples' numbers in disjoint folds, by the key of each fold's scores."""
-        if not (study.needs("folds") and self.scored_on and self.entry.picks and self.entry.method.score):
+        if not (study.needs("folds") and self.scored_on and self.entry.picks) or self.entry.method.schedule:
             return {}
         numbers = random.Random(study.seed).sample(range(len(self.examples)), len(self.examples))
         n_folds = min(study.n_stability_runs, len(numbers))
@@ -94,8 +115,9 @@ class Discovery:
     @property
     def description(self) -> str:
         options = "".join(
-            f" from {value}" if key == "start" else f" with {value} {key}"
+            _PHRASES.get(key, f" with {{}} {key}").format(value)
             for key, value in self.entry.own_options.items()
+            if value != ""
         )
         first, last, n = self.examples[0].row, self.examples[-1].row, len(self.examples)
         rows = (
@@ -111,17 +133,41 @@ def scored_where(setting: Setting, marks: frozenset[str]) -> str:
     return "scored on examples that include those" if setting.n_seen(marks) else "scored on other examples"
 
 
+def in_waves(discoveries: Sequence[Discovery]) -> Iterator[list[Discovery]]:
+    """One that needs another's circuit comes in a later wave than it."""
+    left = list(discoveries)
+    while left:
+        yield (ready := [discovery for discovery in left if discovery.after not in left])
+        left = [discovery for discovery in left if discovery not in ready]
+
+
 def plan_entry(
-    entry: CircuitEntry, model: Model, task: Task, encoder: Encoder, rows: Sequence[int]
+    request: Request,
+    entry: CircuitEntry,
+    model: Model,
+    task: Task,
+    encoder: Encoder,
+    rows: Sequence[int],
+    warn: Warn,
 ) -> Discovery:
-    if entry.method.gradients and not task.metric.differentiable:
+    method, study = entry.method, request.study
+    if method.gradients and not task.metric.differentiable and entry.own_options.get("objective") != "kl":
         raise InputError(f"`{task.metric.name}` has no gradient. Use the method `exact`, or another metric.")
-    if why := entry.method.refuses.get(task.metric.name):
+    if why := method.refuses.get(task.metric.name):
         raise InputError(why)
     _check_sizes(entry, model)
-    return Discovery(
-        entry, model, task, aligned(encoder.examples(rows), encoder, "discovery"), marks_of(encoder, rows)
-    )
+    if not method.trains:
+        examples = aligned(encoder.examples(rows), encoder, "discovery")
+        return Discovery(entry, model, task, examples, marks_of(encoder, rows))
+
+    usual = PATCHING.name if PATCHING.name in study.interventions else study.interventions[0]
+    name = entry.intervention or usual
+    request = replace(request, study=study.model_copy(update={"interventions": [name]}))
+    setting = make_setting(request, model, task, encoder, rows, warn)
+    needs_pairs = INTERVENTIONS[name].paired or entry.target
+    examples = aligned(setting.examples, encoder, "discovery") if needs_pairs else setting.examples
+    entry = entry.model_copy(update={"intervention": name})
+    return Discovery(entry, model, task, examples, marks_of(encoder, rows), trained_on=setting)
 
 
 def _check_sizes(entry: CircuitEntry, model: Model) -> None:
@@ -134,23 +180,35 @@ def _check_sizes(entry: CircuitEntry, model: Model) -> None:
         raise InputError(f"{model.label} has {most:,} {what}, not {size:,}. Ask for fewer.")
 
 
-def with_start(discovery: Discovery, earlier: Sequence[Discovery], request: Request, warn: Warn) -> Discovery:
-    """`start` names a circuit that an earlier entry finds, or else is a file or a built-in name."""
-    if (name := discovery.entry.start) is None:
+def with_other_circuit(
+    discovery: Discovery, earlier: Sequence[Discovery], given: Sequence[Given], request: Request, warn: Warn
+) -> Discovery:
+    """`start` or `avoid` names a circuit of the study, or else is a file or a built-in name."""
+    entry = discovery.entry
+    if (name := entry.other_circuit) is None:
         return discovery
     card, rows = discovery.model.card, {example.row for example in discovery.examples}
-    for other in (
-        other for other in earlier if (other.model, other.task) == (discovery.model, discovery.task)
-    ):
-        if other.entry.picks and name in other.names:
-            if discovery.entry.held_out and not rows.issuperset(example.row for example in other.examples):
+    for other in earlier:
+        if (
+            (other.model, other.task) == (discovery.model, discovery.task)
+            and other.entry.picks
+            and name in other.names
+        ):
+            if (
+                entry.start
+                and entry.held_out
+                and not rows.issuperset(example.row for example in other.examples)
+            ):
                 raise InputError(
                     f"`start: {name}` is found on rows that `{discovery.name}` would be scored on. Give both "
                     "entries the same `n_examples` and `held_out`."
                 )
             return replace(discovery, after=other, seen=discovery.seen | other.seen)
-    with at(f"`start: {name}`, which no earlier entry finds"):
-        graph = one_graph(request, name, warn)
-        if (circuit := graph.fit(card.shape, card.d_model)).places:
+    with at(f"`{'start' if entry.start else 'avoid'}: {name}`, which no earlier entry finds"):
+        listed = (circuit.graph for circuit in given if circuit.name == name and entry.avoid)
+        graph = next(listed, None) or one_graph(request, name, warn)
+        if (circuit := graph.fit(card.shape, card.d_model)).places and entry.start:
             raise InputError("an edge circuit has no positions. Remove each `@position`.")
-    return replace(discovery, start=circuit, seen=discovery.seen | graph.found_on)
+        if discovery.trained_on:
+            discovery.trained_on.check_positions(circuit.positions)
+    return replace(discovery, other=graph, seen=discovery.seen | graph.found_on)

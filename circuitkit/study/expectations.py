@@ -77,6 +77,7 @@ def _check_query(study: Study, sql: str, needs: dict[str, Need]) -> None:
 def view_needs(study: Study, planned: Sequence[ScoreName], scored_graphs: bool) -> dict[str, Need]:
     """For each view that a healthy run can leave empty only because the study does not ask for it."""
     n_circuits, asked = len({name.circuit for name in planned}), study.analyses
+    has_mask = any(entry.discover and entry.method.trains for entry in study.circuits)
     needs = dict.fromkeys(_OF_CIRCUITS, Need("`circuits`", n_circuits > 0))
     needs |= dict.fromkeys(_OF_PAIRS, Need("two `circuits`", n_circuits > 1))
     for name, analysis in ANALYSES.items():
@@ -89,8 +90,10 @@ def view_needs(study: Study, planned: Sequence[ScoreName], scored_graphs: bool) 
         "maps": Need("`maps` or `paths`", bool(study.maps or study.paths)),
         **dict.fromkeys(("attention", "direct_effects"), Need("`attention`", study.attention)),
         "audit": Need("`audit`", bool(study.tests)),
-        "variants": Need("`controls`, `knockouts` or another test", bool(asked or study.tests)),
+        "variants": Need("`controls`, `knockouts` or another test", bool(asked or study.tests or has_mask)),
         "edits": Need("a circuit with a `base`", any(entry.base for entry in study.circuits)),
+        "training": Need("`discover: mask`", has_mask),
+        "alternatives": Need("`avoid`", any(entry.avoid for entry in study.circuits)),
         "attributions": Need("`discover` or a scored graph", scored_graphs),
     }
 

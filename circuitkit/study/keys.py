@@ -62,12 +62,18 @@ class Keys:
     rows: Sequence[RowFacts]
     seed: int
     draws: int
-    _hashes: dict[str | Position, str] = field(default_factory=dict, repr=False, compare=False)
+    unscored: str | None = None
+    _hashes: dict[str | Position, str] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def options(self) -> Options:
         return Options(
-            self.process_weights, self.means, [row.group for row in self.rows], self.seed, self.draws
+            self.process_weights,
+            self.means,
+            [row.group for row in self.rows],
+            self.seed,
+            self.draws,
+            self.unscored,
         )
 
     def result(self, circuit: Circuit, intervention: str) -> str:

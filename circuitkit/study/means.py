@@ -111,7 +111,7 @@ def plan_means(
         cells = [encoder.table.rows[example.row].cells[encoder.roles[mean.over]] for example in examples]
         description = f"the {len(prompts)} evaluated {mean.over} prompts"
     else:
-        prompts, cells = _from_file(request, mean.path, task, encoder, warn)
+        prompts, cells = prompts_of_file(request, mean.path, task, encoder, warn)
         description = f"the {len(prompts)} {mean.over} prompts of {mean.path}"
     positional = [name for name in request.study.interventions if INTERVENTIONS[name].positional]
     reaches: dict[str, int] = {}
@@ -161,7 +161,7 @@ def _warn_of_mixed_lengths(
         )
 
 
-def _from_file(
+def prompts_of_file(
     request: Request, path: str, task: Task, encoder: Encoder, warn: Warn
 ) -> tuple[list[Example], list[Cell]]:
     """The file may name its columns as the task does, or in any of the usual ways."""
@@ -174,7 +174,10 @@ def _from_file(
     own: dict[str, str] = {}
     if over in mapping and column_name(mapping[over]) in table.columns:
         own[over] = mapping[over]
-    roles = {"clean": find_columns(table, [over], own, warn)[over]}
+    found = find_columns(table, [over], own, warn)
+    roles = {"clean": found[over]}
+    if any(INTERVENTIONS[name].trained for name in request.study.interventions):
+        roles |= {role: column for role, column in found.items() if role.startswith("pos_")}
     roles |= {role: role for role in chat.ROLES if encoder.render and role in table.columns}
     reader = Encoder(table, roles, encoder.tokens, encoder.prepend_bos, render=encoder.render)
     prompts = for_means(reader.examples(range(len(table.rows))), table, request.study.mean)

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 
 from circuitkit.circuits.graph import Graph
 from circuitkit.data.tasks import DEFAULT_EXAMPLES
+from circuitkit.discovery.method import Method
 from circuitkit.discovery.options import SIZES
 from circuitkit.errors import InputError, at, choices, shown
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.study import split
 from circuitkit.study.circuits import Given, given_graphs, with_edits
-from circuitkit.study.discovery import Discovery, plan_entry, scored_where, with_start
+from circuitkit.study.discovery import Discovery, plan_entry, scored_where, with_other_circuit
 from circuitkit.study.expectations import check_expectations
 from circuitkit.study.maps import check_maps
 from circuitkit.study.models import Model, plan_models
@@ -51,13 +52,10 @@ def make_plan(request: Request, keep_going: bool = False) -> Plan:
     tasks, models = plan_tasks(request, study.task), plan_models(request)
     other_tasks = {task: related_tasks(request, task) for task in tasks}
     given = list(given_graphs(request, notes))
-    avoided = {circuit.avoids for circuit in given}
     if request.together:
-        request = replace(request, seen=request.seen.union(*avoided))
+        request = replace(request, seen=request.seen.union(*(circuit.avoids for circuit in given)))
     draft = _Draft(request, notes, models)
-    settings = {
-        (model, task): _add_settings(draft, model, task, avoided) for model in models for task in tasks
-    }
+    settings = {(model, task): _add_settings(draft, model, task, given) for model in models for task in tasks}
     seen = frozenset[str]().union(
         *(circuit.graph.found_on for circuit in given), *(discovery.seen for discovery in draft.discoveries)
     )
@@ -93,7 +91,9 @@ def make_plan(request: Request, keep_going: bool = False) -> Plan:
 
 def _check_keys_are_used(study: Study, notes: Notes) -> None:
     interventions = [INTERVENTIONS[name] for name in study.interventions]
-    if study.mean != MeanSet() and not any(how.uses_mean_set for how in interventions):
+    interventions += [INTERVENTIONS[entry.intervention] for entry in study.circuits if entry.intervention]
+    unused = MeanSet(path=study.mean.path if any(how.trained for how in interventions) else None)
+    if study.mean.model_dump() != unused.model_dump() and not any(how.uses_mean_set for how in interventions):
         notes.warn("`mean` is not used: the study has no mean intervention.")
     elif study.mean.align == "end" and not any(how.positional for how in interventions):
         notes.warn("`mean.align` is not used: the study has no positional mean.")
@@ -122,15 +122,23 @@ def plan_discovery(request: Request, entry: CircuitEntry, for_evaluation: bool =
     holds_out = (for_evaluation and entry.held_out) or study.held_out or bool(study.split.column)
     count = entry.n_examples or (None if holds_out else study.n_examples)
     drawn = isinstance(task.prompts, str)
-    encoder = task.encoder(model, count or study.split.n_examples or DEFAULT_EXAMPLES, study.seed, notes.warn)
+    encoder = task.encoder(
+        model,
+        count or study.split.n_examples or max(DEFAULT_EXAMPLES, entry.method.n_examples),
+        study.seed,
+        notes.warn,
+    )
     rows = split.RowChooser(study, encoder, drawn, notes.warn)
-    found_on = rows.to_find_on(count or (None if holds_out else len(encoder.table.rows)))
+    found_on = rows.to_find_on(
+        count or (None if holds_out else len(encoder.table.rows)), entry.method.n_examples
+    )
     if for_evaluation:
         spare = drawn or bool(rows.unseen(rows.marks(found_on)))
         if entry.held_out and not spare:
             notes.warn("Discovery uses every example, so the circuit is evaluated on those it was found on.")
         entry = entry.model_copy(update={"n_examples": len(found_on), "held_out": entry.held_out and spare})
-    discovery = with_start(plan_entry(entry, model, task, encoder, found_on), [], request, notes.warn)
+    discovery = plan_entry(request, entry, model, task, encoder, found_on, notes.warn)
+    discovery = with_other_circuit(discovery, [], [], request, notes.warn)
     for warning in encoder.warnings():
         notes.warn(warning)
     return Plan(request, "discover", models, [discovery], notes.warnings)
@@ -143,16 +151,19 @@ def _first_rows(draft: _Draft, wanted: int | None, available: int, source: str) 
 
 
 def _add_settings(
-    draft: _Draft, model: Model, task: Task, avoided: set[frozenset[str]]
+    draft: _Draft, model: Model, task: Task, given: Sequence[Given]
 ) -> dict[frozenset[str], Setting]:
     """Returns, for each set of marks that a given circuit avoids, the setting that it is scored on."""
     request, study, drawn = draft.request, draft.request.study, isinstance(task.prompts, str)
     entries = [entry for entry in study.circuits if entry.discover]
-    sizes = [entry.n_examples for entry in entries] or [None] * study.held_out
+    # What each asks for, and what it takes if it does not ask.
+    sizes = [(entry.n_examples, entry.method.n_examples) for entry in entries]
+    sizes = sizes or [(None, Method.n_examples)] * study.held_out
+    avoided, others = {circuit.avoids for circuit in given}, {entry.other_circuit for entry in entries}
     wanted = study.n_examples or (DEFAULT_EXAMPLES if drawn else None)
-    starts = [graph.found_on for name, graph in request.graphs.items() if name in {e.start for e in entries}]
+    starts = [graph.found_on for name, graph in request.graphs.items() if name in others]
     seen = request.seen.union(*avoided, *starts)
-    extra = max((size or study.split.n_examples or split.DEFAULT_EXAMPLES for size in sizes), default=0)
+    extra = max((size or study.split.n_examples or usual for size, usual in sizes), default=0)
     encoder = task.encoder(model, (wanted or 0) + max(extra, len(seen)), study.seed, draft.notes.warn)
     rows, settings = (
         split.RowChooser(study, encoder, drawn, draft.notes.warn),
@@ -167,13 +178,16 @@ def _add_settings(
     first_rows = _first_rows(draft, wanted, len(encoder.table.rows), encoder.table.source)
     usual = rows.avoiding(first_rows, request.seen, wanted)
     if study.held_out:
-        usual = rows.held_out(max(map(rows.to_find_on, sizes), key=len), wanted, seen)
+        usual = rows.held_out(max((rows.to_find_on(*size) for size in sizes), key=len), wanted, seen)
     draft.settings.append(setting(usual))
     for entry in entries:
-        found_on = rows.to_find_on(entry.n_examples) if entry.held_out or entry.n_examples else first_rows
-        discovery = with_start(
-            plan_entry(entry, model, task, encoder, found_on), draft.discoveries, request, draft.notes.warn
+        found_on = (
+            rows.to_find_on(entry.n_examples, entry.method.n_examples)
+            if entry.held_out or entry.n_examples
+            else first_rows
         )
+        discovery = plan_entry(request, entry, model, task, encoder, found_on, draft.notes.warn)
+        discovery = with_other_circuit(discovery, draft.discoveries, given, request, draft.notes.warn)
         held_out = entry.held_out and not study.held_out
         scored = rows.held_out(found_on, wanted, discovery.seen | request.seen) if held_out else usual
         draft.discoveries.append(replace(discovery, scored_on=setting(scored)))

@@ -27,6 +27,7 @@ from circuitkit.study.models import Model
 from circuitkit.study.request import Request
 from circuitkit.study.schema import MeanSet
 from circuitkit.study.tasks import Task, Warn
+from circuitkit.study.unscored import check_position, unscored_prompts
 
 MOST_DOUBTS, SPELLING_METRIC = 128, BUILT_IN["answer_logprob"]
 
@@ -47,6 +48,7 @@ class Setting:
     means: MeanPrompts | None
     seed: int
     draws: int
+    unscored: Sequence[Example] = field(default=(), repr=False)  # that constants are trained on
     whole: "Setting | None" = field(default=None, repr=False)  # if it has only some of that one's examples
     _checked: set[Position] = field(default_factory=set, repr=False)
     _blocks: dict[str, list[list[Example]]] = field(default_factory=dict, repr=False)
@@ -75,6 +77,13 @@ class Setting:
             rows,
             self.seed,
             self.draws,
+            digest([(prompt.clean, sorted(prompt.positions.items())) for prompt in self.unscored]),
+        )
+
+    def constants_file(self, circuit: Circuit, intervention: str) -> str:
+        """The key of what is trained for a circuit."""
+        return digest(
+            ENGINE_VERSION, self.model.key, INTERVENTIONS[intervention].key(self.keys.options), circuit.key
         )
 
     def n_seen(self, marks: Collection[str]) -> int:
@@ -151,6 +160,8 @@ class Setting:
             causes["mean"] = causes["groups"] = ""
         elif how.donors:
             causes["mean"] = digest(causes["mean"], self.seed, self.draws)[:12]
+        if how.trained:
+            causes["mean"] = digest(how.key(self.keys.options))[:12]
         named = (position for position in sorted(circuit.positions) if position.name not in ("", "end"))
         positions = "".join(self.keys.position(position)[:4] for position in named)
         return causes | {"positions": positions, "circuit": circuit.key[:12]}
@@ -192,6 +203,7 @@ class Setting:
         for position in sorted(positions - self._checked):
             for example in self.examples:
                 self._check(example, position)
+            check_position(self.unscored, position)
             self._checked.add(position)
 
     def _check(self, example: Example, position: Position) -> None:
@@ -259,7 +271,9 @@ def make_setting(
             warn(f"{why} It is left out.")
             interventions.remove(how)
     names = [how.name for how in interventions]
-    return Setting(model, task, encoder, examples, names, means, request.study.seed, request.study.mean.draws)
+    trains, study = any(how.trained for how in interventions), request.study
+    unscored = unscored_prompts(request, model, task, encoder, examples, warn) if trains else ()
+    return Setting(model, task, encoder, examples, names, means, study.seed, study.mean.draws, unscored)
 
 
 def _check_donors(examples: Sequence[Example], encoder: Encoder, mean: MeanSet) -> None:

@@ -12,7 +12,6 @@ from circuitkit.prompts.table import as_text, column_name
 from circuitkit.study.schema import Study
 from circuitkit.study.tasks import Warn
 
-DEFAULT_EXAMPLES = 128
 _SIDES = dict.fromkeys(("train", "discover", "discovery"), True)
 _SIDES |= dict.fromkeys(("test", "validation", "val", "dev", "eval"), False)
 
@@ -33,10 +32,10 @@ class RowChooser:
                 rng.sample(rows, len(rows)) for rows in (self._to_find, self._to_score)
             )
 
-    def to_find_on(self, n: int | None) -> list[int]:
+    def to_find_on(self, n: int | None, usual: int) -> list[int]:
         available = len(self._to_find)
         if (n := n or self._split.n_examples) is None:
-            n = max(1, min(DEFAULT_EXAMPLES, available // (1 if self._split.column or self._drawn else 2)))
+            n = max(1, min(usual, available // (1 if self._split.column or self._drawn else 2)))
         if n > available:
             self._warn(f"Discovery asks for {n} examples, and the task has {available} for it: all are used.")
         return sorted(self._to_find[:n])

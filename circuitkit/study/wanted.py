@@ -19,6 +19,16 @@ from circuitkit.study.schema import Study
 from circuitkit.study.setting import Setting
 
 
+class Training(NamedTuple):
+    """Of the mask that a circuit was taken from."""
+
+    setting: Setting
+    objective: str
+    steps: list[tuple[int, float]]  # the size and the loss of each
+    avoided_name: str | None
+    avoided: Graph | None
+
+
 @dataclass(frozen=True, eq=False)
 class Candidate:
     """A named circuit, fitted to a setting. A graph that marks no circuit has only its curves."""
@@ -30,6 +40,7 @@ class Candidate:
     found: str | None = None  # how and where, if the study discovered it
     base: str | None = None  # the circuit that it is an edit of
     folds: Folds = field(default_factory=Folds, repr=False)
+    training: Training | None = field(default=None, repr=False)
 
     @cached_property
     def claim(self) -> AnyClaim:

@@ -92,3 +92,15 @@ def test_refusals_are_value_errors(model, options, message):
         evaluate_graph(
             **{"model": model, "graph": GRAPH, "dataloader": loader(model), "metrics": difference} | options
         )
+
+
+def test_splices_donors_and_constants_are_a_studys(lab, model, monkeypatch):
+    monkeypatch.setattr("circuitkit.engine.training.constants.STEPS", 3)
+    keys = {"model": {"name": str(lab.model), "process_weights": False}, "circuits": "circuits/heads.json"}
+    lab.run(**keys, interventions=["denoising", "noising", "resample"])
+    for name in ("denoising", "noising", "resample"):
+        values = evaluate_graph(model, GRAPH, loader(model), [difference], name, loader(model, 5), True)
+        assert values.tolist() == pytest.approx(lab.values(f"intervention = '{name}'"), abs=2e-4)
+    lab.run(**keys, interventions="optimal", n_examples=3)
+    values = evaluate_graph(model, GRAPH, loader(model)[:1], [difference], "optimal", loader(model), True)
+    assert values.tolist() == pytest.approx(lab.values(), abs=2e-3)

@@ -68,13 +68,14 @@ def test_an_option_changes_the_keys_of_the_results_that_it_reaches(lab, section,
         "other.csv", [row | {"clean": row["clean"].replace(" ", " the ", 1)} for row in rows[:1]] + rows[1:]
     )
     usual = {"model": {"name": str(lab.model)}, "task": {"path": "prompts.csv"}, "mean": {}}
+    named = [name for name in INTERVENTIONS if name != "optimal"]  # it needs rows to spare: see test_masks.py
 
     def keys(study):
         [candidate, *_] = lab.plan(**study).candidates
-        return {name: candidate.setting.keys.result(candidate.circuit, name) for name in INTERVENTIONS}
+        return {name: candidate.setting.keys.result(candidate.circuit, name) for name in named}
 
     before, after = keys(usual), keys(usual | {section: usual[section] | {key: value}})
-    reach = REACH.get(key if key in REACH else section, set(INTERVENTIONS))
+    reach = REACH.get(key if key in REACH else section, set(named))
     assert {name for name in before if before[name] != after[name]} == reach
 
 
@@ -84,7 +85,7 @@ def test_every_option_of_every_method_changes_its_key(lab, telling):
         {"discover": "shrink", "target": 0.5, "start": "circuits/edges.json"},
     ]
     planned = {one.entry.discover: one for one in lab.plan(circuits=entries).discoveries}
-    assert planned.keys() == {name for name, method in METHODS.items() if method.options}
+    assert {*planned, "mask"} == {name for name, method in METHODS.items() if method.options}  # test_masks.py
     lab.write("start.txt", "m0 m1")
     other = lab.plan(circuits=[entries[1] | {"start": "start.txt"}]).discoveries[0]
     assert other.key != planned["shrink"].key

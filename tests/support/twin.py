@@ -10,6 +10,8 @@ import torch
 
 
 class Twin:
+    holds_divisors = False  # of the norm after attention, for RelP
+
     def __init__(self, model):
         self.model, self.native = model, hasattr(model, "cfg")
         self.config = model.cfg if self.native else model.config
@@ -26,8 +28,8 @@ class Twin:
     ):
         """The logits [position, vocab], and every source's output.
 
-        `output` may change what a source gives. A reader takes that through the edges for which `kept` is
-        true, and `replaced[source]` through the others. `shift` adds to some readers' inputs.
+        `output` may change what a source gives. A reader takes that as far as an edge is `kept`, from 0
+        to 1, and `replaced[source]` for the rest. `shift` adds to some readers' inputs.
         """
         arguments = self._attention_arguments(tokens)
         if embedded is None:
@@ -37,7 +39,9 @@ class Twin:
         fixed = 0 if table is None else table.weight[getattr(table, "offset", 0) :][: len(tokens)]
 
         def read(reader):
-            parts = (v if kept is None or kept(s, reader) else replaced[s] for s, v in outputs.items())
+            parts = (
+                replaced[s] + kept(s, reader) * (v - replaced[s]) if kept else v for s, v in outputs.items()
+            )
             return fixed + sum(parts) + (shift or {}).get(reader, 0)
 
         for number, layer in enumerate(self.layers):
@@ -49,6 +53,7 @@ class Twin:
             if self.post_norms:
                 raw |= {f"raw {name}": output(f"raw {name}", heads[name]) for name in names}
                 total = sum(raw[f"raw {name}"] for name in names)
+                total = total.detach() if self.holds_divisors else total
                 scale = (total.square().mean(-1, keepdim=True) + self.config.rms_norm_eps).rsqrt()
                 gain = (self.kind != "olmo2") + layer.post_attention_layernorm.weight
                 heads = {name: value * scale * gain for name, value in heads.items()}

@@ -10,7 +10,7 @@ from circuitkit.engine import Floats
 if TYPE_CHECKING:
     from circuitkit.engine.session import Session
 
-STEPS = Option(Annotated[int, Field(ge=1, le=1000)], 5, "N", "of eap-ig (default: 5)")
+STEPS = Option(Annotated[int, Field(ge=1, le=100_000)], 5, "N", "of eap-ig (default: 5)")
 
 
 def _score(session: "Session", part: Part) -> Floats:

@@ -58,3 +58,13 @@ ORDER BY study, ordinal, abs(score) DESC, edge;
 
 CREATE VIEW alerts AS
 SELECT run_id, study, unnest(alerts, recursive := true) FROM _stored_runs ORDER BY started_at;
+
+-- A mask's mean loss in the steps up to `step`, among those that opened from `smallest` to `largest` gates.
+CREATE VIEW training AS
+SELECT study, model, task, circuit, intervention, objective, point[1]::INTEGER AS step,
+    point[2]::INTEGER AS smallest, point[3]::INTEGER AS largest, point[4] AS loss
+FROM (
+    SELECT *, tags['objective'] AS objective, unnest(tags['points']::DOUBLE[][]) AS point
+    FROM _wanted WHERE role = 'training'
+)
+ORDER BY study, ordinal, smallest, step;

@@ -58,3 +58,12 @@ SELECT study, model, task, circuit_a, circuit_b, node_iou, _iou(coalesce(n, 0), 
     node_chance, edge_chance
 FROM pairs LEFT JOIN shared USING (study, model, task, circuit_a, circuit_b)
 ORDER BY study, ordinal, second;
+
+-- Each mask's circuit against the one that it was to avoid, on the same rows. The counts are of its own kind.
+CREATE VIEW alternatives AS
+SELECT study, model, task, circuit, intervention, node AS avoided, n_examples, circuit_score AS faithfulness,
+    c.faithfulness AS avoided_score, -change AS difference, -c.ci_high AS ci_low, -c.ci_low AS ci_high,
+    tags['n_own']::INTEGER AS size, tags['n_avoided']::INTEGER AS avoided_size, tags['n_shared']::INTEGER AS n_shared,
+    _iou(n_shared, size, avoided_size) AS iou
+FROM _changes('avoided') c JOIN (FROM _wanted WHERE role = 'avoided') USING (study, model, task, circuit, intervention)
+ORDER BY study, ordinal;

@@ -1,0 +1,27 @@
+"""A learned mask, whose scores rank the edges or nodes so that each top k is a good circuit."""
+
+from typing import Annotated
+
+from circuitkit.discovery.method import Method, Option
+from circuitkit.discovery.methods.eap_ig import STEPS
+from circuitkit.interventions import INTERVENTIONS
+from circuitkit.sections import Text, Word, one_of
+
+_OPTIONS = {
+    "steps": STEPS._replace(default=2000, help="of mask (default: 2,000)"),
+    "objective": Option(
+        Annotated[Word[str], one_of("objective", ["kl", "metric"])],
+        "kl",
+        "{kl,metric}",
+        "mask matches the model (default), or raises the metric",
+    ),
+    "intervention": Option(
+        Annotated[Word[str], one_of("intervention", INTERVENTIONS)],
+        "",
+        "NAME",
+        "what mask trains under (default: patching if the study has it, else its first)",
+    ),
+    "avoid": Option(Text, "", "CIRCUIT", "mask keeps away from it: a file or a built-in name"),
+}
+
+MASK = Method("mask", trains=True, options=_OPTIONS, gradients=True, n_examples=1024)

@@ -1,0 +1,125 @@
+"""The gated pass over edges. It computes only the nodes of one circuit, whose edges have the gates."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.positions import END, EVERYWHERE, Where
+from circuitkit.circuits.shape import HEAD_PARTS, INPUT, Kind, members, node_of
+from circuitkit.engine import ops
+from circuitkit.engine.dense import Activations
+from circuitkit.engine.gated.batch import GatedBatch
+from circuitkit.engine.gated.pool import Pool
+from circuitkit.engine.layout import Layout, indices
+from circuitkit.engine.trace import positions, stages
+from circuitkit.engine.weights import Weights
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A layer's heads, its MLP, or the logits."""
+
+    kind: Kind
+    layer: int
+    nodes: list[int]
+    where: Where  # the positions that bear on the output
+    slots: slice  # of the pool, for its nodes. It may read all before them.
+    readers: list[int]  # those that have an edge
+    edges: slice  # of the circuit's `edge_list`
+    cells: Tensor  # [edge]: each one's place in the [reader, slot] matrix, flattened
+
+
+class Wiring:
+    """A circuit's edges, stage by stage."""
+
+    def __init__(self, weights: Weights, circuit: Circuit, output: Where = END) -> None:
+        shape, inputs, device = circuit.shape, circuit.inputs(), weights.device
+        where = positions(circuit, output, weights.coupled)
+        self.circuit, self.nodes, self.stages = circuit, [INPUT, *members(circuit.nodes)], list[Stage]()
+        slot_of, n_slots, n_edges = {node: slot for slot, node in enumerate(self.nodes)}, 1, 0
+        for nodes in [*stages(circuit), [shape.logits]]:
+            readers = [reader for node in nodes for reader in shape.readers(node) if inputs[reader]]
+            cells = [
+                number * n_slots + slot_of[source]
+                for number, reader in enumerate(readers)
+                for source in members(inputs[reader])
+            ]
+            first, slots = shape.nodes[nodes[0]], slice(n_slots, n_slots + len(nodes))
+            edges = slice(n_edges, n_edges + len(cells))
+            needed = reduce(Where.covering, (where[node] for node in nodes))
+            self.stages.append(
+                Stage(first.kind, first.layer, nodes, needed, slots, readers, edges, indices(cells, device))
+            )
+            n_slots, n_edges = slots.stop, edges.stop
+
+    def fed(self, gates: Tensor) -> Tensor:
+        """[..., edge] -> [..., slot]: 1 for the nodes that open gates join to the input, and else 0."""
+        fed = gates.new_ones(*gates.shape[:-1], 1)
+        for stage in self.stages[:-1]:
+            by_reader = (_matrix(stage, gates) * fed[..., None, :]).sum(-1)
+            owners = indices([stage.nodes.index(node_of(reader)) for reader in stage.readers], gates.device)
+            by_node = fed.new_zeros(*fed.shape[:-1], len(stage.nodes)).index_add_(-1, owners, by_reader)
+            fed = torch.cat([fed, (by_node > 0).to(fed.dtype)], dim=-1)
+        return fed
+
+
+def _matrix(stage: Stage, gates: Tensor) -> Tensor:
+    """[..., edge] -> [..., reader, slot]"""
+    flat = gates.new_zeros(*gates.shape[:-1], len(stage.readers) * stage.slots.start)
+    flat = flat.index_copy(-1, stage.cells, gates[..., stage.edges])
+    return flat.unflatten(-1, (len(stage.readers), stage.slots.start))
+
+
+def final_stream(
+    weights: Weights, wiring: Wiring, batch: GatedBatch, gates: Tensor, prunes: bool = False
+) -> Tensor:
+    """[live row, d_model]: what the logits read. `gates` is [live row, edge].
+
+    If it `prunes`, a node that no open gate feeds gives its replacement. The gates into it still have a
+    gradient, so that it can come back.
+    """
+    layout, live = batch.layout, slice(batch.layout.n_live)
+    pool, fed = Pool(batch.input_change, len(wiring.nodes)), gates.new_ones(len(wiring.nodes))
+    if prunes:
+        fed = wiring.fed(gates.detach().amax(0))
+    for stage in wiring.stages[:-1]:
+        base, changes = batch.base[stage.layer], pool.read(_matrix(stage, gates))
+        is_fed = fed[None, stage.slots, None]
+        if stage.kind is Kind.HEAD:
+            inputs = changes + base.attention_in[live, None]
+            change = _heads(weights, stage, base, layout, inputs, is_fed)
+        else:
+            rows = layout.rows(stage.where).at
+            out = ops.run_mlp(weights.layers[stage.layer].mlp, changes[rows, 0] + base.mlp_in[rows])
+            change = torch.zeros_like(changes)
+            change[rows, 0] = out - base.mlp_out[rows]
+        pool.write(change, stage.slots, is_fed)
+    return batch.base[-1].out[live] + pool.read(_matrix(wiring.stages[-1], gates)).sum(1)
+
+
+def _heads(
+    weights: Weights, stage: Stage, base: Activations, layout: Layout, inputs: Tensor, fed: Tensor
+) -> Tensor:
+    """From their readers' inputs [live row, reader, d_model] to how each head's output differs."""
+    attention, shape, device = weights.layers[stage.layer].attention, weights.shape, weights.device
+    live, numbers = slice(layout.n_live), [shape.nodes[node].head for node in stage.nodes]
+    places = [shape.head_and_part(reader) for reader in stage.readers]
+    matrices = [attention.projection(part, head) for head, part in places]
+    projected = ops.project_each(attention, inputs.transpose(0, 1), matrices)
+
+    heads = indices(numbers, device)
+    table = base.qkv.unflatten(0, (len(HEAD_PARTS), -1))[:, heads].flatten(0, 1)
+    table[indices([part * len(heads) + numbers.index(head) for head, part in places], device), live] = (
+        projected
+    )
+    entries = torch.arange(len(table), device=device).view(len(HEAD_PARTS), -1)
+    z = ops.attend(attention, table, entries, layout.rows(EVERYWHERE), layout)
+    if attention.post_norm:
+        replaced = base.raw_z[:, live]
+        mixed = replaced.index_copy(0, heads, torch.lerp(replaced[heads], z, fed.transpose(0, 1)))
+        z = z * ops.inverse_divisor(ops.sum_heads(attention, mixed), attention.post_norm)
+    out = torch.bmm(z - base.z[heads, live], attention.w_out[heads].to(z.dtype))
+    return ops.with_gain(attention, out).transpose(0, 1)

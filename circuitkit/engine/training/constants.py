@@ -1,0 +1,57 @@
+"""Optimal ablation (arXiv:2409.09951): a constant for each source, which starts as its mean."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from circuitkit.circuits.circuit import Circuit
+from circuitkit.engine.gated.circuits import GatedCircuit
+from circuitkit.engine.means import Means, MeanSums
+from circuitkit.engine.replacement import Replacer
+from circuitkit.engine.training.losses import Divergence, drawn, loss_and_gradients
+from circuitkit.engine.weights import Weights
+from circuitkit.interventions.optimal import EXAMPLES_A_STEP, OPTIMAL, RATE, STEPS
+from circuitkit.prompts.example import Example
+
+
+class Constants:
+    """A table of means with one slot, and Adam's state for it."""
+
+    def __init__(self, start: Tensor) -> None:
+        self.table = start.clone().requires_grad_()
+        self.adam = torch.optim.Adam([self.table], RATE)
+
+    @property
+    def replacer(self) -> Replacer:
+        return Replacer(OPTIMAL.name, Means(self.table, {}))
+
+    def step(self, gradient: Tensor, share_left: float) -> None:
+        self.table.grad, self.adam.param_groups[0]["lr"] = gradient, RATE * share_left
+        self.adam.step()
+
+
+def overall_mean(weights: Weights, prompts: Sequence[Example], budget: int | None) -> Tensor:
+    """[1, width]: over all tokens of all groups."""
+    prompts = [replace(prompt, group="") for prompt in prompts]
+    sums = MeanSums(weights, prompts, positional=False)
+    sums.add(prompts, budget)
+    return sums.means().table[-1:]
+
+
+def train_constants(
+    weights: Weights, prompts: Sequence[Example], circuits: Sequence[Circuit], seed: int, budget: int | None
+) -> Iterator[Tensor]:
+    """Each circuit's table [1, width], in turn."""
+    start, loss = overall_mean(weights, prompts, budget), Divergence(weights, prompts, budget)
+    for circuit in circuits:
+        constants, gated = Constants(start), GatedCircuit(weights, circuit)
+        floats = gated.floats_a_row(max(len(prompt.clean) for prompt in prompts))
+        for step in range(STEPS):
+            some = drawn(prompts, seed, step, EXAMPLES_A_STEP)
+            _, [gradient] = loss_and_gradients(
+                weights, some, constants.replacer, gated.final_stream, loss, [constants.table], floats, budget
+            )
+            constants.step(gradient, 1 - step / STEPS)
+        yield constants.table.detach()

@@ -1,0 +1,98 @@
+"""Discovery by a learned mask: a job trains one, and saves its state as it goes."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from circuitkit.circuits.claim import claim_of
+from circuitkit.circuits.export import as_data
+from circuitkit.circuits.graph import Graph
+from circuitkit.engine.training import Aim
+from circuitkit.errors import at
+from circuitkit.files import digest
+from circuitkit.interventions import INTERVENTIONS
+from circuitkit.progress import advance
+from circuitkit.prompts.example import Example
+from circuitkit.steps.graphs import is_done, other_graph
+from circuitkit.steps.job import SAVE_SECONDS, Done, Job
+from circuitkit.steps.run import Run
+from circuitkit.store.folder import Folder
+from circuitkit.study.discovery import Discovery
+
+
+@dataclass(frozen=True)
+class TrainMask(Job):
+    """Its `size` is its number of steps."""
+
+    step = "discover"
+    aim: Aim
+    intervention: str
+    examples: list[Example]
+    mean_set: list[Example]
+    curve: str | None  # the key to store the training curve under
+
+    def do(self, folder: Folder) -> Done:
+        session, context, checkpoint = self.session(), self.context, digest(self.key, "progress")
+        means = session.means(self.mean_set) if self.mean_set else None
+        replacer = session.replacer(self.intervention, means, context.process_weights)
+        mask = session.mask(self.examples, replacer, self.aim, context.metric.lower_is_better)
+        with at(context.task):
+            if not context.fresh and (saved := folder.find("cache/parts", checkpoint, folder.read_array)):
+                mask.resume(saved[0])
+                advance(len(mask.curve))
+            else:
+                mask.warm_start()
+            since = time.monotonic()
+            while len(mask.curve) < self.aim.n_steps:
+                mask.step()
+                if time.monotonic() - since >= SAVE_SECONDS:
+                    folder.write_array("cache/parts", checkpoint, mask.saved())
+                    since = time.monotonic()
+                advance(1)
+
+        scores = dict(zip(session.shape.names(self.aim.nodes), mask.scores().tolist(), strict=True))
+        graph = Graph(scores=scores, shape=session.shape, d_model=session.weights.d_model)
+        if self.curve:
+            folder.write_json("graphs", self.curve, {"steps": mask.curve})
+        folder.write_json("graphs", self.key, as_data(graph))
+        folder.delete("cache/parts", checkpoint)
+        return Done(session.device_name, also_written=[self.curve] if self.curve else [])
+
+
+def jobs(run: Run, wave: Sequence[Discovery]) -> Iterator[TrainMask]:
+    """A fold has a mask of its own."""
+    found = {}
+    for discovery in wave:
+        if not (setting := discovery.trained_on) or (discovery.after and not is_done(run, discovery.after)):
+            continue
+        entry, options, [intervention] = discovery.entry, discovery.entry.own_options, setting.interventions
+        avoided = _avoided(run, discovery)
+        aim = Aim(
+            entry.finds_nodes, options["objective"], options["steps"], setting.seed, entry.background, avoided
+        )
+        for key, numbers in {
+            discovery.key: range(len(discovery.examples)),
+            **discovery.folds(run.study),
+        }.items():
+            curve = discovery.curve_key if key == discovery.key else None
+            found[key] = TrainMask(
+                run.context(discovery.model, discovery.task),
+                entry.method.name,
+                key,
+                size=0 if run.has("graphs", key) and run.has("graphs", curve or key) else aim.n_steps,
+                aim=aim,
+                intervention=intervention,
+                examples=[discovery.examples[number] for number in numbers],
+                mean_set=setting.means.prompts if setting.means and INTERVENTIONS[intervention].means else [],
+                curve=curve,
+            )
+    yield from found.values()
+
+
+def _avoided(run: Run, discovery: Discovery) -> list[int]:
+    """Into `Shape.names`. The other circuit's background is no part of it."""
+    card, nodes = discovery.model.card, discovery.entry.finds_nodes
+    if not (graph := other_graph(run, discovery)):
+        return []
+    names = claim_of(graph.fit(card.shape, card.d_model), graph.background).names(nodes)
+    return [number for number, name in enumerate(card.shape.names(nodes)) if name in names]
