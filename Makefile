@@ -45,14 +45,15 @@ bench-peers: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.speed --peer .venv-peers/bin/python
 
 # Every figure of docs/benchmarks.md. Run it on a machine that does nothing else.
-ALONE := profiles sweeps maps discovery precision notebook startup long_prompt growth scale large nightly
+ALONE := profiles sweeps maps units discovery precision notebook startup long_prompt growth scale large nightly
 bench-all: bench-peers s3-server
 	$(BIN)/python -m benchmarks.search --peer .venv-peers/bin/python
 	for name in $(ALONE); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # The figures of docs/published.md that come from a script, and the audit's calibration.
-published: .venv/installed
-	for name in audit shi acdc calibration; do $(BIN)/python -m benchmarks.$$name || exit; done
+published: .venv/installed-dev .venv-peers/installed
+	$(BIN)/python -m benchmarks.miller --peer .venv-peers/bin/python
+	for name in audit shi acdc calibration methods recovery neurons features; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # On Linux, torch's default build brings gigabytes of CUDA libraries. Without a GPU, take the CPU build:
 # from pip's own sources if they have it, else from PyTorch's.

@@ -16,7 +16,7 @@ from circuitkit.audit import AUDIT
 from circuitkit.audit.outcomes import Outcome
 from circuitkit.audit.subject import Audited, OtherTask
 from circuitkit.audit.values import Values
-from circuitkit.circuits.claim import EdgeClaim, claim_of
+from circuitkit.circuits.claims import EdgeClaim, claim_of
 from circuitkit.circuits.graph import Graph
 from circuitkit.engine.session import Session
 from circuitkit.metrics.functions import logit_diff

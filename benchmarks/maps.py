@@ -39,7 +39,7 @@ def theirs(model: Any, examples: list[Example], sites: list[Site]) -> Tensor:
         correct, incorrect = logits[:, -1].gather(1, answers).T
         return (correct - incorrect).mean()
 
-    indices = [[site.layer, examples[0].index(*site.positions)] for site in sites]
+    indices = [[site.layer, examples[0].index(*site.anchors)] for site in sites]
     name, setter = "resid_post", patching.layer_pos_patch_setter
     if sites[0].node is not None:
         name, setter = "z", patching.layer_pos_head_vector_patch_setter

@@ -6,6 +6,7 @@ import numpy
 
 from benchmarks import planted
 from benchmarks.measure import print_table
+from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.circuit import full
 from circuitkit.discovery import METHODS, search
 from circuitkit.discovery.method import Method, Part
@@ -21,14 +22,14 @@ GOALS = {"threshold": 0.05, "target": 0.95}
 
 
 def found(method: Method, session: Session, examples: list[Example], size: int, seed: int) -> list[str]:
-    names = session.shape.names(nodes=False)
+    names, catalog = session.shape.names(nodes=False), Catalog(session.shape, "edge")
     if method.schedule:
         return searched(method, session, examples)
     if method.score:
         options = {key: option.default for key, option in method.options.items()}
-        scores = method.score(session, Part(examples, range(len(names)), False, options)).mean(0)
+        scores = method.score(session, Part(examples, range(len(names)), catalog, options)).mean(0)
     else:
-        mask = session.mask(examples, Replacer(PATCHING.name), Aim(False, "kl", MASK_STEPS, seed), False)
+        mask = session.mask(examples, Replacer(PATCHING.name), Aim(catalog, "kl", MASK_STEPS, seed), False)
         mask.warm_start()
         for _ in range(MASK_STEPS):
             mask.step()

@@ -22,7 +22,7 @@ def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
             all_wants.append(wants := Wants(run, model))
             for missing in wants.rounds():  # one, and more for an audit
                 supply(run, missing, do)
-            do("attention", wants.observations.values())  # what each head does
+            do("attention", wants.observing)  # what each head, neuron and feature does
     submit.report(run.log.record)  # DuckDB gives F, and the report
 
 

@@ -8,6 +8,7 @@ from circuitkit.steps.constants import TrainConstants
 from circuitkit.steps.heads import ObserveHeads
 from circuitkit.steps.job import Job
 from circuitkit.steps.means import Means
+from circuitkit.steps.units import ObserveUnits
 from circuitkit.tasks.policy import perform, step
 
 
@@ -36,6 +37,6 @@ def ablate(job: Ablate) -> Any:
 
 
 @step
-def heads(job: ObserveHeads) -> Any:
-    """Cache where the circuits' heads attend, and what their nodes write."""
+def heads(job: ObserveHeads | ObserveUnits) -> Any:
+    """Cache where the circuits' heads attend, what their nodes write, and what their units do."""
     return perform(job)

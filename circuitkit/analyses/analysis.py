@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from circuitkit.circuits.circuit import Circuit
-from circuitkit.circuits.claim import AnyClaim
+from circuitkit.circuits.claims import AnyClaim
 from circuitkit.circuits.graph import Graph
 
 

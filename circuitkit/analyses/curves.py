@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from circuitkit.analyses.analysis import Analysis, Subject, Variant
+from circuitkit.circuits.background import numbered
 from circuitkit.circuits.circuit import empty
-from circuitkit.circuits.positions import EVERYWHERE
+from circuitkit.circuits.score_table import Ranked
+from circuitkit.circuits.units import UnitSpace, grouped
 
 THOUSANDTHS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
 
@@ -17,12 +19,15 @@ def _derive(subject: Subject) -> Iterator[Variant]:
     for ranking in ("signed", "absolute"):
         ranked = graph.ranked(absolute=ranking == "absolute")
         for share in THOUSANDTHS:
-            names = ranked[: len(ranked) * share // 1000]
-            if graph.scores_edges:
-                point = background.beside_edges(map(shape.edge, names))
+            size = len(ranked) * share // 1000
+            if isinstance(ranked, Ranked):
+                point = ranked.catalog.circuit(ranked.entries[:size], background)
+            elif graph.scores_edges:
+                point = background.beside_named_edges(ranked[:size])
             else:
-                point = background.beside_nodes(dict.fromkeys(map(shape.node, names), EVERYWHERE))
-            yield Variant("curve", ranking, point, {"share": share / 1000}, len(names))
+                nodes, units = numbered(background.space or UnitSpace(shape), ranked[:size])
+                point = background.beside_nodes(nodes, grouped(units))
+            yield Variant("curve", ranking, point, {"share": share / 1000}, size)
 
 
 _SQL = """

@@ -7,8 +7,8 @@ from circuitkit.analyses.analysis import Analysis, Subject, Variant
 
 def _derive(subject: Subject) -> Iterator[Variant]:
     claim = subject.claim
-    for node in claim.places:
-        yield Variant("knockout", claim.shape.node_names[node], claim.without_nodes([node]), trial=True)
+    for node in claim.leading(subject.graph.scores):
+        yield Variant("knockout", claim.node_name(node), claim.without_nodes([node]), trial=True)
     yield Variant("knockout", "complement", claim.model_without(claim.parts))
 
 

@@ -1,6 +1,7 @@
 """The public `Graph`: a circuit by name that can also be read, written, combined and drawn."""
 
 import json
+import os
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -51,7 +52,15 @@ class Graph(graph.Graph):
         self, path: str | PathLike[str], format: str = "circuitkit", model: str | None = None
     ) -> None:
         """Write our JSON, or with `format="eap-ig"` EAP-IG's. `model` names the model that it is for."""
-        write_text(Path(path), self.json(format, model))
+        start = Path(path).resolve().parent
+        dictionaries = {
+            site: one._replace(folder=one.folder and os.path.relpath(one.folder, start))
+            for site, one in self.dictionaries.items()
+        }
+        write_text(
+            Path(path),
+            (replace(self, dictionaries=dictionaries) if dictionaries else self).json(format, model),
+        )
 
     def json(self, format: str = "circuitkit", model: str | None = None) -> str:
         if format not in FORMATS:
@@ -66,7 +75,7 @@ class Graph(graph.Graph):
 
     @property
     def node_names(self) -> set[str]:
-        """The heads and MLPs that it keeps, also where it is a circuit of edges."""
+        """The heads, MLPs and units that it keeps, also where it is a circuit of edges."""
         return algebra.node_names(self)
 
     def __or__(self, other: graph.Graph) -> Self:

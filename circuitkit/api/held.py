@@ -22,7 +22,13 @@ class HeldModel:
 
         self._weights, tokens = borrow(self._model, self._tokenizer)
         self._identity, tokenizer = content_hash(self._weights), self._tokenizer or self._model.tokenizer
-        card = Card(self._weights.shape, self._weights.d_model, tokens, {})
+        card = Card(
+            self._weights.shape,
+            self._weights.d_model,
+            self._weights.d_mlp,
+            tokens,
+            {"head_width": self._weights.sizes.head_width},
+        )
         return HeldFacts(Located("memory", None, self._identity), card, tokenizer)
 
     def lending(self) -> AbstractContextManager[None]:

@@ -123,7 +123,7 @@ class Pipeline:
     ) -> Graph:
         """Score every edge or node on the first examples, select a circuit, and make it the pipeline's.
 
-        With no size, nodes are pruned to a sparsity of 0.3, and edges to a target F of 0.8. `shrink`
+        With no size, nodes are pruned to a sparsity of 0.3, and all else to a target F of 0.8. `shrink`
         takes the pipeline's circuit as its `start`, unless given another. `mask` also takes `objective`,
         `intervention` and `avoid`.
         `evaluate` then scores it on the examples that follow, unless `held_out` is false.
@@ -153,7 +153,8 @@ class Pipeline:
             given["target"] = STRONG
         entry = validate(CircuitEntry, given | others | {"discover": algorithm})
         if not entry.picks:
-            size = {"sparsity": [DEFAULT_SPARSITY]} if entry.finds_nodes else {"target": [STRONG]}
+            is_whole_nodes = entry.found_level == "node" and not entry.positions
+            size = {"sparsity": [DEFAULT_SPARSITY]} if is_whole_nodes else {"target": [STRONG]}
             entry = entry.model_copy(update=size)
         run = self._run(new_run(plan_discovery(self._request(), entry, for_evaluation=True), self._device))
         [discovery] = run.plan.discoveries
@@ -287,7 +288,8 @@ class Pipeline:
         if not isinstance(circuit, Graph):
             return {"path": fspath(circuit), "name": name}
         if self._discovered and self._discovered[0] is circuit and not name:
-            return self._discovered[1].model_dump(exclude_defaults=True)
+            entry = self._discovered[1]
+            return entry.model_dump(exclude_defaults=True) | {"background": entry.kept_beside}
         name = name or circuit.name or _name_of(circuit)
         graphs[key := f"graph {len(graphs)}"] = circuit
         return {"path": key, "name": name, "held_out": bool(self._seen([circuit]))}
@@ -332,7 +334,8 @@ def _name_of(circuit: Circuit | None) -> str:
     if not isinstance(circuit, Graph):
         return "" if circuit is None else fspath(circuit)
     lists = [circuit.nodes, circuit.edges, circuit.removed, *filter(None, [circuit.background])]
-    content = digest(*(None if names is None else sorted(names) for names in lists))
+    sources = [(site, str(one)) for site, one in sorted(circuit.dictionaries.items())]
+    content = digest(*(None if names is None else sorted(names) for names in lists), *sources)
     return f"{circuit.name or 'circuit'}-{content[:8]}"
 
 

@@ -35,7 +35,7 @@ class Removal(NamedTuple):
 def groups_of(subject: Audited) -> dict[str, list[int]]:
     """The claimed nodes of each of the circuit's `groups`."""
     claim = subject.claim
-    numbered = {name: sorted(map(claim.shape.node, nodes)) for name, nodes in subject.graph.groups.items()}
+    numbered = {name: sorted(map(claim.node, nodes)) for name, nodes in subject.graph.groups.items()}
     return {name: [node for node in nodes if node in claim.places] for name, nodes in numbered.items()}
 
 
@@ -138,7 +138,7 @@ def _finding(subject: Audited, name: str, removal: Removal, level: float, list_n
 
 
 def _listed(subject: Audited, nodes: Collection[int]) -> str:
-    return " ".join(subject.claim.shape.node_names[node] for node in nodes)
+    return " ".join(subject.claim.node_name(node) for node in nodes)
 
 
 def _costs(subject: Audited) -> list[Cost]:

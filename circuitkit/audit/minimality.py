@@ -23,7 +23,7 @@ from circuitkit.audit.outcomes import (
 from circuitkit.audit.subject import Audited, AuditTest, Cost, Rounds
 from circuitkit.audit.values import Values
 from circuitkit.circuits.circuit import of_edges
-from circuitkit.circuits.claim import EdgeClaim
+from circuitkit.circuits.claims import EdgeClaim
 from circuitkit.circuits.derived import without_edge
 
 IDLE_BELOW = 0.01  # in F
@@ -36,38 +36,44 @@ def _run(subject: Audited, own: Values) -> Rounds[list[Finding]]:
     if not claim.parts:
         return [Finding(None, NOT_APPLICABLE, "The circuit is empty, so there is nothing to remove.")]
     if isinstance(claim, EdgeClaim):
-        rests = [without_edge(claim.circuit, *edge) for edge in claim.parts]
+        rests, names = [without_edge(claim.circuit, *x) for x in claim.parts], [*map(claim.name, claim.parts)]
     else:
-        rests = [claim.without_nodes([node]) for node in claim.places]
-    names = [claim.name(part) for part in claim.parts]
+        tried = claim.leading(subject.graph.scores)
+        rests, names = [claim.without_nodes([node]) for node in tried], [*map(claim.node_name, tried)]
     alone = yield [Variant("minimality", name, x, trial=True) for name, x in zip(names, rests, strict=True)]
     if isinstance(claim, EdgeClaim):
         rows = yield from _of_edges(subject, claim, own, alone)
     else:
-        rows = yield from _of_nodes(subject, own, alone)
+        rows = yield from _of_nodes(subject, own, dict(zip(tried, alone, strict=True)))
     n_small = sum(abs(values.gain_over(own.circuit).value) < IDLE_BELOW for values in alone)
     idle = [str(row.detail) for row in rows if row.decision == FAILED]
     n_needed = sum(row.decision == PASSED for row in rows)
-    note = f"Of its {len(rows):,} {claim.circuit.kind}, {n_needed:,} are needed and {len(idle):,} can go"
+    decision, which = all_of([row.decision for row in rows]), ""
+    if len(rows) < len(claim.parts):
+        which = f"{'best-scored' if subject.graph.scores else 'first'} (of {len(claim.parts):,}) "
+        decision = Decision(Outcome.INCONCLUSIVE) if decision == PASSED else decision
+    note = (
+        f"Of its {len(rows):,} {which}{claim.circuit.kind}, {n_needed:,} are needed and {len(idle):,} can go"
+    )
     note += f" ({' '.join(idle[:N_NAMED])}{' ...' * (len(idle) > N_NAMED)})." if idle else "."
     if n_open := sum(row.decision.outcome is Outcome.INCONCLUSIVE for row in rows):
         note += f" {n_open:,} are undecided."
     note += f" Removed alone, {n_small:,} change F by under {IDLE_BELOW}."
-    return [Finding(None, all_of([row.decision for row in rows]), note, n_small / len(rows)), *rows]
+    return [Finding(None, decision, note, n_small / len(rows)), *rows]
 
 
-def _of_nodes(subject: Audited, own: Values, alone: Sequence[Values]) -> Rounds[list[Finding]]:
+def _of_nodes(subject: Audited, own: Values, alone: dict[int, Values]) -> Rounds[list[Finding]]:
     """A node is needed if it changes F, alone or once the rest of its group is gone."""
     claim, level = subject.claim, LEVEL / (2 * len(alone))
-    changes = {n: values.gain_over(own.circuit, level) for n, values in zip(claim.places, alone, strict=True)}
+    changes = {n: values.gain_over(own.circuit, level) for n, values in alone.items()}
     named = groups_of(subject).values()
-    groups = {node: sorted({n for group in named if node in group for n in group}) for node in claim.places}
+    groups = {node: sorted({n for group in named if node in group for n in group}) for node in alone}
     # Nodes in no group that do nothing alone may be each other's backups.
-    quiet = [n for n in claim.places if not groups[n] and changes[n].size().above(IDLE_BELOW) != PASSED]
+    quiet = [n for n in alone if not groups[n] and changes[n].size().above(IDLE_BELOW) != PASSED]
     groups = {node: group for node, group in (groups | dict.fromkeys(quiet, quiet)).items() if len(group) > 1}
     variants = []
     for node, group in groups.items():
-        name, others = claim.shape.node_names[node], [other for other in group if other != node]
+        name, others = claim.node_name(node), [other for other in group if other != node]
         variants.append(Variant("minimality reference", f"the group of {name}", claim.without_nodes(group)))
         variants.append(Variant("minimality reference", f"the group but {name}", claim.without_nodes(others)))
     values = yield variants
@@ -81,9 +87,7 @@ def _of_nodes(subject: Audited, own: Values, alone: Sequence[Values]) -> Rounds[
         if node in groups:
             note += f", and by {last.value:+z.3f} once the rest of its group is gone"
         decision = any_of([estimate.size().above(IDLE_BELOW) for estimate in (change, last)])
-        rows.append(
-            Finding(claim.shape.node_names[node], decision, f"{note}.", change, statistic=abs(last.value))
-        )
+        rows.append(Finding(claim.node_name(node), decision, f"{note}.", change, statistic=abs(last.value)))
     return rows
 
 
@@ -95,8 +99,8 @@ def _of_edges(
     for number in range(contest.most_draws(subject)):
         rng = subject.rng(f"path {number}")
         if path := claim.new_path(rng):
-            larger = of_edges(claim.shape, [*claim.circuit.edge_list(), *path])
-            cut = without_edge(larger, *rng.choice([edge for edge in path if not claim.holds(edge)]))
+            larger = of_edges(claim.shape, [*claim.circuit.edge_list(), *path]).at(claim.circuit.edge_places)
+            cut = without_edge(larger, *rng.choice([edge for edge in path if not claim.circuit.has(edge)]))
             variants.append(Variant("minimality reference", f"with path {number}", larger))
             variants.append(Variant("minimality reference", f"with path {number}, cut", cut))
     values = yield variants
@@ -132,6 +136,7 @@ def _costs(subject: Audited) -> list[Cost]:
     n_parts = len(subject.claim.parts)
     if subject.circuit.kind == "edges":
         return [Cost(count := n_parts + 2 * contest.most_draws(subject), count)]
+    n_parts = len(subject.claim.leading(subject.graph.scores))
     return [Cost(n_parts, 2 * n_parts + len(subject.graph.groups) + 1)]
 
 

@@ -1,5 +1,6 @@
 """Necessity (Shi et al. 2024): the model without the circuit, beside the model without others."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from circuitkit.analyses.analysis import Variant
@@ -7,7 +8,7 @@ from circuitkit.audit import contest
 from circuitkit.audit.outcomes import NOT_APPLICABLE, Finding, all_of
 from circuitkit.audit.subject import Audited, AuditTest, Cost, Rounds, together
 from circuitkit.audit.values import Values
-from circuitkit.circuits.claim import NodeClaim, Placed
+from circuitkit.circuits.claims import NodeClaim, Placed
 
 
 def _run(subject: Audited, own: Values) -> Rounds[list[Finding]]:
@@ -57,7 +58,7 @@ def _without_it(rest: Values) -> str:
     return f"Without it the model has F = {rest.faithfulness().value:z.2f}."
 
 
-def _n_mlps(parts: list[Placed], claim: NodeClaim) -> int:
+def _n_mlps(parts: Sequence[Placed], claim: NodeClaim) -> int:
     return sum(not claim.shape.is_head(part.node) for part in parts)
 
 

@@ -8,8 +8,6 @@ from circuitkit.audit.other_tasks import NOT_SHOWN, degenerate, with_headline
 from circuitkit.audit.outcomes import LEVEL, NOT_APPLICABLE, Finding
 from circuitkit.audit.subject import Audited, AuditTest, Cost, Rounds, together
 from circuitkit.audit.values import Values
-from circuitkit.circuits.claim import Placed
-from circuitkit.circuits.positions import EVERYWHERE
 
 LEAST_LEAD = 0.05  # in F
 
@@ -23,17 +21,17 @@ def _on_task(subject: Audited, task: str) -> Rounds[Finding]:
     claim, other, level = subject.claim, subject.other_tasks[task], LEVEL / len(subject.other_tasks)
     if other.unusable:
         return Finding(task, NOT_APPLICABLE, other.unusable)
-    parts = [Placed(node, EVERYWHERE) for node in claim.places] if other.lacks_positions else claim.parts
+    without = claim.model_without_anywhere() if other.lacks_positions else claim.model_without(claim.parts)
     here, there = yield [
         Variant("specificity", "complement", claim.model_without(claim.parts)),
-        Variant("specificity", task, claim.model_without(parts), task=task),
+        Variant("specificity", task, without, task=task),
     ]
     if subject.is_degenerate(there):
         return degenerate(task)
     f_here, f_there = here.faithfulness(level), there.faithfulness(level)
     note = f"Without it the model has F = {f_here.value:z.2f} here, and {f_there.value:z.2f} on {task}."
     if other.lacks_positions:
-        note += " That task lacks its positions, so there its nodes are removed at every token."
+        note += " That task lacks its positions, so there its parts are removed at every token."
     if undecided := there.too_noisy:
         return Finding(task, undecided, f"{note} {NOT_SHOWN}", f_there.value - f_here.value)
     reach = math.hypot(intervals.half_width(f_here), intervals.half_width(f_there))

@@ -13,6 +13,7 @@ from circuitkit.audit.outcomes import LEVEL, NOT_APPLICABLE, Decision, Estimate,
 from circuitkit.audit.subject import Audited, AuditTest, Rounds
 from circuitkit.audit.values import Values
 from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.engine import Floats
 
 
@@ -35,7 +36,10 @@ def _run(subject: Audited, own: Values) -> Rounds[list[Finding]]:
         n_folds = decision.n_needed
         return decision._replace(n_needed=n_folds and math.ceil(n_folds * n_examples / len(graphs)))
 
-    density = fmean(map(len, kept)) / len(subject.claim.possible)
+    possible = (
+        subject.graph.ranked() if isinstance(subject.graph.scores, ScoreTable) else subject.claim.possible
+    )
+    density = fmean(map(len, kept)) / len(possible)
     jaccard, chance = _jaccard(kept), density / (2 - density)
     note = (
         f"Over {len(graphs)} folds of {n_examples:,} examples, its circuits have a mean Jaccard index of "
@@ -78,7 +82,8 @@ def _spearman(graphs: Sequence[Graph]) -> float:
 
 def _ranks(graph: Graph) -> Floats:
     """Equal scores share their mean rank."""
-    _, where, counts = numpy.unique(list(graph.scores.values()), return_inverse=True, return_counts=True)
+    scores = graph.scores.array if isinstance(graph.scores, ScoreTable) else list(graph.scores.values())
+    _, where, counts = numpy.unique(scores, return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[where]
 
 

@@ -12,7 +12,7 @@ from circuitkit.audit.outcomes import NOT_APPLICABLE, PASSED, Estimate, Finding
 from circuitkit.audit.subject import Audited, AuditTest, Cost, Rounds, together
 from circuitkit.audit.values import Values
 from circuitkit.circuits.circuit import Circuit
-from circuitkit.circuits.claim import AnyClaim, NodeClaim
+from circuitkit.circuits.claims import AnyClaim, NodeClaim
 from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.shape import node_of
 
@@ -105,6 +105,12 @@ def _lead(found: Contest) -> Estimate:
 
 
 def _heaviest(subject: Audited, own: Values) -> Rounds[list[Finding]]:
+    if subject.circuit.is_fine:
+        return [
+            Finding(
+                "weight norms", NOT_APPLICABLE, "Norms rank whole nodes and edges, and it has parts of them."
+            )
+        ]
     if not subject.norms:
         return [Finding("weight norms", NOT_APPLICABLE, "The weights could not be read; see `failures`.")]
     [heavy] = yield [Variant("baselines", "weight norms", _of_largest_weights(subject))]

@@ -2,17 +2,19 @@
 
 import json
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from circuitkit import data
 from circuitkit.circuits.export import as_data
 from circuitkit.circuits.formats import read_graph
+from circuitkit.circuits.units import Dictionary, dictionaries_of
 from circuitkit.discovery.options import CIRCUIT_KEYS
 from circuitkit.errors import InputError
 from circuitkit.files import write_text
 from circuitkit.metrics.sources import Source, module_file
+from circuitkit.models import dictionaries
 from circuitkit.models.locate import files_of
 from circuitkit.prompts.formats import read_table
 from circuitkit.prompts.table import as_typed
@@ -80,6 +82,10 @@ class Packer:
 
     def _entries(self, entry: Keys) -> list[Keys]:
         """One for each file that it matches."""
+        for site, dictionary in dictionaries_of(entry.get("dictionaries", {})).items():
+            entry["dictionaries"][site] = self._dictionary(
+                dictionary.starting_at(self.plan.request.folder)
+            ).as_data()
         for key in CIRCUIT_KEYS:
             if entry.get(key) and entry[key] not in self.plan.names:
                 [entry[key]] = self._circuits(entry[key])
@@ -95,10 +101,20 @@ class Packer:
         if paths[0] in data.files("circuits").values():
             return [text]
         for path in paths:
-            write_text(
-                self.folder / self._target(path, ".json"), json.dumps(as_data(read_graph(path)), indent=1)
-            )
+            graph = read_graph(path)
+            moved = {site: self._dictionary(one, "../..") for site, one in graph.dictionaries.items()}
+            data_there = as_data(replace(graph, dictionaries=moved) if moved else graph)
+            write_text(self.folder / self._target(path, ".json"), json.dumps(data_there, indent=1))
         return [self._target(path, ".json").as_posix() for path in paths]
+
+    def _dictionary(self, dictionary: Dictionary, root: str = ".") -> Dictionary:
+        """`root` is the bundle's folder, from the file that names it. A release stays as it is named."""
+        if not dictionary.folder:
+            return dictionary
+        target = Path("dictionaries", dictionaries.facts_of(dictionary).identity)
+        if not (self.folder / target).exists():
+            dictionaries.save(dictionary, self.folder / target)
+        return Dictionary((root / target).as_posix())
 
     def _metric(self, source: Source) -> None:
         """Its files keep their places beside the study, where its imports look for them."""

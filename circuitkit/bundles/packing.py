@@ -94,6 +94,11 @@ def _anonymise(run: Run, original: Run) -> None:
         "device": last["device"],
         "versions": last["versions"],
     }
+    if "dictionaries" in record:  # from the bundle's folder
+        sources = record["dictionaries"].items()
+        record["dictionaries"] = {
+            key: f"dictionaries/{key}" if isinstance(x, str) else x for key, x in sources
+        }
     run.folder.write_json("runs", run.run_id, record)
 
 

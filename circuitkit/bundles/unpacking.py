@@ -5,15 +5,19 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from circuitkit.bundles.inputs import TASK_KEYS
 from circuitkit.bundles.packing import FACTS, FORMAT, STORE, STUDY
+from circuitkit.circuits.formats import read_graph
+from circuitkit.circuits.units import Dictionary, dictionaries_of
 from circuitkit.discovery.options import CIRCUIT_KEYS
 from circuitkit.errors import InputError, at, shown
 from circuitkit.files import MB, parse_json, read_text
 from circuitkit.models.locate import Located
+from circuitkit.study.circuits import find_files
 from circuitkit.study.request import Request, open_study
 from circuitkit.study.schema import Study
 
@@ -29,6 +33,11 @@ def unpack(file: Path, folder: Path, trust_code: bool) -> Request:
             if not _stays_inside(text):
                 raise InputError(
                     f"its study reads {shown(text)}, outside the bundle. Ask for another bundle."
+                )
+        for dictionary in _dictionaries(request):
+            if dictionary.folder and not Path(dictionary.folder).is_relative_to(folder.resolve()):
+                raise InputError(
+                    f"it reads {shown(dictionary.folder)}, outside the bundle. Ask for another bundle."
                 )
         if (code := next(_code(request), None)) and not trust_code:
             raise InputError(f"it needs {code}, which is code. Read that, and then pass `--trust-code`.")
@@ -92,7 +101,21 @@ def _paths(study: Study) -> Iterator[str]:
     return filter(None, texts)
 
 
+def _dictionaries(request: Request) -> Iterator[Dictionary]:
+    study = request.study
+    for entry in study.circuits:
+        yield from (one.starting_at(request.folder) for one in dictionaries_of(entry.dictionaries).values())
+    texts = [getattr(entry, key) for entry in study.circuits for key in ("path", *CIRCUIT_KEYS)]
+    for text in filter(None, [*texts, *(task.circuit for task in study.generalization)]):
+        with suppress(InputError):  # it names a circuit of the study, or planning refuses it
+            for path in find_files(request, text, lambda warning: None):
+                yield from read_graph(path).dictionaries.values()
+
+
 def _code(request: Request) -> Iterator[str]:
+    for dictionary in _dictionaries(request):
+        if dictionary.release:  # some of sae-lens's loaders unpickle what they download
+            yield f"sae-lens to fetch and load {shown(str(dictionary))}"
     for task in (task for key in TASK_KEYS for task in getattr(request.study, key)):
         if ":" in (task.metric or ""):
             yield f"the metric {shown(task.metric)}"

@@ -53,7 +53,11 @@ def verify(file: Path, everything: bool, seed: int, trust_code: bool, device: st
         }
         chosen = list(stored.values()) if everything else _sample(list(stored.values()), seed)
         ours = _recomputed(theirs.plan, chosen, str(Path(name, "again")), device)
-        differences = [*_differences(theirs, ours, chosen), *_differences_of_heads(theirs, ours, all_wants)]
+        differences = [
+            *_differences(theirs, ours, chosen),
+            *_differences_of_heads(theirs, ours, all_wants),
+            *_differences_of_fits(theirs, ours, all_wants),
+        ]
         n_values = sum(result.setting.n_examples(result.intervention) for result in chosen)
         return Verified(len(stored), len(chosen), n_values, differences)
 
@@ -145,3 +149,15 @@ def _differences_of_heads(theirs: Run, ours: Run, all_wants: Sequence[Wants]) ->
                 allowed = 4 * ROUNDING[setting.model.entry.dtype] * max(1, numpy.abs(value).max())
                 if name != "pattern" or gap > allowed:  # a pattern is rounded
                     yield Difference(float(gap), allowed, f"{setting.model.label}, {node}'s {name}")
+
+
+def _differences_of_fits(theirs: Run, ours: Run, all_wants: Sequence[Wants]) -> Iterator[Difference]:
+    """What each dictionary explains."""
+    jobs = {job.key: (c.setting, job) for wants in all_wants for c, job in wants.unit_observations.items()}
+    for setting, job in jobs.values():
+        replace(job, context=ours.context(setting.model, setting.task), size=1).perform()
+        old, new = (run.folder.read_json("graphs", job.key)["fits"] for run in (theirs, ours))
+        for site, (explained, _) in new.items():
+            gap = abs((old.get(site, [numpy.inf])[0] or 0) - (explained or 0))
+            allowed = 4 * ROUNDING[setting.model.entry.dtype] * max(1, abs(explained or 0))
+            yield Difference(gap, allowed, f"{setting.model.label}, what the dictionary at {site} explains")

@@ -12,8 +12,17 @@ from typing import TypeVar
 
 from circuitkit.circuits.background import covered, without_globs
 from circuitkit.circuits.graph import Graph
-from circuitkit.circuits.names import edges_among, ends_of, is_edge, names_at, place_of, pruned_names
-from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Position, Where, positions_in
+from circuitkit.circuits.names import (
+    edges_among,
+    ends_of,
+    is_edge,
+    is_unit,
+    names_at,
+    place_of,
+    places_of,
+    pruned_names,
+)
+from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where, positions_in
 from circuitkit.circuits.shape import Shape
 from circuitkit.errors import InputError
 
@@ -33,10 +42,7 @@ class NodeSet:
         listed = graph.nodes if graph.nodes is not None else graph.removed
         if listed is None:
             raise InputError("this graph has scores but marks no circuit. Select one, as with `top_n`.")
-        places: dict[str, Where] = {}
-        for node, where in map(place_of, listed):
-            if node not in _ENDS:
-                places[node] = places.get(node, NOWHERE) | where
+        places = {node: where for node, where in places_of(listed).items() if node not in _ENDS}
         if graph.nodes is not None:
             return cls(places)
         return cls({node: ~where for node, where in places.items()}, EVERYWHERE)
@@ -61,15 +67,19 @@ class NodeSet:
 
     def refuse_positions(self) -> None:
         for node, where in sorted(self.places.items()):
+            if is_unit(node):
+                raise InputError(
+                    f"`{node}` has no edges, so it cannot go with a circuit of edges. Use nodes."
+                )
             if where.positions:
                 name = names_at(node, where)[0]
                 raise InputError(
-                    f"`{name}` has a position, and a circuit of edges has none. Use whole nodes."
+                    f"`{name}` has a position, which the nodes of an edge circuit have not. Use whole nodes."
                 )
 
 
 def node_names(graph: Graph) -> set[str]:
-    """The heads and MLPs that a circuit keeps anywhere."""
+    """The heads, MLPs and units that a circuit keeps anywhere."""
     graph = _listing_background(graph, graph.shape)
     if graph.edges is not None:
         return _touched(graph.edges)
@@ -87,7 +97,7 @@ def _listing_background(graph: G, shape: Shape | None) -> G:
     """The same circuit with no background: all of that is among its own nodes or edges."""
     if not graph.background or not graph.marks_circuit:
         return graph
-    names, bare = without_globs(graph.background, shape), replace(graph, background=())
+    names, bare = without_globs(graph.background, shape, graph.dictionaries), replace(graph, background=())
     edges = {name for name in names if is_edge(name)}
     nodes = Graph(nodes=names - edges, shape=shape)
     if graph.edges is None:
@@ -105,7 +115,7 @@ def _with_backgrounds(operation: Callable[[G, Graph], G]) -> Callable[[G, Graph]
             return operation(first, second)
         shape = _common_shape(first, second)
         result = operation(_listing_background(first, shape), _listing_background(second, shape))
-        background = without_globs({*first.background, *second.background}, shape)
+        background = without_globs({*first.background, *second.background}, shape, result.dictionaries)
         if result.edges is not None:
             return replace(result, background=covered(background, result.edges))
         kept, places = NodeSet.of(result), NodeSet.of(Graph(nodes=background)).places
@@ -158,7 +168,7 @@ def intersection(first: G, second: Graph) -> G:
     if first.edges is None and second.edges is None:
         return _of_nodes(first, second, operator.and_)
     if first.edges is not None and second.edges is not None:
-        return _marking(first, second, edges={*first.edges} & {*second.edges})
+        return _marking(first, second, edges=_combined(first.edges, second.edges, operator.and_))
     of_edges, of_nodes = (first, second) if second.edges is None else (second, first)
     (nodes := NodeSet.of(of_nodes)).refuse_positions()
     within = [
@@ -171,7 +181,8 @@ def intersection(first: G, second: Graph) -> G:
 def difference(first: G, second: Graph) -> G:
     """Nodes that leave an edge circuit take all of their edges with them."""
     if second.edges is not None:
-        return _marking(first, second, edges=edges_of(first, _common_shape(first, second)) - {*second.edges})
+        edges = edges_of(first, _common_shape(first, second))
+        return _marking(first, second, edges=_combined(edges, second.edges, operator.sub))
     if first.edges is None:
         return _of_nodes(first, second, operator.sub)
     (nodes := NodeSet.of(second)).refuse_positions()
@@ -180,23 +191,42 @@ def difference(first: G, second: Graph) -> G:
 
 
 def _of_nodes(first: G, second: Graph, how: Callable[[Where, Where], Where]) -> G:
-    result, shape = NodeSet.of(first).combined(NodeSet.of(second), how), _common_shape(first, second)
+    ours, theirs, shape = NodeSet.of(first), NodeSet.of(second), _common_shape(first, second)
+    if how is not operator.or_:
+        _refuse_parts_of_mlps(theirs, ours)
+        _refuse_parts_of_mlps(ours, theirs)
+    result = ours.combined(theirs, how)
     listed = [name for graph in (first, second) for name in (*(graph.nodes or ()), *(graph.removed or ()))]
-    typed = sorted({position.name for name in listed for position in positions_in(name.partition("@")[2])})
-    spellings = {name.casefold(): name for name in reversed(typed)}
-
-    def names(places: dict[str, Where]) -> list[str]:
-        found = []
-        for node, where in places.items():
-            positions = frozenset(
-                Position(spellings[position.name], position.offset) for position in where.positions
-            )
-            found += names_at(node, Where(positions, where.inverted))
-        return found
-
     if result.others == EVERYWHERE and shape is None:
-        return _marking(first, second, removed=names({node: ~where for node, where in result.places.items()}))
-    return _marking(first, second, nodes=names(result.kept(shape)))
+        gone = {node: ~where for node, where in result.places.items()}
+        return _marking(first, second, removed=_as_typed(gone, listed))
+    return _marking(first, second, nodes=_as_typed(result.kept(shape), listed))
+
+
+def _refuse_parts_of_mlps(of_neurons: NodeSet, other: NodeSet) -> None:
+    for name in sorted(name for name in of_neurons.places if ".n" in name and name not in other.places):
+        if other.at(mlp := name.partition(".")[0]) != NOWHERE:
+            raise InputError(f"one circuit has `{name}`, and the other all of `{mlp}`. List neurons in both.")
+
+
+def _combined(
+    first: Collection[str], second: Collection[str], how: Callable[[Where, Where], Where]
+) -> list[str]:
+    """Edges, at the positions that they have."""
+    ours, theirs = places_of(first), places_of(second)
+    places = {edge: how(where, theirs.get(edge, NOWHERE)) for edge, where in ours.items()}
+    return _as_typed(places, [*first, *second])
+
+
+def _as_typed(places: dict[str, Where], listed: Collection[str]) -> list[str]:
+    """With each position in the letter case that it was listed in."""
+    typed = {place for name in listed if "@" in name for place in positions_in(name.partition("@")[2])}
+    spellings = {str(place).casefold(): place for place in sorted(typed, reverse=True)}
+    names = []
+    for name, where in places.items():
+        positions = frozenset(spellings.get(str(place), place) for place in where.positions)
+        names += names_at(name, Where(positions, where.inverted))
+    return names
 
 
 def _touched(edges: Collection[str]) -> set[str]:
@@ -222,8 +252,12 @@ def _marking(
 ) -> G:
     """`first`, with its scores, marking this circuit. It has seen all that either has."""
     if shape := _common_shape(first, second):
-        for node in _touched(edges) if edges is not None else (place_of(name)[0] for name in nodes or ()):
+        whole = (place_of(name)[0] for name in nodes or () if not is_unit(name))
+        for node in _touched(edges) if edges is not None else whole:
             shape.node(node)
+    for site in first.dictionaries.keys() & second.dictionaries.keys():
+        if first.dictionaries[site].as_data() != second.dictionaries[site].as_data():
+            raise InputError(f"these circuits have different dictionaries at `{site}`. Use the same one.")
     return replace(
         first,
         nodes=nodes,
@@ -234,4 +268,5 @@ def _marking(
         shape=shape,
         d_model=first.d_model or second.d_model,
         found_on=first.found_on | second.found_on,
+        dictionaries={**second.dictionaries, **first.dictionaries},
     )

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from circuitkit.circuits.circuit import Circuit, Edge, by_reader, of_nodes, pruned, unpruned
-from circuitkit.circuits.names import edge_names, ends_of, is_edge, place_of, placed_name
+from circuitkit.circuits.names import edge_names, ends_of, is_edge, is_unit, placed_name, places_of
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
 from circuitkit.circuits.shape import INPUT, Shape, members, node_of, set_of
+from circuitkit.circuits.units import Unit, UnitGroup, Units, UnitSpace, grouped
 from circuitkit.errors import InputError, shown
 
 
@@ -17,6 +18,8 @@ def is_glob(text: str) -> bool:
 
 def background_names(text: str) -> list[str]:
     """In our spelling."""
+    if is_edge(text) and "@" in text:
+        raise InputError(f"{shown(text)}: an edge of the background takes no position. Remove the `@`.")
     if not is_glob(text):
         return edge_names(text) if is_edge(text) else [placed_name(text)]
     if "@" in text:
@@ -25,27 +28,30 @@ def background_names(text: str) -> list[str]:
 
 
 def _matches(name: str, glob: str) -> bool:
-    """A glob that ends at a head stands for its q, k and v."""
-    return is_edge(name) == is_edge(glob) and any(
-        fnmatchcase(x, glob) for x in (name, name.partition("<")[0])
-    )
+    """A glob that ends at a head stands for its q, k and v. Of the units, it matches only errors, by name."""
+    if is_edge(name) != is_edge(glob) or (is_unit(name) and not glob.endswith("error")):
+        return False
+    return any(fnmatchcase(x, glob) for x in (name, name.partition("<")[0]))
 
 
 def covered(background: Collection[str], names: Iterable[str]) -> set[str]:
-    """Those of these nodes and edges that are in the background. A node brings its edges."""
+    """Those of these names that are in the background. A node brings its edges, or its neurons."""
     globs = [name for name in background if is_glob(name)]
 
     def is_listed(name: str) -> bool:
         return name in background or any(_matches(name, glob) for glob in globs)
 
     def is_covered(name: str) -> bool:
-        nodes = ends_of(name) if is_edge(name) else [name.partition("@")[0]]
-        return is_listed(name) or any(is_listed(node) for node in nodes if node not in ("input", "logits"))
+        whole = name.partition("@")[0]
+        nodes = ends_of(name) if is_edge(name) else [whole.partition(".n")[0]]
+        return any(is_listed(x) for x in {name, whole, *nodes} - {"input", "logits"})
 
     return set(filter(is_covered, names)) if background else set()
 
 
-def without_globs(background: Collection[str], shape: Shape | None) -> set[str]:
+def without_globs(background: Collection[str], shape: Shape | None, sites: Iterable[str] = ()) -> set[str]:
+    """`sites` are those that have a dictionary."""
+    errors = [f"{site}.error" for site in sites]
     names = {name for name in background if not is_glob(name)}
     for glob in sorted(filter(is_glob, background)):
         if shape is None:
@@ -53,7 +59,7 @@ def without_globs(background: Collection[str], shape: Shape | None) -> set[str]:
                 f"this takes the model's whole list of nodes, to spell out the background {shown(glob)}. "
                 "Give the graph a `model` in its file, or list its background by name."
             )
-        matching = [name for name in shape.names(nodes=not is_edge(glob)) if _matches(name, glob)]
+        matching = [name for name in (*shape.names(nodes=not is_edge(glob)), *errors) if _matches(name, glob)]
         if not matching:
             raise InputError(
                 f"the background {shown(glob)} matches nothing in the model ({shape}). Write a glob such as "
@@ -71,39 +77,54 @@ class Background:
     nodes: Mapping[int, Where] = field(default_factory=dict)
     edges: frozenset[Edge] = frozenset()
     left_out: bool = False  # for a splice, which takes the claim alone, and prunes nothing
+    space: UnitSpace | None = None  # where the circuit may have units
+    units: Mapping[Unit, Where] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, background: Collection[str], shape: Shape, left_out: bool = False) -> "Background":
-        names, nodes = without_globs(background, shape), dict[int, Where]()
-        for name, where in (place_of(name) for name in sorted(names) if not is_edge(name)):
-            if INPUT < (node := shape.node(name)) < shape.logits:
-                nodes[node] = nodes.get(node, NOWHERE) | where
-        return cls(shape, nodes, frozenset(shape.edge(name) for name in names if is_edge(name)), left_out)
+    def of(
+        cls, background: Collection[str], shape: Shape, left_out: bool = False, space: UnitSpace | None = None
+    ) -> "Background":
+        space = space or UnitSpace(shape)
+        names = without_globs(background, shape, (site.name for site in space.dictionary_sites))
+        nodes, units = numbered(space, sorted(name for name in names if not is_edge(name)))
+        inner = {node: where for node, where in nodes.items() if INPUT < node < shape.logits}
+        edges = frozenset(shape.edge(name) for name in names if is_edge(name))
+        return cls(shape, inner, edges, left_out, space, units)
 
     @property
     def is_empty(self) -> bool:
-        return not (self.nodes or self.edges)
+        return not (self.nodes or self.edges or self.units or (self.space and self.space.dictionary_sites))
 
     def has_edge(self, edge: Edge) -> bool:
         source, reader = edge
         return edge in self.edges or source in self.nodes or node_of(reader) in self.nodes
 
-    def beside_nodes(self, places: Mapping[int, Where]) -> Circuit:
+    def beside_nodes(self, places: Mapping[int, Where], units: Iterable[UnitGroup] = ()) -> Circuit:
         if self.edges:
             raise InputError("this circuit is of nodes, and its background has edges. List nodes there.")
+        space = self.space or UnitSpace(self.shape)
         if self.left_out:
             claimed = {node: where - self.nodes.get(node, NOWHERE) for node, where in places.items()}
-            circuit = of_nodes(self.shape, claimed)
+            circuit = of_nodes(self.shape, claimed, Units.of(space, units))
             return replace(circuit, nodes=circuit.nodes | (INPUT in places) << INPUT, as_listed=True)
         both = {node: where | places.get(node, NOWHERE) for node, where in self.nodes.items()}
-        return of_nodes(self.shape, {**places, **both})
+        return of_nodes(self.shape, {**places, **both}, Units.of(space, [*units, *grouped(self.units)]))
 
-    def beside_edges(self, edges: Iterable[Edge]) -> Circuit:
+    def beside_named_edges(self, names: Iterable[str]) -> Circuit:
+        edges = {self.shape.edge(name): where for name, where in places_of(names).items()}
+        return self.beside_edges(edges, edges)
+
+    def beside_edges(self, edges: Iterable[Edge], places: Mapping[Edge, Where] | None = None) -> Circuit:
         """One of its nodes comes with every edge between that and the circuit's other nodes."""
         if any(where != EVERYWHERE for where in self.nodes.values()):
             raise InputError("this circuit is of edges, so its background has no positions. Remove each `@`.")
+        if self.units or (self.space and self.space.dictionary_sites):
+            raise InputError("neurons and features belong to node circuits. Remove them, or list nodes.")
+        places = places or {}
         if self.left_out:
-            return unpruned(self.shape, by_reader(edge for edge in edges if edge not in self.edges))
+            return unpruned(self.shape, by_reader(edge for edge in edges if edge not in self.edges)).at(
+                places
+            )
         shape, inputs, own = self.shape, by_reader([*edges, *self.edges]), set_of(self.nodes)
         present = own | set_of([INPUT, shape.logits])
         for reader, sources in inputs.items():
@@ -112,4 +133,11 @@ class Background:
             wired = present if node in self.nodes else own
             for reader in shape.readers(node):
                 inputs[reader] = inputs.get(reader, 0) | wired & shape.sources(reader)
-        return pruned(shape, inputs)
+        return pruned(shape, inputs).at({edge: x for edge, x in places.items() if not self.has_edge(edge)})
+
+
+def numbered(space: UnitSpace, names: Iterable[str]) -> tuple[dict[int, Where], dict[Unit, Where]]:
+    """Where these nodes and units are listed."""
+    places = places_of(names).items()
+    nodes = {space.shape.node(name): where for name, where in places if not is_unit(name)}
+    return nodes, {space.unit(name): where for name, where in places if is_unit(name)}

@@ -1,12 +1,13 @@
 """A circuit fitted to a model's shape: what the engine runs and the cache keys."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from circuitkit.circuits.names import names_at
-from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Position, Where
+from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Place, Position, Where
 from circuitkit.circuits.shape import INPUT, Shape, members, node_of
+from circuitkit.circuits.units import Units
 from circuitkit.files import digest
 
 Edge = tuple[int, int]  # source, reader
@@ -21,6 +22,8 @@ class Circuit:
     edges: Mapping[int, int] | None = None  # reader -> its kept sources; None in a node circuit
     places: Mapping[int, Where] = field(default_factory=dict)  # for nodes not kept everywhere
     as_listed: bool = field(default=False, compare=False)  # for a splice: it is not pruned
+    edge_places: Mapping[Edge, Where] = field(default_factory=dict)  # for edges not kept everywhere
+    units: Units | None = None  # of a node circuit
 
     @property
     def kind(self) -> str:
@@ -41,19 +44,45 @@ class Circuit:
 
     def with_inputs(self, inputs: Mapping[int, int]) -> "Circuit":
         """An edge circuit that is pruned if this one is."""
-        return (unpruned if self.as_listed else pruned)(self.shape, inputs)
+        return (unpruned if self.as_listed else pruned)(self.shape, inputs).at(self.edge_places)
+
+    def at(self, places: Mapping[Edge, Where]) -> "Circuit":
+        """With those of these edges that it has at these positions, and its others everywhere."""
+        own = {edge: where for edge, where in places.items() if where != EVERYWHERE and self.has(edge)}
+        return replace(self, edge_places=own) if own or self.edge_places else self
+
+    def has(self, edge: Edge) -> bool:
+        source, reader = edge
+        return bool(self.sources(reader) >> source & 1)
+
+    @property
+    def is_fine(self) -> bool:
+        """Whether it divides an edge or a node's output, which takes the gated pass."""
+        return bool(self.edge_places or self.units)
 
     @property
     def n_nodes(self) -> int:
         return self.nodes.bit_count()
+
+    @property
+    def n_parts(self) -> int:
+        """Its nodes and its units."""
+        return self.n_nodes + (self.units.count if self.units else 0)
 
     @cached_property
     def n_edges(self) -> int:
         return sum(mask.bit_count() for mask in (self.edges or self.inputs()).values())
 
     @property
-    def positions(self) -> set[Position]:
-        return {position for where in self.places.values() for position in where.positions}
+    def positions(self) -> set[Place]:
+        of_units = (where for places in self.units.listed.values() for where in places) if self.units else ()
+        wheres = {*self.places.values(), *self.edge_places.values(), *of_units}
+        return {place for where in wheres for place in where.positions}
+
+    @property
+    def anchors(self) -> frozenset[Position]:
+        """The positions that decide which tokens it is kept at."""
+        return frozenset(anchor for place in self.positions for anchor in place.anchors)
 
     @cached_property
     def placed_names(self) -> list[str]:
@@ -61,26 +90,33 @@ class Circuit:
         places = (
             (self.shape.node_names[node], self.places.get(node, EVERYWHERE)) for node in members(self.nodes)
         )
-        return [name for node, where in places for name in names_at(node, where)]
+        units = ((unit.name, where) for unit, where in self.units or ())
+        return [name for node, where in (*places, *units) for name in names_at(node, where)]
 
     def edge_list(self) -> list[Edge]:
         """By reader."""
         return [(source, reader) for reader, mask in self.inputs().items() for source in members(mask)]
 
     def edge_names(self) -> list[str]:
-        return [self.shape.edge_name(*edge) for edge in self.edge_list()]
+        """With their positions."""
+        placed = (
+            (self.shape.edge_name(*edge), self.edge_places.get(edge, EVERYWHERE)) for edge in self.edge_list()
+        )
+        return [name for edge, where in placed for name in names_at(edge, where)]
 
     @cached_property
     def key(self) -> str:
         edges = None if self.edges is None else sorted((r, hex(mask)) for r, mask in self.edges.items())
         places = [(n, sorted(w.positions), w.inverted) for n, w in sorted(self.places.items())]
-        return digest(hex(self.nodes), edges, places)
+        of_edges = [(edge, sorted(w.positions), w.inverted) for edge, w in sorted(self.edge_places.items())]
+        fine = [of_edges, self.units and self.units.key] if self.is_fine else []
+        return digest(hex(self.nodes), edges, places, *fine)
 
 
-def of_nodes(shape: Shape, nodes: Mapping[int, Where]) -> Circuit:
+def of_nodes(shape: Shape, nodes: Mapping[int, Where], units: Units | None = None) -> Circuit:
     inner = {node: where for node, where in nodes.items() if 0 < node < shape.logits and where != NOWHERE}
     places = {node: where for node, where in inner.items() if where != EVERYWHERE}
-    return Circuit(shape, sum(1 << node for node in inner), None, places)
+    return Circuit(shape, sum(1 << node for node in inner), None, places, units=units)
 
 
 def of_edges(shape: Shape, edges: Iterable[Edge]) -> Circuit:
@@ -124,11 +160,15 @@ def complement(circuit: Circuit) -> Circuit:
     shape = circuit.shape
     if circuit.edges is not None:
         others = {reader: shape.sources(reader) & ~circuit.sources(reader) for reader in shape.all_readers}
-        return Circuit(shape, full(shape).nodes, others)
+        for source, reader in circuit.edge_places:
+            others[reader] |= 1 << source
+        elsewhere = {edge: ~where for edge, where in circuit.edge_places.items()}
+        return Circuit(shape, full(shape).nodes, others, edge_places=elsewhere)
     if circuit.nodes >> INPUT & 1:  # all else follows from it
         return empty(shape)
     listed = {node: circuit.places.get(node, EVERYWHERE) for node in members(circuit.nodes)}
-    return of_nodes(shape, {node: ~listed.get(node, NOWHERE) for node in range(shape.logits)})
+    units = circuit.units and replace(circuit.units, removed=True)
+    return of_nodes(shape, {node: ~listed.get(node, NOWHERE) for node in range(shape.logits)}, units)
 
 
 def full(shape: Shape) -> Circuit:

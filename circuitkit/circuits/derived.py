@@ -16,7 +16,9 @@ def _kept(circuit: Circuit) -> dict[int, Where]:
 
 def without(circuit: Circuit, *nodes: int) -> Circuit:
     if circuit.edges is None:
-        return of_nodes(circuit.shape, {n: where for n, where in _kept(circuit).items() if n not in nodes})
+        return of_nodes(
+            circuit.shape, {n: where for n, where in _kept(circuit).items() if n not in nodes}, circuit.units
+        )
     gone = set_of(nodes)
     return circuit.with_inputs(
         {r: mask & ~gone for r, mask in circuit.edges.items() if node_of(r) not in nodes}
@@ -26,7 +28,9 @@ def without(circuit: Circuit, *nodes: int) -> Circuit:
 def with_nodes(circuit: Circuit, added: Mapping[int, Where]) -> Circuit:
     """In an edge circuit, a node comes with every edge between it and the circuit's nodes."""
     shape, kept = circuit.shape, _kept(circuit)
-    both = of_nodes(shape, kept | {n: where.covering(kept.get(n, NOWHERE)) for n, where in added.items()})
+    both = of_nodes(
+        shape, kept | {n: where.covering(kept.get(n, NOWHERE)) for n, where in added.items()}, circuit.units
+    )
     if circuit.edges is None:
         return replace(both, nodes=both.nodes | circuit.nodes)  # a splice may list `input`
     new = sum(1 << node for node in added)
@@ -37,7 +41,8 @@ def with_nodes(circuit: Circuit, added: Mapping[int, Where]) -> Circuit:
 
 
 def without_edge(circuit: Circuit, source: int, reader: int) -> Circuit:
-    return pruned(circuit.shape, circuit.inputs() | {reader: circuit.sources(reader) & ~(1 << source)})
+    inputs = circuit.inputs() | {reader: circuit.sources(reader) & ~(1 << source)}
+    return pruned(circuit.shape, inputs).at(circuit.edge_places)
 
 
 def random_edges(shape: Shape, size: int, rng: random.Random) -> Circuit:

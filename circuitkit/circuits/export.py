@@ -6,6 +6,8 @@ from typing import Any
 from circuitkit.circuits.circuit import empty
 from circuitkit.circuits.formats import describe_shape
 from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.names import is_unit
+from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.errors import InputError
 
 
@@ -19,7 +21,11 @@ def as_data(graph: Graph) -> dict[str, Any]:
     if graph.shape:
         data["model"] = describe_shape(graph.shape, graph.d_model)
     data |= _in_both_formats(graph)
-    if graph.scores:
+    if graph.dictionaries:
+        data["dictionaries"] = {site: one.as_data() for site, one in graph.dictionaries.items()}
+    if isinstance(graph.scores, ScoreTable):
+        data["score_table"] = graph.scores.as_data()
+    elif graph.scores:
         data["scores"] = dict(graph.scores)
     return data
 
@@ -38,7 +44,10 @@ def _eap_ig(graph: Graph) -> dict[str, Any]:
             'for. Name it: `--model gpt2`, or `to_json(path, format="eap-ig", model="gpt2")`.'
         )
     circuit = graph.fit(shape, graph.d_model) if graph.marks_circuit else empty(shape)
-    if circuit.places:
+    scored = next(iter(graph.scores), "")
+    if circuit.units or is_unit(scored):
+        raise InputError("EAP-IG's format has no hidden units or features. Export our JSON.")
+    if circuit.positions or "@" in scored:
         raise InputError("EAP-IG's format has no positions. Remove each `@position`, or export our JSON.")
     kept = circuit.edge_names()
     live = {"logits", *(edge.partition("->")[0] for edge in kept)}
@@ -47,10 +56,10 @@ def _eap_ig(graph: Graph) -> dict[str, Any]:
     edges: dict[str, Any] = {name: {"score": 0.0, "in_graph": False} for name in names}
     for name in kept:
         edges[name]["in_graph"] = True
-    scored, check = (edges, shape.edge) if graph.scores_edges else (nodes, shape.node)
+    entries, check = (edges, shape.edge) if graph.scores_edges else (nodes, shape.node)
     for name, score in graph.scores.items():
         check(name)
-        scored[name]["score"] = score
+        entries[name]["score"] = score
     for name in graph.always:
         nodes[name]["score"] = math.nan
     return {

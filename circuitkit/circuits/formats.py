@@ -9,6 +9,7 @@ from typing import Any
 
 from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.names import edge_names, is_edge, placed_name
+from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.circuits.shape import Shape
 from circuitkit.errors import InputError, at, choices, shown
 from circuitkit.files import MB, parse_json, read_bytes, read_text
@@ -17,10 +18,14 @@ from circuitkit.memo import remembered
 MAX_BYTES = 512 * MB
 MAX_LAYERS_OR_HEADS = 1024
 _KEYS = ("nodes", "edges", "removed", "scores", "model", "always", "groups", "found_on", "background")
+_FINE_KEYS = ("dictionaries", "score_table")
 _NOTES = ("name", "description", "source")
-_NEURONS = "this graph has neuron masks (`{}`), and circuitkit keeps whole nodes. Export it without them."
+_NEURONS = (
+    "this graph has neuron masks (`{}`). Those are coordinates of a node's output, and not the hidden units "
+    "that `m3.n17` names, so circuitkit cannot keep them. Export it without them."
+)
 # The parts of a line that contain separators without being two names.
-_GLUED = re.compile(r"\(\s*\d+\s*,\s*\d+\s*\)|(?i:mlp\s+\d+|resid\s+(?:start|end))| ?(?:->|@|\+) ?")
+_GLUED = re.compile(r"\(\s*\d+\s*,\s*\d+\s*\)|(?i:mlp\s+\d+|resid\s+(?:start|end))| ?(?:->|@|\+|\.\.) ?")
 
 
 def read_graph(path: Path) -> Graph:
@@ -28,6 +33,8 @@ def read_graph(path: Path) -> Graph:
         raise InputError(f"{path}: not a kind of circuit file. Use one of: {', '.join(READERS)}.")
     graph = READERS[path.suffix.lower()](path)
     object.__setattr__(graph, "name", path.stem)  # it is ours alone, and `replace` would check it again
+    dictionaries = {site: one.starting_at(path.parent) for site, one in graph.dictionaries.items()}
+    object.__setattr__(graph, "dictionaries", dictionaries)
     return graph
 
 
@@ -77,8 +84,8 @@ def from_data(data: Any) -> Graph:
     if "node_scores" in fields:
         return Graph(scores=_mapping(fields["node_scores"], "node_scores"))
     for key in fields:
-        if key not in (*_KEYS, *_NOTES):
-            raise InputError(f"unknown key {shown(key)}. {choices(key, _KEYS + _NOTES)}")
+        if key not in (*_KEYS, *_FINE_KEYS, *_NOTES):
+            raise InputError(f"unknown key {shown(key)}. {choices(key, _KEYS + _FINE_KEYS + _NOTES)}")
     nodes, edges, removed = (_names(fields[k], f"`{k}`") if k in fields else None for k in _KEYS[:3])
     shape, d_model = _shape(fields["model"], "model") if "model" in fields else (None, None)
     groups = {
@@ -88,10 +95,12 @@ def from_data(data: Any) -> Graph:
         _mapping(fields.get("scores", {}), "scores"),
         _names(fields.get("always", []), "`always`"),
     )
+    if "score_table" in fields and scores:
+        raise InputError("it has both `scores` and a `score_table`. Keep one.")
     return Graph(
         nodes,
         edges,
-        scores,
+        ScoreTable.from_data(fields["score_table"], shape) if "score_table" in fields else scores,
         removed,
         shape,
         d_model,
@@ -99,6 +108,7 @@ def from_data(data: Any) -> Graph:
         groups=groups,
         found_on=_found_on(fields),
         background=_background(fields),
+        dictionaries=fields.get("dictionaries", {}),
     )
 
 

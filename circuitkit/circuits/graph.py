@@ -3,24 +3,28 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import takewhile
 from types import MappingProxyType
-from typing import Self
+from typing import Any, Self
 
-from circuitkit.circuits.background import Background, background_names, covered
+from circuitkit.circuits.background import Background, background_names, covered, numbered
 from circuitkit.circuits.circuit import Circuit, of_edges
+from circuitkit.circuits.claims import AnyClaim, claim_of
 from circuitkit.circuits.names import (
     edge_names,
     ends_of,
     is_edge,
+    is_unit,
     node_name,
-    place_of,
     placed_name,
     pruned_names,
 )
-from circuitkit.circuits.positions import NOWHERE, Where
+from circuitkit.circuits.positions import NOWHERE
+from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.circuits.shape import Shape
+from circuitkit.circuits.units import UnitSpace, dictionaries_of, grouped
 from circuitkit.errors import InputError, shown
 
 
@@ -32,6 +36,7 @@ class Graph:
     or `greedy` selects one. A graph never changes: each selection returns a new one.
 
     `background` lists nodes, edges or globs that are kept too, but are no part of the claim.
+    `dictionaries` maps a site, such as `r5`, to a sparse autoencoder's folder, or to its `release` and `id`.
     """
 
     nodes: Collection[str] | None = None
@@ -48,6 +53,8 @@ class Graph:
         default=frozenset(), compare=False
     )  # marks of the pairs that it has seen
     background: Collection[str] = ()
+    dictionaries: Mapping[str, Any] = field(default_factory=dict)
+    d_mlp: int | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         lists = [names for names in (self.nodes, self.edges, self.removed) if names is not None]
@@ -63,13 +70,16 @@ class Graph:
             object.__setattr__(self, "removed", frozenset(map(placed_name, self.removed)))
             if {"input", "logits"} & set(self.removed):
                 raise InputError("a node circuit always keeps `input` and `logits`. Do not list them.")
+            if self.dictionaries or any(map(is_unit, self.removed)):
+                raise InputError("`removed` takes whole heads and MLPs. List the kept units as `nodes`.")
+        object.__setattr__(self, "dictionaries", dictionaries_of(self.dictionaries))
         object.__setattr__(self, "found_on", frozenset(self.found_on))
         object.__setattr__(self, "always", frozenset(map(node_name, self.always)))
         background = frozenset(name for text in self.background for name in background_names(text))
         object.__setattr__(self, "background", background)
         groups = {name: frozenset(map(node_name, nodes)) for name, nodes in self.groups.items()}
         object.__setattr__(self, "groups", groups)
-        if not isinstance(self.scores, MappingProxyType):
+        if not isinstance(self.scores, MappingProxyType | ScoreTable):
             object.__setattr__(self, "scores", MappingProxyType(_checked(self.scores)))
 
     def __repr__(self) -> str:
@@ -106,11 +116,12 @@ class Graph:
     def scores_edges(self) -> bool:
         return is_edge(next(iter(self.scores), ""))
 
-    def ranked(self, absolute: bool = True) -> list[str]:
+    def ranked(self, absolute: bool = True) -> Sequence[str]:
         """The scored names outside the background, best first. Ties go by name."""
         if not self.scores:
             raise InputError("this circuit has no scores to select by. Use a scored graph.")
-        scores = self.scores
+        if isinstance(scores := self.scores, ScoreTable):
+            return scores.ranked(self._background(scores.catalog.shape), absolute)
         names = scores.keys() - covered(self.background, scores) if self.background else scores
         return sorted(names, key=lambda name: (-abs(scores[name]) if absolute else -scores[name], name))
 
@@ -124,13 +135,13 @@ class Graph:
         """Drop this share of the scored names (rounded down), the weakest first."""
         if not 0 <= sparsity <= 1:
             raise InputError(f"sparsity {sparsity} is not a share. Use a number from 0 to 1.")
-        n_scored = len(self.scores) - len(covered(self.background, self.scores))
+        n_scored = len(self.ranked())
         return self.top_n(n_scored - math.floor(round(sparsity * n_scored, 9)), absolute)
 
     def threshold(self, value: float, absolute: bool = True) -> Self:
         """All that scores at least `value`, then pruned."""
         size = abs if absolute else float
-        return self.keeping(name for name in self.ranked(absolute) if size(self.scores[name]) >= value)
+        return self.keeping(takewhile(lambda name: size(self.scores[name]) >= value, self.ranked(absolute)))
 
     def greedy(self, n: int, absolute: bool = True) -> Self:
         """Grow from the logits, `n` times adding the best edge into a node already reached; then prune."""
@@ -141,9 +152,9 @@ class Graph:
             )
         _check_size(n, len(ranked))
         free = sorted(covered(self.background, self.scores))  # they lead on, and do not count
-        ranked, into = free + ranked, defaultdict(list)
+        ranked, into = [*free, *ranked], defaultdict(list)
         for rank, name in enumerate(ranked):
-            into[name.partition("->")[2].partition("<")[0]].append(rank)
+            into[ends_of(name)[1]].append(rank)
         frontier = into.pop("logits", [])
         chosen: list[str] = []
         while frontier and len(chosen) < n:
@@ -162,7 +173,9 @@ class Graph:
         if self.background:  # it may complete their paths, so they are pruned with it, by `fit`
             kept = chosen
         elif self.shape:
-            kept = of_edges(self.shape, map(self.shape.edge, chosen)).edge_names()
+            edges = {name: self.shape.edge(name.partition("@")[0]) for name in chosen}
+            circuit = of_edges(self.shape, edges.values())
+            kept = [name for name, edge in edges.items() if circuit.has(edge)]
         else:
             kept = pruned_names(chosen)
         return replace(self, nodes=None, edges=kept, removed=None, unpruned=edge_list_size(chosen), name=None)
@@ -175,22 +188,26 @@ class Graph:
                 "this one has "
                 f"{shape}, width {d_model}. Use the model that it was made for."
             )
-        background = Background.of(self.background, shape, left_out=as_listed)
+        background = self._background(shape, as_listed)
         if self.edges is not None:
-            return background.beside_edges(map(shape.edge, self.edges))
+            return background.beside_named_edges(self.edges)
         listed = self.nodes if self.nodes is not None else self.removed
         if listed is None:
             raise InputError(
                 "this graph has scores but marks no circuit. Select one: `{path: FILE, edges: 200}` (or "
                 "`nodes`) in a study, or `graph.top_n(200)` in Python."
             )
-        places: dict[int, Where] = {}
-        for name, where in map(place_of, listed):
-            node = shape.node(name)
-            places[node] = places.get(node, NOWHERE) | where
+        places, units = numbered(UnitSpace.of(shape, self.d_mlp, self.dictionaries), sorted(listed))
         if self.removed is not None:
             places = {node: ~places.get(node, NOWHERE) for node in range(1, shape.logits)}
-        return background.beside_nodes(places)
+        if as_listed:
+            units = {unit: where - background.units.get(unit, NOWHERE) for unit, where in units.items()}
+        return background.beside_nodes(places, grouped(units))
+
+    def _background(self, shape: Shape, left_out: bool = False) -> Background:
+        return Background.of(
+            self.background, shape, left_out, UnitSpace.of(shape, self.d_mlp, self.dictionaries)
+        )
 
 
 def _check_size(n: int, n_scored: int) -> None:
@@ -201,7 +218,7 @@ def _check_size(n: int, n_scored: int) -> None:
 def edge_list_size(edges: Collection[str]) -> tuple[int, int]:
     """How many heads and MLPs the edges touch, and how many they are."""
     ends = {end for edge in edges for end in ends_of(edge)}
-    return len(ends - {"input", "logits"}), len(edges)
+    return len(ends - {"input", "logits"}), len({edge.partition("@")[0] for edge in edges})
 
 
 def _checked(scores: Mapping[str, float]) -> dict[str, float]:
@@ -213,10 +230,15 @@ def _checked(scores: Mapping[str, float]) -> dict[str, float]:
             value = math.nan
         if math.isnan(value):  # an infinite score, as ACDC gives a kept edge, ranks first
             raise InputError(f"the score of {shown(text)} is {shown(score)}. Give a number.")
-        for name in edge_names(text) if is_edge(text) else [node_name(text)]:
+        for name in edge_names(text) if is_edge(text) else [placed_name(text)]:
             if name in checked:
                 raise InputError(f"`{name}` is scored twice. Keep one score.")
             checked[name] = value
     if len(set(map(is_edge, checked))) > 1:
         raise InputError("the scores mix nodes and edges. Score one kind.")
     return {name: value for name, value in checked.items() if name not in ("input", "logits")}
+
+
+def claim_in(graph: Graph, circuit: Circuit) -> AnyClaim:
+    """Of a circuit that this graph has been fitted to."""
+    return claim_of(circuit, graph.background, UnitSpace.of(circuit.shape, graph.d_mlp, graph.dictionaries))

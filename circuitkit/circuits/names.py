@@ -2,15 +2,16 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
-from circuitkit.circuits.positions import EVERYWHERE, Where, parse_position, positions_in
+from circuitkit.circuits.positions import EVERYWHERE, Where, parse_place, positions_in
 from circuitkit.errors import InputError, shown
 
 _N = "([0-9]{1,4})"
 _HEADS = [re.compile(p) for p in (rf"a?{_N}\.h?{_N}", rf"l{_N}\.?h{_N}", rf"\({_N},{_N}\)")]
 _MLP = re.compile(rf"m(?:lp)?[._]?{_N}")
+_UNIT = re.compile(rf"(?P<kind>[amr]){_N}\.(?:(?P<letter>[nf])(?P<number>[0-9]{{1,9}})|error)")
 _ENDS = dict.fromkeys(("input", "residstart", "tok_embeds"), "input")
 _ENDS |= dict.fromkeys(("logits", "residend", "resid_post"), "logits")
 _READER = re.compile(r"(.*)(?:<([qkv])>|\.([qkv]))", re.IGNORECASE)
@@ -28,7 +29,18 @@ def node_name(text: str) -> str:
         for pattern in _HEADS:
             if head := pattern.fullmatch(squeezed):
                 return f"a{int(head[1])}.h{int(head[2])}"
-    raise InputError(f"{shown(text)} is not a node. Write a head as `a9.h6` and an MLP as `m3`.")
+        if (unit := _UNIT.fullmatch(squeezed)) and (unit["letter"] != "n" or unit["kind"] == "m"):
+            ending = f"{unit['letter']}{int(unit['number'])}" if unit["letter"] else "error"
+            return f"{unit['kind']}{int(unit[2])}.{ending}"
+    raise InputError(
+        f"{shown(text)} is not a node. Write a head as `a9.h6`, an MLP as `m3`, a neuron as `m3.n17` and a "
+        "feature as `r5.f120`."
+    )
+
+
+def is_unit(name: str) -> bool:
+    """Whether a node in our spelling is a neuron, a feature or an error."""
+    return not is_edge(name) and name.partition("@")[0].partition(".")[2][:1] in ("n", "f", "e")
 
 
 def placed_name(text: str) -> str:
@@ -39,17 +51,29 @@ def placed_name(text: str) -> str:
         return name
     if name in _ENDS:
         raise InputError(f"{shown(text)}: `{name}` is always kept, at every position. Remove the `@`.")
+    return _at(name, position)
+
+
+def _at(name: str, position: str) -> str:
     if position.strip().startswith("!"):
         return names_at(name, Where(frozenset(positions_in(position)), inverted=True))[0]
-    return f"{name}@{parse_position(position)}"
+    return f"{name}@{parse_place(position)}"
 
 
 def place_of(name: str) -> tuple[str, Where]:
-    """The node and the positions of a `placed_name`. Their letter case does not matter."""
+    """The node or edge, and its positions. Their letter case does not matter."""
     node, mark, text = name.partition("@")
     if not mark:
         return node, EVERYWHERE
     return node, Where(frozenset(positions_in(text.casefold())), inverted=text.startswith("!"))
+
+
+def places_of(names: Iterable[str]) -> dict[str, Where]:
+    """What is listed twice is kept at both."""
+    places: dict[str, Where] = {}
+    for name, where in map(place_of, names):
+        places[name] = places[name] | where if name in places else where
+    return places
 
 
 def names_at(node: str, where: Where) -> list[str]:
@@ -67,18 +91,27 @@ def is_edge(text: str) -> bool:
 
 def edge_names(text: str) -> list[str]:
     """The edges that `text` stands for: three where it ends at a head with no q, k or v."""
-    source, arrow, reader = text.partition("->")
+    edge, mark, position = text.partition("@")
+    source, arrow, reader = edge.partition("->")
+    if not arrow and is_edge(text):
+        raise InputError(f"{shown(text)}: an edge's position comes last, as in `m0->a5.h5<q>@end`. Move it.")
     if not arrow:
         raise InputError(f"{shown(text)} is not an edge. Write it as `m0->a5.h5<q>` or `a9.h9->logits`.")
-    if "@" in text:
-        raise InputError(f"{shown(text)}: positions belong to node circuits. Remove the `@`, or list nodes.")
-    return [f"{node_name(source)}->{name}" for name in _reader_names(reader.strip())]
+    names = [f"{_whole_node(source)}->{name}" for name in _reader_names(reader.strip())]
+    return [_at(name, position) for name in names] if mark else names
+
+
+@lru_cache(maxsize=1 << 14)
+def _whole_node(text: str) -> str:
+    if is_unit(name := node_name(text)):
+        raise InputError(f"`{name}` has no edges: neurons and features belong to node circuits. List nodes.")
+    return name
 
 
 @lru_cache(maxsize=1 << 14)
 def _reader_names(text: str) -> tuple[str, ...]:
     match = _READER.fullmatch(text)
-    name = node_name(match[1] if match else text)
+    name = _whole_node(match[1] if match else text)
     if name.startswith("a"):
         return tuple(f"{name}<{kind}>" for kind in ((match[2] or match[3]).lower() if match else "qkv"))
     if match:
@@ -88,7 +121,7 @@ def _reader_names(text: str) -> tuple[str, ...]:
 
 def ends_of(edge: str) -> tuple[str, str]:
     """The two nodes of an edge in our spelling."""
-    source, _, reader = edge.partition("->")
+    source, _, reader = edge.partition("@")[0].partition("->")
     return source, reader.partition("<")[0]
 
 
@@ -97,6 +130,8 @@ def stage_of(node: str, parallel: bool = False) -> float:
     if node in ("input", "logits"):
         return -1 if node == "input" else math.inf
     layer = int(node[1:].partition(".")[0])
+    if node.startswith("r"):
+        return layer + 0.75
     return layer + 0.5 if node.startswith("m") and not parallel else layer
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from circuitkit.circuits.circuit import Circuit
-from circuitkit.circuits.positions import Position, Where
+from circuitkit.circuits.positions import Place, Position, Where
 from circuitkit.circuits.shape import Shape
 from circuitkit.files import digest
 
@@ -31,7 +31,7 @@ class Site(Circuit):
         return f"r{self.layer}" if self.node is None else self.shape.node_names[self.node]
 
     @property
-    def positions(self) -> set[Position]:
+    def positions(self) -> set[Place]:
         return set(self.where.positions)
 
     @cached_property

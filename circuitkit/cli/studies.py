@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from circuitkit.api.graph import Graph
+from circuitkit.circuits.units import dictionaries_of
 from circuitkit.cli.files import output_file
 from circuitkit.discovery.options import CIRCUIT_KEYS, Options
 from circuitkit.errors import InputError
@@ -14,6 +15,7 @@ from circuitkit.flows.launch import launch
 from circuitkit.flows.order import Order
 from circuitkit.flows.server_start import quiet_prefect
 from circuitkit.report.report import Report
+from circuitkit.sections import validate
 from circuitkit.steps.graphs import found_graphs
 
 
@@ -44,6 +46,9 @@ def discover(arguments: Namespace) -> None:
     for key in CIRCUIT_KEYS:
         if (text := getattr(arguments, key)) and Path(text).is_file():  # a study's paths start at its folder
             keys[key] = str(Path(text).absolute())
+    if arguments.dictionaries:
+        given = dictionaries_of(validate(Options, {"dictionaries": arguments.dictionaries}).dictionaries)
+        keys["dictionaries"] = {site: one.starting_at(Path.cwd()).as_data() for site, one in given.items()}
     out = output_file(arguments.out, ".json")
     finished = launch(_order(arguments, discover=json.dumps(keys)))
     [discovery] = finished.plan.discoveries
@@ -51,7 +56,11 @@ def discover(arguments: Namespace) -> None:
     graph.to_json(out)
     kind = "nodes" if discovery.entry.finds_nodes else "edges"
     n_pairs = len(discovery.examples)
-    print(f"{out}: {len(graph.scores):,} {kind} scored by {arguments.method} on {n_pairs:,} pairs.")
+    print(
+        f"{out}: {len(graph.scores):,} "
+        f"{discovery.catalog.level}s{' at positions' * discovery.entry.positions} scored by "
+        f"{arguments.method} on {n_pairs:,} pairs."
+    )
     if graph.unpruned:
         print(f"The circuit has {len(graph.edges or ()):,} edges ({graph.unpruned[1]:,} before pruning).")
     elif graph.edges is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from circuitkit.circuits.catalog import LEVELS, Catalog
 from circuitkit.discovery.search import Schedule
 from circuitkit.engine import Floats
 from circuitkit.prompts.example import Example
@@ -16,8 +17,8 @@ class Part(NamedTuple):
     """Some examples and names to score. A killed discovery resumes from its last whole part."""
 
     examples: Sequence[Example]
-    names: range  # into `Shape.names`
-    nodes: bool
+    names: range  # into the catalog
+    catalog: Catalog
     options: Mapping[str, Any]  # the method's own
 
 
@@ -33,13 +34,14 @@ class Option(NamedTuple):
 @dataclass(frozen=True)
 class Method:
     name: str
-    # Gives [example, name]: how much the metric is higher with that edge or node than with it patched.
+    # Gives [example, name], as `Session.attributions` does: how much the metric is higher with that
+    # entry than with it patched.
     score: Callable[["Session", Part], Floats] | None = None
     schedule: Schedule | None = None  # of a method that searches for a circuit, in place of `score`
     trains: bool = False  # whether it learns a mask, in place of either
     goal: str | None = None  # the key that a search takes its goal from
     options: Mapping[str, Option] = field(default_factory=dict)
-    levels: tuple[str, ...] = ("edge", "node")  # the first is its default
+    levels: tuple[str, ...] = LEVELS  # the first is its default
     gradients: bool = False
     refuses: Mapping[str, str] = field(default_factory=dict)  # a metric -> why
     n_examples: int = 128  # that it takes unless told, and at most half of a file

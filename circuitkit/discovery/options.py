@@ -3,12 +3,15 @@
 A study's entries, the command's flags and Python's arguments are all read from here.
 """
 
+import re
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import Field, create_model, model_validator
+from pydantic import BeforeValidator, Field, create_model, model_validator
 
+from circuitkit.circuits.catalog import LEVELS
 from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.units import dictionaries_of
 from circuitkit.discovery import METHODS
 from circuitkit.discovery.method import Method
 from circuitkit.errors import InputError
@@ -16,6 +19,7 @@ from circuitkit.sections import Count, Many, Section, Text, Word, one_of
 
 DEFAULT_METHOD = "eap-ig"
 CIRCUIT_KEYS = ("start", "avoid")  # each names another circuit: one of the study, or else a file
+USUAL_BACKGROUNDS = {"neuron": ["a*"], "feature": ["*"]}
 SIZES = ("edges", "nodes", "sparsity", "threshold", "target")
 Size = Annotated[int, Field(ge=0)]
 
@@ -29,7 +33,7 @@ class Selection(Section):
     """How circuits are taken from a scored graph."""
 
     edges: Many[Size] = _flag([], "N", "mark the top N edges by absolute score, pruned")
-    nodes: Many[Size] = _flag([], "N", "mark the top N nodes")
+    nodes: Many[Size] = _flag([], "N", "mark the top N nodes, neurons or features")
     sparsity: Many[Annotated[float, Field(ge=0, le=1)]] = _flag([], "S", "mark all but this share")
     threshold: Many[float] = _flag([], "T", "mark all that scores at least T; acdc drops what costs less")
     greedy: bool = _flag(False, None, "grow the circuit from the logits")
@@ -40,8 +44,15 @@ class Selection(Section):
     def picks(self) -> list[tuple[str, float]]:
         return [(kind, amount) for kind in SIZES for amount in getattr(self, kind, ())]
 
+    @property
+    def kept_beside(self) -> list[str]:
+        """The background that it adds."""
+        return self.background
+
     def with_background(self, graph: Graph) -> Graph:
-        return replace(graph, background=[*graph.background, *self.background]) if self.background else graph
+        return (
+            replace(graph, background=[*graph.background, *self.kept_beside]) if self.kept_beside else graph
+        )
 
     def select(self, graph: Graph, kind: str, amount: float) -> Graph:
         graph = self.with_background(graph)
@@ -80,13 +91,24 @@ else:
     _WithMethodsOptions = create_model("MethodsOptions", __base__=Selection, **_methods_fields())
 
 
+def _dictionaries(given: Any) -> Any:
+    """The command line has them as one text."""
+    if isinstance(given, str) and "=" in given:
+        given = dict(pair.partition("=")[::2] for pair in re.split(r",(?=\s*\w+=)", given))
+    return {site: dictionary.as_data() for site, dictionary in dictionaries_of(given).items()}
+
+
 class Options(_WithMethodsOptions):
     discover: Annotated[Word[str], one_of("method", METHODS)] | None = None
     target: Many[Annotated[float, Field(gt=0, le=1)]] = _flag(
         [], "F", "mark a small circuit that reaches F under patching"
     )
-    level: Word[Literal["edge", "node"]] | None = _flag(
-        None, "{edge,node}", "what to score (default: edges; nodes for exact)"
+    level: Annotated[Word[str], one_of("level", LEVELS)] | None = _flag(
+        None, "LEVEL", "what to score: edge (the default; node for exact), node, neuron or feature"
+    )
+    positions: bool = _flag(False, None, "score each at each position")
+    dictionaries: Annotated[dict[str, str | dict[str, str]], BeforeValidator(_dictionaries)] = _flag(
+        {}, "SITE=FOLDER,...", "for the level feature"
     )
     n_examples: Count | None = _flag(None, "N", "how many to use (default: the study's)")
     held_out: bool = True
@@ -111,10 +133,20 @@ class Options(_WithMethodsOptions):
         return bool(self.picks)
 
     @property
+    def found_level(self) -> str:
+        implied = "feature" if self.dictionaries else "node" if self.nodes else "edge" if self.edges else None
+        return self.level or implied or self.method.levels[0]
+
+    @property
     def finds_nodes(self) -> bool:
-        if self.level or self.nodes or self.edges:
-            return self.level == "node" if self.level else bool(self.nodes)
-        return self.method.levels[0] == "node"
+        """Or units, which belong to node circuits."""
+        return self.found_level != "edge"
+
+    @property
+    def kept_beside(self) -> list[str]:
+        if self.discover and "background" not in self.model_fields_set:
+            return USUAL_BACKGROUNDS.get(self.found_level, [])
+        return self.background
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -135,10 +167,15 @@ class Options(_WithMethodsOptions):
         for key, value in self.own_options.items():
             if value is None:
                 raise InputError(f"`{self.discover}` needs `{key}`. Give it.")
-        if ("node" if self.finds_nodes else "edge") not in self.method.levels:
-            raise InputError(f"`{self.discover}` scores {self.method.levels[0]}s only. Use another method.")
+        if self.found_level not in self.method.levels:
+            levels = " and ".join(f"{level}s" for level in self.method.levels)
+            raise InputError(f"`{self.discover}` scores {levels} only. Use another method.")
+        if self.positions and not self.method.gradients:
+            raise InputError(f"`{self.discover}` takes no `positions`. Use a method with gradients.")
+        if bool(self.dictionaries) != (self.found_level == "feature"):
+            raise InputError("the level `feature` and `dictionaries` go together. Give both, or neither.")
         if (self.edges or self.greedy) if self.finds_nodes else self.nodes:
             raise InputError(
-                "`edges` and `greedy` go with level `edge`, and `nodes` with level `node`. Use one."
+                "`edges` and `greedy` go with level `edge`, and `nodes` with the other levels. Use one."
             )
         return self

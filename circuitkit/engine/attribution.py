@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
+from circuitkit.circuits.positions import Where
 from circuitkit.circuits.shape import HEAD_PARTS, INPUT, Shape, reader_of
 from circuitkit.engine import dense, memory, ops
 from circuitkit.engine.batches import map_batches
@@ -36,20 +38,44 @@ def edge_scores(
     return scores
 
 
+def placed_edge_scores(
+    weights: Weights,
+    examples: Sequence[Example],
+    metric: Metric,
+    points: Sequence[float],
+    places: Sequence[Where],
+    budget: int | None = None,
+) -> Tensor:
+    """[place, source, reader]: as `edge_scores`, over each place's tokens of all the examples."""
+    scores = torch.zeros(len(places), *_table_size(weights.shape), dtype=torch.float64)
+    floats = memory.gradient_floats(weights.sizes, max(len(example.clean) for example in examples))
+    work = partial(_batch_scores, weights, metric, points, places=places)
+    for _, part in map_batches(weights, examples, work, floats, budget):
+        scores += part / len(points)
+    return scores
+
+
 def _table_size(shape: Shape) -> tuple[int, int]:
     return shape.logits, reader_of(shape.logits) + 1
 
 
 @torch.no_grad()
 def _batch_scores(
-    weights: Weights, metric: Metric, points: Sequence[float], examples: list[Example]
+    weights: Weights,
+    metric: Metric,
+    points: Sequence[float],
+    examples: list[Example],
+    places: Sequence[Where] = (),
 ) -> Tensor:
     shape, layout = weights.shape, Layout(examples, weights.device, paired=True, apart=True)
     read = metric(weights, examples)
     patched = Replacer(PATCHING.name).run(weights, layout)
     clean, corrupt = ops.embed(weights, layout.clean), patched.embedded
-    scores = clean.new_zeros(len(examples), *_table_size(shape))
-    sizes = [count * weights.d_model for count in layout.live_counts]
+    ends = list(accumulate(layout.live_counts, initial=0))
+    groups = [layout.rows(where).at for where in places] or [
+        slice(*pair) for pair in pairwise(ends)
+    ]  # of rows
+    scores = clean.new_zeros(len(groups), *_table_size(shape))
     changes = None
     for point in sorted(points, reverse=True):  # the clean run comes first, and gives the changes too
         with torch.enable_grad():
@@ -62,11 +88,10 @@ def _batch_scores(
             changes = _changes(weights, layout, patched, run if point == 1 else None)
         for readers, at_inputs in _by_reader(weights, run, gradients, slice(layout.n_live)):
             n_sources = shape.n_sources(readers[0])
-            by_example = zip(
-                changes[:n_sources].split(sizes, 1), at_inputs.flatten(1).split(sizes, 1), strict=True
-            )
-            products = torch.stack([change @ gradient.T for change, gradient in by_example])
-            scores[:, :n_sources, indices(readers, weights.device)] += products
+            products = [
+                changes[:n_sources, rows].flatten(1) @ at_inputs[:, rows].flatten(1).T for rows in groups
+            ]
+            scores[:, :n_sources, indices(readers, weights.device)] += torch.stack(products)
     return scores.cpu()
 
 
@@ -87,7 +112,7 @@ def _by_reader(
 def _changes(
     weights: Weights, layout: Layout, patched: Replacement, clean_layers: list[dense.Activations] | None
 ) -> Tensor:
-    """[source, live row * d_model]: each source's clean output minus its corrupt one."""
+    """[source, live row, d_model]: each source's clean output minus its corrupt one."""
     shape, live = weights.shape, slice(layout.n_live)
     clean, corrupt = ops.embed(weights, layout.clean), patched.embedded
     changes = clean.new_empty(shape.logits, layout.n_live, weights.d_model)
@@ -99,7 +124,7 @@ def _changes(
         changes[shape.head(number, 0) : mlp] = ops.with_gain(layer.attention, heads)
         if shape.mlps:
             changes[mlp] = (ours.mlp_out - theirs.mlp_out)[live]
-    return changes.flatten(1)
+    return changes
 
 
 def _to_inputs(attention: Attention, stream: Tensor, gradients: Tensor) -> Tensor:

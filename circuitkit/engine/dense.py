@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -56,9 +55,8 @@ class Hooks:
         """What the layer is to write, in place of computing its own outputs."""
         return None
 
-    def hidden(self, layer: int, hidden: Tensor) -> Tensor:
-        """[row, d_mlp]: what the MLP's last matrix reads."""
-        return hidden
+    def on_the_way(self, middle: Tensor, mlp_raw: Tensor) -> None:
+        """What `Activations` lacks: the stream after attention, and the MLP's output before any norm."""
 
 
 def forward(
@@ -83,7 +81,11 @@ def forward(
         middle = ops.add_attention(attention, stream, heads_out)
         # An alias, so that it has a gradient of its own.
         mlp_in = (stream if weights.parallel else middle)[:]
-        mlp_out = given.mlp_out if given else ops.run_mlp(layer.mlp, mlp_in, partial(hooks.hidden, number))
+        if given:
+            mlp_out = given.mlp_out
+        else:
+            hooks.on_the_way(middle, mlp_raw := ops.raw_mlp(layer.mlp, mlp_in))
+            mlp_out = ops.after_mlp(layer.mlp, mlp_raw)
         activations = Activations(stream, qkv, raw_z, z, mlp_in, mlp_out, middle + mlp_out)
         yield activations
         stream = activations.out

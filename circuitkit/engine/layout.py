@@ -11,11 +11,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from circuitkit.circuits.positions import END, EVERYWHERE, Where
+from circuitkit.circuits.positions import END, EVERYWHERE, Span, Where
+from circuitkit.circuits.units import Numbers
 from circuitkit.prompts.example import Example
 
 
-def indices(values: Sequence[object] | Tensor, device: torch.device) -> Tensor:
+def indices(values: Sequence[object] | Tensor | Numbers, device: torch.device) -> Tensor:
     """Integers on the device, without waiting for it."""
     return torch.as_tensor(values, dtype=torch.long).to(device, non_blocking=True)
 
@@ -95,9 +96,10 @@ class Layout:
         if where not in self._selected:
             marked = torch.zeros(self.n_rows, dtype=torch.bool)
             for position in where.positions:
-                columns = [example.index(position) for example in self.examples]
-                marked[self._grid[range(len(columns)), columns]] = True
-            if END.positions <= where.positions:  # `end` is also each token of an answer that follows it
+                cells = [(number, i) for number, e in enumerate(self.examples) for i in e.indices(position)]
+                marked[self._grid[[number for number, _ in cells], [index for _, index in cells]]] = True
+            lasts = {place.last if isinstance(place, Span) else place for place in where.positions}
+            if END.positions <= lasts:  # `end` is also each token of an answer that follows it
                 marked |= self._position >= torch.tensor([e.length for e in self.examples])[self._owner]
             numbers = (marked[: self.n_live] ^ where.inverted).nonzero()[:, 0]
             self._selected[where] = self._rows(numbers, slice(self.n_live) if where == EVERYWHERE else None)

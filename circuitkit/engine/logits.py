@@ -10,25 +10,33 @@ from circuitkit.circuits.positions import EVERYWHERE
 from circuitkit.engine import dense, ops
 from circuitkit.engine.batches import map_batches
 from circuitkit.engine.compile import compile_all
+from circuitkit.engine.gated.circuits import GatedRunner
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.runners import CompiledRunner
+from circuitkit.engine.units.splitter import Splitter, units_in
 from circuitkit.engine.weights import Weights
 from circuitkit.prompts.example import Example
 
 
 @torch.no_grad()
 def circuit_logits(
-    weights: Weights, examples: Sequence[Example], circuit: Circuit, replacer: Replacer
+    weights: Weights,
+    examples: Sequence[Example],
+    circuit: Circuit,
+    replacer: Replacer,
+    splitter: Splitter | None = None,
 ) -> Tensor:
-    [program] = compile_all(weights, [replacer.live(circuit)], EVERYWHERE)
-    runner, width = CompiledRunner(weights, [program]), max(len(example.clean) for example in examples)
+    width, live = max(len(example.clean) for example in examples), replacer.live(circuit)
+    runner: GatedRunner | CompiledRunner
+    if circuit.is_fine:
+        runner = GatedRunner(splitter or Splitter(weights, units_in([circuit])), [live])
+    else:
+        runner = CompiledRunner(weights, compile_all(weights, [live], EVERYWHERE))
 
     def final_streams(some: list[Example]) -> Tensor:
         layout = replacer.lay_out(some, weights.device)
-        batch = runner.prepare(layout, replacer)
-        live = batch.run(program, batch.replaced)[:, 0]
-        stream = torch.cat([live, batch.replaced[-1].out[layout.n_live :]])
+        stream = runner.every_stream(layout, replacer)
         padding = layout.grid[:, -1:].expand(-1, width - layout.grid.shape[1])
         return stream[torch.cat([layout.grid, padding], dim=1)]
 

@@ -87,10 +87,10 @@ def gradient_floats(sizes: Sizes, length: int) -> int:
 
 def gated_floats(sizes: Sizes, length: int, n_wired: int) -> int:
     """The replacement run, and the way back. Over edges, each of so many nodes also has a slot, its
-    gradient, and three readers, each with an input before and after its norm, and gates.
+    gradient, and three readers, each with an input and gates.
     """
     a_layer = 5 * layer_floats(sizes) + 3 * sizes.d_mlp + 2 * sizes.shape.n_heads * length
-    return sizes.shape.n_layers * a_layer + n_wired * (9 * sizes.d_model + 4 * n_wired)
+    return sizes.shape.n_layers * a_layer + n_wired * (5 * sizes.d_model + 2 * n_wired)
 
 
 def means_bytes(sizes: Sizes, n_slots: int) -> int:

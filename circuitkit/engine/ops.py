@@ -177,11 +177,17 @@ def with_positions(weights: Weights, embedded: Tensor, layout: Layout) -> Tensor
     return embedded if table is None else embedded + table[layout.position].to(weights.dtype)
 
 
-def run_mlp(mlp: Mlp, stream: Tensor, on_hidden: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-    """[row, d_model] -> [row, d_model]. `on_hidden` may change what the last matrix reads."""
-    hidden = neurons(mlp, stream)
-    out = linear(on_hidden(hidden) if on_hidden else hidden, mlp.down).to(stream.dtype)
-    return out if mlp.post_norm is None else normalize(out, mlp.post_norm)
+def run_mlp(mlp: Mlp, stream: Tensor) -> Tensor:
+    """[row, d_model] -> [row, d_model]"""
+    return after_mlp(mlp, raw_mlp(mlp, stream))
+
+
+def raw_mlp(mlp: Mlp, stream: Tensor) -> Tensor:
+    return linear(neurons(mlp, stream), mlp.down).to(stream.dtype)
+
+
+def after_mlp(mlp: Mlp, raw: Tensor) -> Tensor:
+    return raw if mlp.post_norm is None else normalize(raw, mlp.post_norm)
 
 
 def neurons(mlp: Mlp, stream: Tensor) -> Tensor:
@@ -221,7 +227,7 @@ def project_each(attention: Attention, inputs: Tensor, matrices: list[int]) -> T
     which = indices(matrices, inputs.device)
     normed = normalize(inputs.transpose(0, 1), attention.norm).transpose(0, 1)
     out = torch.baddbmm(attention.b_qkv[which, None], normed, attention.w_qkv[which].to(normed.dtype).mT)
-    if attention.wide_norms:
+    if attention.wide_norms and matrices:
         return out * torch.stack(
             [wide_scales(attention, x)[:, n] for x, n in zip(normed, matrices, strict=True)]
         )

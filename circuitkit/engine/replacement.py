@@ -104,7 +104,7 @@ class StandIns:
 
     def _from_table(self, slots: Tensor) -> Replacement:
         weights = self.weights
-        embedded, *columns = self._means.table.split(widths(weights), dim=1)
+        embedded, *columns = self._means.table[:, : sum(widths(weights))].split(widths(weights), dim=1)
         n_columns = len(columns) // len(weights.layers)
 
         def by_head(column: Tensor) -> Tensor:

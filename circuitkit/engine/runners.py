@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from circuitkit.circuits.circuit import Circuit
@@ -62,6 +63,12 @@ class CompiledRunner:
 
     def last_streams(self, batch: Batch, n_circuits: int) -> Iterator[Tensor]:
         return map(batch.last_streams, self.programs)
+
+    def every_stream(self, layout: Layout, replacer: Replacer) -> Tensor:
+        """[row, d_model], of its one program, which must have been compiled for every position."""
+        batch = self.prepare(layout, replacer)
+        live = batch.run(self.programs[0], batch.replaced)[:, 0]
+        return torch.cat([live, batch.replaced[-1].out[layout.n_live :]])
 
 
 class WarmRunner:

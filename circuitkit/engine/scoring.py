@@ -11,10 +11,12 @@ from circuitkit.circuits.sites import Site
 from circuitkit.engine import memory, ops
 from circuitkit.engine.answers import added, parts_of
 from circuitkit.engine.batches import default_budget, stream_batches
+from circuitkit.engine.gated.circuits import GatedRunner
 from circuitkit.engine.metric import Metric, Read
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.runners import CompiledRunner, Runner, TrialRunner, WarmRunner
 from circuitkit.engine.sites import SiteRunner
+from circuitkit.engine.units.splitter import Splitter, units_in
 from circuitkit.engine.warm import Warm
 from circuitkit.engine.weights import Weights
 from circuitkit.prompts.example import Example
@@ -33,7 +35,7 @@ class Scoring:
     """Work that is done as it is iterated: a batch of examples at a time, and on each, every circuit.
 
     Given a `parent` of which each circuit lacks only a little, they run as its trials. `warm` keeps the
-    batches for the next call, and its room is then the budget.
+    batches for the next call, and its room is then the budget. Units take a `splitter` that has them all.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Scoring:
         budget: int | None = None,
         parent: Circuit | None = None,
         warm: Warm | None = None,
+        splitter: Splitter | None = None,
     ) -> None:
         self._weights, self._replacer, self._metric = weights, replacer, metric
         self._parts, self._owners = parts_of(examples, replacer.draws)
@@ -53,10 +56,15 @@ class Scoring:
         self._n_circuits = len(circuits)
         self._scored: list[tuple[list[int], Tensor]] = []  # each batch's parts, and [circuit, part]
         self._budget, self._warm = budget or default_budget(weights), warm
-        self._runner = self._choose_runner(circuits, parent)
+        self._runner = self._choose_runner(circuits, parent, splitter)
 
-    def _choose_runner(self, circuits: Sequence[Circuit], parent: Circuit | None) -> Runner[Any]:
+    def _choose_runner(
+        self, circuits: Sequence[Circuit], parent: Circuit | None, splitter: Splitter | None
+    ) -> Runner[Any]:
         weights, lengths = self._weights, [len(part.clean) for part in self._parts]
+        if any(circuit.is_fine for circuit in circuits):
+            splitter, self._warm = splitter or Splitter(weights, units_in(circuits)), None
+            return GatedRunner(splitter, [self._replacer.live(circuit) for circuit in circuits])
         if self._replacer.intervention.is_splice:
             if sites := [circuit for circuit in circuits if isinstance(circuit, Site)]:
                 if len(sites) < len(circuits):

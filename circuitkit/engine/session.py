@@ -1,19 +1,22 @@
 """The engine as the rest of circuitkit sees it: a model, a metric and a budget."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy
 import torch
 from torch import Tensor
 
 from circuitkit.circuits.background import Background
+from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.positions import Position
 from circuitkit.circuits.shape import HEAD_PARTS, Shape
+from circuitkit.circuits.units import Unit, UnitSite, UnitSpace
 from circuitkit.engine import Floats, baselines, heads, logits, relevance
 from circuitkit.engine.answers import added, parts_of
-from circuitkit.engine.attribution import edge_scores
+from circuitkit.engine.attribution import edge_scores, placed_edge_scores
 from circuitkit.engine.baselines import Prediction
 from circuitkit.engine.means import Groups, Means, MeanSums, compute_means
 from circuitkit.engine.metric import Metric, Read
@@ -21,9 +24,13 @@ from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import Scoring
 from circuitkit.engine.training import Aim
 from circuitkit.engine.training.constants import train_constants
-from circuitkit.engine.training.gates import EdgeGates, NodeGates
+from circuitkit.engine.training.gates import Gates
 from circuitkit.engine.training.losses import Divergence, signed
 from circuitkit.engine.training.masks import Mask
+from circuitkit.engine.units.attribution import unit_scores
+from circuitkit.engine.units.coders import Coder, Load, no_dictionaries
+from circuitkit.engine.units.observation import Fit, UnitFacts, observe_units
+from circuitkit.engine.units.splitter import Splitter, units_in
 from circuitkit.engine.warm import Warm
 from circuitkit.engine.weights import Weights
 from circuitkit.interventions import PATCHING
@@ -39,6 +46,7 @@ class Session:
     weights: Weights
     metric: Metric = _no_metric
     budget: int | None = None  # bytes for activations
+    load: Load = no_dictionaries
 
     @property
     def shape(self) -> Shape:
@@ -61,19 +69,39 @@ class Session:
     ) -> Iterator[Means]:
         """For `optimal`: each circuit's, as they are trained."""
         return (
-            Means(table, {}) for table in train_constants(self.weights, prompts, circuits, seed, self.budget)
+            Means(table, {})
+            for table in train_constants(self.weights, self.load, prompts, circuits, seed, self.budget)
         )
 
-    def mask(self, examples: Sequence[Example], replacer: Replacer, aim: Aim, lower_is_better: bool) -> Mask:
+    def splitter(self, circuits: Iterable[Circuit], mean_set: Sequence[Example] = ()) -> Splitter:
+        """For their units. It keeps their means."""
+        return Splitter(self.weights, units_in(circuits), self.load, mean_set, self.budget)
+
+    def observe_units(
+        self, examples: Sequence[Example], circuit: Circuit, units: Sequence[Unit]
+    ) -> tuple[dict[Unit, UnitFacts], dict[UnitSite, Fit]]:
+        return observe_units(self.splitter([circuit]), examples, units, self.budget)
+
+    def mask(
+        self,
+        examples: Sequence[Example],
+        replacer: Replacer,
+        aim: Aim,
+        lower_is_better: bool,
+        mean_set: Sequence[Example] = (),
+    ) -> Mask:
         """Yet to be trained. Under noising, a circuit does well by bringing about the corrupt run."""
         weights, how = self.weights, replacer.intervention
         destroys = how.is_splice and not how.on_corrupt
         loss: Metric = signed(self.metric, 1 if lower_is_better != destroys else -1)
         if aim.objective == "kl":
             loss = Divergence(weights, examples, self.budget, corrupt=destroys)
-        background = Background.of(aim.background, self.shape, left_out=how.is_splice)
-        gates = NodeGates(weights, background) if aim.nodes else EdgeGates(weights, background)
-        return Mask(weights, gates, examples, replacer, loss, aim.n_steps, aim.seed, aim.avoided, self.budget)
+        sites = aim.catalog.sites
+        space = UnitSpace(self.shape, weights.d_mlp, tuple(site for site in sites if site.dictionary))
+        background = Background.of(aim.background, self.shape, how.is_splice, space)
+        wanted = {site: numpy.arange(site.width) for site in sites}
+        gates = Gates(Splitter(weights, wanted, self.load, mean_set, self.budget), aim.catalog, background)
+        return Mask(gates, examples, replacer, loss, aim.n_steps, aim.seed, aim.avoided, self.budget)
 
     def baselines(self, examples: Sequence[Example]) -> Floats:
         """[2, example]: clean and corrupt."""
@@ -125,10 +153,13 @@ class Session:
         replacer: Replacer | None = None,
         parent: Circuit | None = None,
         warm: Warm | None = None,
+        splitter: Splitter | None = None,
     ) -> Scoring:
-        """By default under patching."""
-        replacer = replacer or Replacer(PATCHING.name)
-        return Scoring(self.weights, examples, circuits, replacer, self.metric, self.budget, parent, warm)
+        """By default under patching. Under a mean, units need a `splitter` that has the mean set."""
+        replacer, splitter = replacer or Replacer(PATCHING.name), splitter or self.splitter(circuits)
+        return Scoring(
+            self.weights, examples, circuits, replacer, self.metric, self.budget, parent, warm, splitter
+        )
 
     def score(
         self,
@@ -137,26 +168,40 @@ class Session:
         replacer: Replacer | None = None,
         parent: Circuit | None = None,
         warm: Warm | None = None,
+        splitter: Splitter | None = None,
     ) -> Floats:
         """[circuit, example]"""
-        return self.scoring(examples, circuits, replacer, parent, warm).values().numpy()
+        return self.scoring(examples, circuits, replacer, parent, warm, splitter).values().numpy()
 
-    def circuit_logits(self, examples: Sequence[Example], circuit: Circuit, replacer: Replacer) -> Tensor:
+    def circuit_logits(
+        self, examples: Sequence[Example], circuit: Circuit, replacer: Replacer, splitter: Splitter
+    ) -> Tensor:
         """[example, position, vocab]"""
-        return logits.circuit_logits(self.weights, examples, circuit, replacer)
+        return logits.circuit_logits(self.weights, examples, circuit, replacer, splitter)
 
     def clean_logits(self, examples: Sequence[Example]) -> Tensor:
         """[example, position, vocab]"""
         return logits.clean_logits(self.weights, examples)
 
-    def attributions(self, examples: Sequence[Example], points: Sequence[float], nodes: bool) -> Floats:
-        """[example, name], in the order of `Shape.names`. See `edge_scores`."""
-        parts, owners = parts_of(examples)
-        scores = added(edge_scores(self.weights, parts, self.metric, points, self.budget), owners, 0)
-        if nodes:  # patching a node is patching every edge out of it
-            return scores.sum(2)[:, 1:].numpy()
-        by_reader = [scores[:, : self.shape.n_sources(reader), reader] for reader in self.shape.all_readers]
-        return torch.cat(by_reader, dim=1).numpy()
+    def attributions(self, examples: Sequence[Example], points: Sequence[float], catalog: Catalog) -> Floats:
+        """[example, entry]; or, of a fine catalog, [1, entry]: their sum. See `edge_scores`."""
+        weights, (parts, owners) = self.weights, parts_of(examples)
+        if catalog.sites:
+            coders = [Coder(weights, site, self.load) for site in catalog.sites]
+            scores = unit_scores(weights, parts, self.metric, points, coders, catalog.wheres, self.budget)
+            return scores.view(1, -1).numpy()
+        if catalog.places:
+            scores = placed_edge_scores(weights, parts, self.metric, points, catalog.wheres, self.budget)
+        else:
+            scores = added(edge_scores(weights, parts, self.metric, points, self.budget), owners, 0)
+        if catalog.level == "node":  # patching a node is patching every edge out of it
+            scores = scores.sum(2)[:, 1:]
+        else:
+            shape = self.shape
+            scores = torch.cat(
+                [scores[:, : shape.n_sources(reader), reader] for reader in shape.all_readers], 1
+            )
+        return (scores.T.reshape(1, -1) if catalog.places else scores).numpy()
 
 
 def _norm(matrices: list[Tensor]) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
-from circuitkit.circuits.shape import INPUT, members, set_of
+from circuitkit.circuits.shape import INPUT, members, reader_of, set_of
 from circuitkit.engine import memory
 from circuitkit.engine.weights import Weights
 
@@ -134,10 +134,21 @@ def stages(circuit: Circuit) -> list[list[int]]:
 
 
 def positions(circuit: Circuit, output: Where, coupled: bool) -> dict[int, Where]:
-    """A query or an MLP reads its own positions; keys and values are read at all of them."""
+    """A query or an MLP reads its own positions; keys and values are read at all that their edges have."""
     logits = circuit.shape.logits
     where = {logits: output}
-    wanted: dict[Where, int] = defaultdict(int, {output: circuit.reads(logits)[0]})
+    wanted: dict[Where, int] = defaultdict(int)  # the sources that are read at these positions
+    placed = defaultdict(list)
+    for (source, reader), own in circuit.edge_places.items():
+        placed[reader].append((source, own))
+
+    def want(reader: int, sources: int, at: Where) -> None:
+        for source, own in placed.get(reader, ()):
+            wanted[own if at == EVERYWHERE else at] |= 1 << source
+            sources &= ~(1 << source)
+        wanted[at] |= sources
+
+    want(reader_of(logits), circuit.reads(logits)[0], output)
     for stage in reversed(stages(circuit)):
         for node in stage:
             needs = (at for at, sources in wanted.items() if sources >> node & 1)
@@ -146,10 +157,8 @@ def positions(circuit: Circuit, output: Where, coupled: bool) -> dict[int, Where
             union = reduce(Where.covering, (where[node] for node in stage))
             where.update({node: union for node in stage if node not in circuit.places})
         for node in stage:
-            first, *others = circuit.reads(node)
-            wanted[where[node]] |= first
-            for sources in others:
-                wanted[EVERYWHERE] |= sources
+            for part, sources in enumerate(circuit.reads(node)):
+                want(reader_of(node, part), sources, EVERYWHERE if part else where[node])
     return where
 
 

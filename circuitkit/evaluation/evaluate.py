@@ -1,5 +1,6 @@
 """`evaluate_graph`: raw per-example values on a TransformerLens model that the caller holds."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,12 +14,17 @@ from circuitkit.errors import InputError, at, choices, shown
 from circuitkit.interventions import INTERVENTIONS, PATCHING
 from circuitkit.interventions.intervention import DRAWS
 from circuitkit.metrics.custom import per_example
+from circuitkit.models import dictionaries
 from circuitkit.models.borrowed import borrow
+from circuitkit.models.card import Card
+from circuitkit.models.fitting import with_units
+from circuitkit.models.locate import Located
 from circuitkit.progress import advance, progress_bar
 from circuitkit.prompts.donors import with_donors
 from circuitkit.prompts.example import Example
 from circuitkit.prompts.tokens import Tokens
 
+log = logging.getLogger(__name__)
 MetricFunction = Callable[[Tensor, Tensor | None, Tensor, Any], Tensor]
 
 
@@ -43,7 +49,11 @@ def evaluate_graph(
     functions = [metrics] if callable(metrics) else list(metrics)
     _check_arguments(intervention, intervention_dataloader, functions)
     weights, tokens = borrow(model)
-    session = Session(weights)
+    session = Session(weights, load=dictionaries.load)
+    card = Card(
+        weights.shape, weights.d_model, weights.d_mlp, tokens, {"head_width": weights.sizes.head_width}
+    )
+    graph = with_units(graph, Located(getattr(model.cfg, "model_name", ""), None, ""), card, log.warning)
     how = INTERVENTIONS[intervention]
     circuit = graph.fit(weights.shape, weights.d_model, as_listed=how.is_splice)
     batches = _encoded(dataloader, "dataloader", tokens, prepend_bos, how.paired)
@@ -63,7 +73,7 @@ def evaluate_graph(
     if how.trained:
         [means] = session.constants(_unscored(prompts, batches, circuit), [circuit], seed=0)
     replacer = session.replacer(intervention, means, False)
-    values = []
+    values, splitter = [], session.splitter([circuit], prompts)
     with progress_bar(intervention, len(batches), quiet):
         for examples, labels in batches:
             clean = None if skip_clean else session.clean_logits(examples)
@@ -71,7 +81,7 @@ def evaluate_graph(
             draws, by_draw = [replacer.draws(example) for example in examples], []
             for number in range(max(map(len, draws))):  # an example with fewer repeats its last
                 drawn = [own[min(number, len(own) - 1)] for own in draws]
-                logits = session.circuit_logits(drawn, circuit, replacer)
+                logits = session.circuit_logits(drawn, circuit, replacer, splitter)
                 by_draw.append([_measure(function, logits, clean, lengths, labels) for function in functions])
             counts = torch.tensor(list(map(len, draws)))
             values.append([_mean_over_draws(own, counts) for own in zip(*by_draw, strict=True)])
@@ -182,13 +192,13 @@ def _texts(value: Any) -> bool:
 
 def _check_positions(circuit: Circuit, examples: list[Example]) -> None:
     for position in sorted(circuit.positions):
-        if position.name not in ("", "end"):
+        if named := [anchor.name for anchor in position.anchors if anchor.name not in ("", "end")]:
             raise InputError(
-                f"the graph uses the position `{position.name}`, and a dataloader names none. Use `Pipeline` "
+                f"the graph uses the position `{named[0]}`, and a dataloader names none. Use `Pipeline` "
                 "with a task that has that position, or token indices."
             )
         for example in examples:
-            if not example.start <= example.index(position) < len(example.clean):
+            if not example.has(position):
                 raise InputError(
                     f"dataloader, example {example.row}: it has no position `{position}`. Use another."
                 )

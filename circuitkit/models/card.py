@@ -28,6 +28,7 @@ _TOKENIZER_FILES = (
 class Card:
     shape: Shape
     d_model: int
+    d_mlp: int
     tokens: Tokens
     sizes: dict[str, int]  # for `memory`; mostly counts of parameters
 
@@ -35,8 +36,10 @@ class Card:
 @lru_cache(maxsize=4)
 def describe(model: Located) -> Card:
     """Only the first sight of a model imports transformers."""
-    facts = remembered(["card", 3, model.identity], lambda: _read(model))
-    return Card(Shape(*facts["shape"]), facts["d_model"], Tokens(**facts["tokens"]), facts["sizes"])
+    facts = remembered(["card", 4, model.identity], lambda: _read(model))
+    return Card(
+        Shape(*facts["shape"]), facts["d_model"], facts["d_mlp"], Tokens(**facts["tokens"]), facts["sizes"]
+    )
 
 
 def token_facts(tokenizer: Any, vocab: int, context: int) -> dict[str, Any]:
@@ -81,9 +84,15 @@ def _read(model: Located) -> dict[str, Any]:
     return {
         "shape": [config.num_hidden_layers, config.num_attention_heads, parallel],
         "d_model": config.hidden_size,
+        "d_mlp": d_mlp_of(config),
         "tokens": token_facts(tokenizer, config.vocab_size, config.max_position_embeddings),
         "sizes": _sizes(config),
     }
+
+
+def d_mlp_of(config: Any) -> int:
+    sizes = (getattr(config, name, None) for name in ("intermediate_size", "n_inner", "ffn_dim"))
+    return int(next(filter(None, sizes), 4 * config.hidden_size))
 
 
 def _sizes(config: Any) -> dict[str, int]:

@@ -42,7 +42,7 @@ def locate(name: str, revision: str | None, folder: Path) -> Located:
         raise InputError(_ADAPTER.format(path))
     if name.startswith((".", "/", "~")):
         raise InputError(f"there is no model in {path}: it has no config.json. Check the path.")
-    repository = _repository(name)
+    repository = repository_of(name)
     commit = _config_file(repository, revision).parent.name
     return Located(repository, commit, commit)
 
@@ -107,7 +107,7 @@ def _folder_identity(folder: Path) -> str:
     return digest({path.name: file_hash(path) for path in files_of(folder)})
 
 
-def _repository(name: str) -> str:
+def repository_of(name: str) -> str:
     """Resolve a TransformerLens alias from its table: importing the package takes seconds."""
     if "/" in name:
         return name

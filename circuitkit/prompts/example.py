@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from circuitkit.circuits.positions import Position
+from circuitkit.circuits.positions import Place, Position
 from circuitkit.prompts.pairing import counterparts
 
 
@@ -49,6 +49,23 @@ class Example:
         if position.name == "end":
             return self.length - 1 + position.offset
         return self.start + (self.positions[position.name] if position.name else 0) + position.offset
+
+    def indices(self, place: Place) -> list[int]:
+        """Of a position, or of a range, which may be empty."""
+        if self.original:
+            return [self.original.counterparts[index] for index in self.original.indices(place)]
+        if isinstance(place, Position):
+            return [self.index(place)]
+        first, last, *skipped = map(self.index, place.anchors)
+        return [index for index in range(first, last + 1) if index not in skipped]
+
+    def has(self, place: Place) -> bool:
+        """Whether it lies in the prompt. A range may end just before it starts, and no earlier."""
+        if not all(anchor.name in ("", "end", *self.positions) for anchor in place.anchors):
+            return False
+        if isinstance(place, Position):
+            return self.start <= self.index(place) < len(self.clean)
+        return self.start <= self.index(place.first) <= self.index(place.last) + 1 <= len(self.clean)
 
     def swapped(self) -> "Example":
         """With its prompts the other way round. A position goes to its token's counterpart."""

@@ -14,6 +14,7 @@ from matplotlib.colors import CenteredNorm
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.patches import Rectangle
 
+from circuitkit.circuits.names import is_unit
 from circuitkit.interventions import NOISING, in_order
 from circuitkit.report import drawing, words
 from circuitkit.report.canvas import (
@@ -79,7 +80,8 @@ def circuit_panels(stem: str, featured: Featured, model: ViewRow) -> CircuitPane
             sign = -1 if name == NOISING.name else 1  # there a node that matters lowers F
             helps = {row["node"]: sign * row["change"] for row in additions}
             helps |= {row["node"]: -sign * row["change"] for row in knockouts}
-            add_map(under, f"map-{name}", f"Each node's effect, {name}", helps)
+            if helps := {node: change for node, change in helps.items() if not is_unit(node)}:
+                add_map(under, f"map-{name}", f"Each node's effect, {name}", helps)
         add_rows(
             under,
             f"additions-{name}",
@@ -160,6 +162,7 @@ def circuit_panels(stem: str, featured: Featured, model: ViewRow) -> CircuitPane
 
 def _map(nodes: list[str], changes: dict[str, float], model: ViewRow, axes: Axes) -> None:
     n_layers, n_heads = model["n_layers"], model["n_heads"]
+    nodes = [name for name in nodes if not is_unit(name)]
     scale = ScalarMappable(CenteredNorm(0, max(map(abs, changes.values()), default=0) or 1), EFFECTS)
     shades = dict(zip(changes, scale.to_rgba(numpy.array([*changes.values()])), strict=True))
     mlp = n_heads + 0.7

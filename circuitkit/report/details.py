@@ -19,7 +19,7 @@ N_FEATURED, N_WORST, N_RUNS, N_BINS, MAX_VALUES = 3, 5, 400, 40, 16
 # An example's share is on the scale of F, which is their mean; `loss` is what the circuit costs it.
 _FEATURED = f"""
 CREATE TEMP TABLE featured_rows AS FROM manifest_rows SEMI JOIN featured USING ({KEY})
-WHERE intervention IN (FROM interventions) OR nodes IS NOT NULL;
+WHERE intervention IN (FROM interventions) OR nodes IS NOT NULL OR role = 'unit';
 CREATE OR REPLACE VIEW _wanted WITH (defer_binding) AS FROM featured_rows;
 CREATE TEMP TABLE shares AS
 SELECT {KEY}, intervention, v.prompts, example, v.y_clean, v.y_corrupt, v.y_circuit, v.lower_is_better,
@@ -84,6 +84,7 @@ _QUERIES = {
         FROM featured JOIN own_scores s USING (study, task, circuit) WHERE s.meaningful ORDER BY s.ordinal""",
         "circuit",
     ),
+    "units": ("FROM units", "unit"),
     "knockouts": ("FROM knockouts WHERE change IS NOT NULL ORDER BY abs(change) DESC", "knockout"),
     "additions": ("FROM additions WHERE change IS NOT NULL ORDER BY change DESC", "addition"),
 }
@@ -118,7 +119,8 @@ SELECT study, task, metric, list(DISTINCT kind ORDER BY kind) AS kinds,
     list(DISTINCT intervention) AS interventions, min(n_wanted) AS fewest, max(n_wanted) AS most,
     list(DISTINCT mean_set ORDER BY mean_set) FILTER (mean_set IS NOT NULL) AS mean_sets,
     list(DISTINCT found ORDER BY found) FILTER (found IS NOT NULL) AS found,
-    bool_or(contains(array_to_string(nodes, ' '), '@')) AS placed,
+    bool_or(contains(array_to_string(nodes, ' '), '@')) OR count(tags['n_tokens']) > 0 AS placed,
+    count(tags['level']) > 0 AS units,
     count(tags['background']) > 0 AS background
 FROM _wanted WHERE role = 'circuit' GROUP BY ALL ORDER BY study, task
 """

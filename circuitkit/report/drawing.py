@@ -97,7 +97,7 @@ def _draw(picture: Picture, grid: Grid, axes: Axes) -> None:
 def _arrow(
     edge: Edge, start: tuple[float, float], end: tuple[float, float], largest: float, name: str
 ) -> FancyArrowPatch:
-    weight, part = math.sqrt(abs(edge.score or 0) / largest), edge.name[-3:]
+    weight, part = math.sqrt(abs(edge.score or 0) / largest), edge.name.partition("@")[0][-3:]
     bend = BENDS.get(part, 0.08) / max(1, (end[1] - start[1]) / 6)
     return FancyArrowPatch(
         start,

@@ -24,9 +24,14 @@ def paragraph(run: ViewRow, choices: ViewRow) -> str:
         f"{choices['task']} (seed {study['seed']}), with the metric {choices['metric']} {where}.",
         *(f"For {name}, each prompt is the user's turn of its chat template." for name in chats),
         f"Circuits are {', or '.join(_KINDS[kind] for kind in choices['kinds'])}.",
-        "A node listed with a position is kept only there, and any other at every position."
+        "A node or edge listed with a position is kept only there, and any other at every position."
         if choices["placed"]
         else "They are kept at every position.",
+        *[
+            "Neurons and features that a circuit does not list are replaced by their own values, as outputs "
+            "are. A dictionary's error counts as one more feature."
+        ]
+        * choices["units"],
         *["A circuit's background is kept, and no control or test removes or redraws it."]
         * choices["background"],
         *_replacements("Each output outside the circuit", [name for name in used if name not in SPLICES]),

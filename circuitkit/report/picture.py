@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from circuitkit.circuits.algebra import node_names
 from circuitkit.circuits.background import covered
 from circuitkit.circuits.graph import Graph
-from circuitkit.circuits.names import ends_of, stage_of
+from circuitkit.circuits.names import ends_of, is_unit, stage_of
+from circuitkit.circuits.units import parts_of_name
 
 EVERY_POSITION = "every position"
 
@@ -30,7 +32,9 @@ class Picture:
     @classmethod
     def of(cls, graph: Graph) -> "Picture":
         bare, kept_at = replace(graph, background=()), defaultdict(list)
-        for node, _, position in sorted(name.partition("@") for name in graph.nodes or node_names(bare)):
+        for node, _, position in sorted(
+            name.partition("@") for name in _boxes(graph.nodes or node_names(bare))
+        ):
             kept_at[node].append(position)
         nodes = sorted(
             kept_at.keys() - {"input", "logits"}, key=lambda node: (stage_of(node), len(node), node)
@@ -65,3 +69,15 @@ class Picture:
             )
 
         return sorted(used, key=order) or [EVERY_POSITION]
+
+
+def _boxes(names: Collection[str]) -> set[str]:
+    """A site's neurons or features share a box, which counts them."""
+    boxes, by_site = set(), defaultdict(set)
+    for name in names:
+        if is_unit(name) and ".error" not in name:
+            site, is_neuron, number = parts_of_name(name.partition("@")[0])
+            by_site[f"{site}.{'n' if is_neuron else 'f'}"].add(number)
+        else:
+            boxes.add(name)
+    return boxes | {f"{site} \u00d7{len(numbers)}" for site, numbers in by_site.items()}

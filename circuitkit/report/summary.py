@@ -97,6 +97,8 @@ class Entry:
     controls: dict[str, ViewRow] = field(default_factory=dict)
     areas: dict[str, ViewRow] = field(default_factory=dict)
     edits: dict[str, ViewRow] = field(default_factory=dict)
+    error_nodes: dict[str, ViewRow] = field(default_factory=dict)
+    dictionaries: list[ViewRow] = field(default_factory=list)
     alternatives: dict[str, ViewRow] = field(default_factory=dict)
     audit: dict[str, list[ViewRow]] = field(default_factory=lambda: defaultdict(list))
 
@@ -202,7 +204,12 @@ def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[
     entries = {(names := names_of(row)): Entry(names, row["rank"]) for row in listed}
     edited = rows(database, "SELECT 1 FROM _wanted WHERE tags['base'] IS NOT NULL LIMIT 1")
     views = {"own_scores": True, "verdicts": True, "controls": "control" in roles, "areas": "curve" in roles}
-    views |= {"edits": bool(edited), "alternatives": "avoided" in roles, "audit": bool(roles & AUDIT.keys())}
+    views |= {
+        "edits": bool(edited),
+        "alternatives": "avoided" in roles,
+        "error_nodes": "errors" in roles,
+        "audit": bool(roles & AUDIT.keys()),
+    }
     for view in (view for view, wanted in views.items() if wanted):
         query = (
             f"FROM {view} WHERE ({KEY}) IN (SELECT ({KEY}) FROM shown) AND intervention IN (FROM "
@@ -217,6 +224,9 @@ def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[
                 entry.audit[row["intervention"]].append(row)
             elif entry:
                 getattr(entry, view.removeprefix("own_"))[row["intervention"]] = row
+    for row in rows(database, "FROM dictionaries") if "dictionary" in roles else ():
+        if entry := entries.get(names_of(row)):
+            entry.dictionaries.append(row)
     varying = [i for i in range(3) if len({names[i] for names in entries}) > 1]
     for names, entry in entries.items():
         entry.label = names.circuit + (f" ({', '.join(names[i] for i in varying)})" if varying else "")

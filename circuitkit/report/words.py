@@ -90,7 +90,8 @@ def size(score: ViewRow) -> str:
     kept, listed = score[f"n_{kind}"] - n_background, score[f"n_{kind}_listed"] - n_background
     asides = [f"{listed:,} before pruning"] * (listed != kept)
     asides += [f"and {n_background:,} of background"] * bool(n_background)
-    return counted(kept, kind[:-1]) + (f" ({', '.join(asides)})" if asides else "")
+    asides += [] if score["n_tokens"] is None else [f"at {score['n_tokens']:,.0f} tokens in all"]
+    return counted(kept, score["level"]) + (f" ({', '.join(asides)})" if asides else "")
 
 
 def background(score: ViewRow) -> str:
@@ -168,7 +169,11 @@ def responsible(knockouts: list[ViewRow], additions: list[ViewRow]) -> str:
 
 def remarks(entry: Entry) -> list[str]:
     """What its scores alone do not say."""
-    return list(filter(None, (say(entry) for say in (_restores_but_fails, _overshoots, _beside_avoided))))
+    return list(
+        filter(
+            None, (say(entry) for say in (_restores_but_fails, _overshoots, _beside_avoided, _dictionaries))
+        )
+    )
 
 
 def _overshoots(entry: Entry) -> str:
@@ -178,6 +183,23 @@ def _overshoots(entry: Entry) -> str:
     return (
         f"Under {listed(over)} it overshoots the model: an F above 1 is no more faithful. It leaves out "
         "parts that work against the behaviour, or exploits the replacements."
+    )
+
+
+def _dictionaries(entry: Entry) -> str:
+    if not (entry.dictionaries and entry.error_nodes):
+        return ""
+    shares = (
+        ("none" if row["explained"] is None else f"{row['explained']:z.0%}") + f" at {row['site']}"
+        for row in entry.dictionaries
+    )
+    scores = (
+        f"{number(row['with_errors'])} and {number(row['without_errors'])} under {name}"
+        for name, row in entry.error_nodes.items()
+    )
+    return (
+        f"Of the variance on these prompts, its dictionaries explain {listed(shares)}. With every error node "
+        f"and with none, F is {listed(scores)}."
     )
 
 

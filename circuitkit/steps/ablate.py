@@ -39,6 +39,7 @@ class Ablate(Job):
     constants: dict[str, str] = field(
         default_factory=dict
     )  # by result, if each has its own in place of means
+    mean_set: list[Example] = field(default_factory=list)  # for the means of units
 
     def perform_warm(self, warm: Warm) -> Done:
         """For a caller in this process, which keeps the batches for its next job."""
@@ -95,6 +96,7 @@ class _Scorer:
     def __init__(self, job: Ablate, folder: Folder, warm: Warm | None) -> None:
         self.session, self._job, self._folder, context = job.session(), job, folder, job.context
         self._replacer = self._replacer_with(job.means)
+        self._splitter = self.session.splitter(job.circuits.values(), job.mean_set)
         model = (context.located.identity, context.dtype, context.process_weights, context.device)
         subject = (model, context.metric, job.name, job.means, job.parent, job.blocks)
         self._warm = warm.only(subject, job.room(self.session)) if warm else None
@@ -112,7 +114,9 @@ class _Scorer:
         if job.constants:
             advance(len(examples))
             return self.session.score(examples, circuits[:1], self._replacer_with(job.constants[keys[0]]))
-        scoring: Scoring = self.session.scoring(examples, circuits, self._replacer, job.parent, self._warm)
+        scoring: Scoring = self.session.scoring(
+            examples, circuits, self._replacer, job.parent, self._warm, self._splitter
+        )
         began, deadline = time.monotonic(), math.inf
         for progress in scoring:
             advance(round(progress.n_new * progress.share * len(examples)))

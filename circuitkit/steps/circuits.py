@@ -30,6 +30,7 @@ class Likeness(NamedTuple):
     positions: frozenset[Position]  # which decide the rows that those serve
     parent: Candidate | None  # if they run as its trials
     are_sites: bool
+    are_fine: bool
 
 
 def jobs(run: Run, missing: Missing) -> Iterator[Ablate]:
@@ -68,6 +69,7 @@ def jobs(run: Run, missing: Missing) -> Iterator[Ablate]:
                     reuse=list(earlier.reuse(share)),
                     parent=likeness.parent.circuit if likeness.parent else None,
                     constants={key: constants[key] for key in circuits if constants},
+                    mean_set=setting.means.prompts if setting.means and means and likeness.are_fine else [],
                 )
 
 
@@ -78,14 +80,17 @@ def _by_likeness(run: Run, lacking: Lacking, earlier: EarlierRows) -> dict[Liken
     for result in lacking.results:
         sources, candidate = earlier.sources(result), result.candidate
         is_trial = (
-            result.variant.trial and n_trials[candidate] >= FEWEST_TRIALS and not candidate.circuit.places
+            result.variant.trial
+            and n_trials[candidate] >= FEWEST_TRIALS
+            and not (candidate.circuit.places or candidate.circuit.is_fine)
         )
         likeness = Likeness(
             blocks=run.stored.lacking(result.key, n_blocks),
             inputs=tuple(source.inputs for source in sources),
-            positions=frozenset(result.circuit.positions if sources else ()),
+            positions=result.circuit.anchors if sources else frozenset(),
             parent=candidate if is_trial and not INTERVENTIONS[lacking.intervention].is_splice else None,
             are_sites=isinstance(result.circuit, Site),
+            are_fine=result.circuit.is_fine,
         )
         groups[likeness].append(Sourced(result, sources))
     return groups

@@ -5,9 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy
+
 from circuitkit.audit.subject import Cost
 from circuitkit.circuits.derived import random_edges
 from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.score_table import scores_in
 from circuitkit.steps.audit import Audit, audits_of
 from circuitkit.steps.graphs import is_done
 from circuitkit.steps.missing import Wants, is_whole
@@ -70,16 +73,18 @@ def _add_audits(work: dict[str, Work], audits: Sequence[Audit]) -> None:
 def _stand_ins(run: Run, discovery: Discovery) -> Iterator[Candidate]:
     """A random circuit for each that it will select, of that size."""
     assert discovery.scored_on
-    shape, entry, rng = discovery.model.card.shape, discovery.entry, random.Random(0)
-    names, kind = shape.names(entry.finds_nodes), "nodes" if entry.finds_nodes else "edges"
-    scored = entry.with_background(Graph(scores={name: rng.random() for name in names}, shape=shape))
+    catalog, entry, rng = discovery.catalog, discovery.entry, random.Random(0)
+    shape, kind = catalog.shape, "nodes" if entry.finds_nodes else "edges"
+    scores = scores_in(catalog, numpy.random.default_rng(0).random(len(catalog)))
+    scored = entry.with_background(Graph(scores=scores, shape=shape, dictionaries=discovery.dictionaries))
+    scored = discovery.model.fitted(scored)
     if not entry.picks:
         yield fit(discovery.scored_on, discovery.name, scored, curves=True)
     for name, (by, amount) in zip(discovery.names, entry.picks, strict=False):
-        sizes = {"sparsity": round((1 - amount) * len(names)), kind: int(amount)}
+        sizes = {"sparsity": round((1 - amount) * len(catalog)), kind: int(amount)}
         size = min(sizes.get(by, ASSUMED[kind]), len(scored.ranked()))
         if entry.finds_nodes:
             graph = scored.top_n(size)
         else:  # the best of random scores would mostly be pruned away
-            graph = replace(scored, edges=random_edges(shape, size, rng).edge_names())
+            graph = replace(scored, edges=random_edges(shape, min(size, shape.n_edges), rng).edge_names())
         yield fit(discovery.scored_on, name, graph)

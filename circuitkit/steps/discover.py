@@ -5,14 +5,16 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 
+from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.export import as_data
 from circuitkit.circuits.formats import from_data
 from circuitkit.circuits.graph import Graph
-from circuitkit.circuits.shape import Shape
+from circuitkit.circuits.score_table import scores_in
+from circuitkit.circuits.units import Dictionary
 from circuitkit.discovery import METHODS
 from circuitkit.discovery.method import Part
 from circuitkit.engine import Floats
@@ -38,7 +40,7 @@ class ScoreParts(Job):
     step = "discover"
     method: str
     options: dict[str, Any]
-    nodes: bool
+    catalog: Catalog
     examples: list[Example]
     parts: Parts
 
@@ -47,7 +49,7 @@ class ScoreParts(Job):
         assert score
         for key, (examples, names) in self.parts.items():
             if self.context.fresh or not folder.has("cache/parts", key):
-                part = Part(self.examples[slice(*examples)], range(*names), self.nodes, self.options)
+                part = Part(self.examples[slice(*examples)], range(*names), self.catalog, self.options)
                 scores = score(session, part)
                 folder.write_array("cache/parts", key, numpy.ascontiguousarray(scores, "float32"))
             advance(1)
@@ -59,25 +61,22 @@ class Average(Job):
     """A positive score means that keeping the edge or node helps the metric."""
 
     step = "discover"
-    shape: Shape
+    catalog: Catalog
     d_model: int
-    nodes: bool
     parts: Parts
     counted: list[bool]  # for each example
 
     def do(self, folder: Folder) -> Done:
-        names = self.shape.names(self.nodes)
-        total, counts = numpy.zeros(len(names)), numpy.array(self.counted, "float64")
+        total, counts = numpy.zeros(len(self.catalog)), numpy.array(self.counted, "float64")
         for key, (examples, some) in self.parts.items():
-            total[slice(*some)] += counts[slice(*examples)] @ folder.read_array("cache/parts", key)[0]
+            scores, _ = folder.read_array("cache/parts", key)
+            total[slice(*some)] += scores[0] if self.catalog.is_fine else counts[slice(*examples)] @ scores
         if not numpy.isfinite(total).all():
             raise InputError(
                 f"{self.context.task}: some scores are NaN or infinite. Check the metric, or use float32."
             )
         total *= (-1 if self.context.metric.lower_is_better else 1) / counts.sum()
-        graph = Graph(
-            scores=dict(zip(names, total.tolist(), strict=True)), shape=self.shape, d_model=self.d_model
-        )
+        graph = Graph(scores=scores_in(self.catalog, total), shape=self.catalog.shape, d_model=self.d_model)
         folder.write_json("graphs", self.key, as_data(graph))
         return Done()
 
@@ -92,11 +91,14 @@ class ReachTarget(Job):
     greedy: bool
     absolute: bool
     background: list[str]
+    dictionaries: dict[str, Dictionary]
     examples: list[Example]
 
     def do(self, folder: Folder) -> Done:
         session, graph = self.session(), from_data(folder.read_json("graphs", self.graph))
-        graph = replace(graph, background=self.background)
+        graph = replace(
+            graph, background=self.background, dictionaries=self.dictionaries, d_mlp=session.weights.d_mlp
+        )
         most = len(graph.ranked())
         baselines, checkpoint = session.baselines(self.examples), digest(self.key, "sizes")
         saved = None if self.context.fresh else folder.find("graphs", checkpoint, folder.read_json)
@@ -147,14 +149,35 @@ def _spans(total: int, step: int) -> list[Span]:
     return [(start, min(start + step, total)) for start in range(0, total, step)]
 
 
-def _parts(discovery: Discovery) -> Parts:
-    method, shape, nodes = discovery.entry.method, discovery.model.card.shape, discovery.entry.finds_nodes
-    n_names = shape.logits - 1 if nodes else shape.n_edges
-    names_a_part = method.names_a_part.get("node" if nodes else "edge", n_names)
+class Scored(NamedTuple):
+    """A graph that is yet to be made."""
+
+    key: str
+    examples: list[Example]
+    parts: Parts
+    counted: list[bool]
+
+
+def _to_make(run: Run, discovery: Discovery) -> Iterator[Scored]:
+    """A fold takes the scores that each of its examples already has, unless those are kept only as sums."""
+    every = range(len(discovery.examples))
+    for key, numbers in {discovery.key: every, **discovery.folds(run.study)}.items():
+        if run.has("graphs", key):
+            continue
+        if discovery.catalog.is_fine:
+            examples = [discovery.examples[number] for number in numbers]
+            yield Scored(key, examples, _parts(discovery, key, len(examples)), [True] * len(examples))
+        else:
+            chosen, parts = set(numbers), _parts(discovery, discovery.key, len(every))
+            yield Scored(key, discovery.examples, parts, [number in chosen for number in every])
+
+
+def _parts(discovery: Discovery, key: str, n_examples: int) -> Parts:
+    method, catalog = discovery.entry.method, discovery.catalog
     return {
-        digest(discovery.key, examples, names): (examples, names)
-        for examples in _spans(len(discovery.examples), method.examples_a_part)
-        for names in _spans(n_names, names_a_part)
+        digest(key, examples, names): (examples, names)
+        for examples in _spans(n_examples, method.examples_a_part)
+        for names in _spans(len(catalog), method.names_a_part.get(catalog.level, len(catalog)))
     }
 
 
@@ -168,50 +191,37 @@ def _distinct(discoveries: list[Discovery]) -> list[Discovery]:
     return list({discovery.key: discovery for discovery in discoveries}.values())
 
 
-def _to_average(run: Run, discovery: Discovery) -> list[str]:
-    keys = [discovery.key, *discovery.folds(run.study)]
-    return [key for key in keys if not run.has("graphs", key)]
-
-
 def scoring_jobs(run: Run, model: Model) -> Iterator[ScoreParts]:
     for discovery in _distinct(_by_scores(run, model)):
-        entry, parts = discovery.entry, _parts(discovery) if _to_average(run, discovery) else {}
-        stored = {} if run.fresh else run.folder.survey("cache/parts", parts)
-        # In the order of their hashes: early edges cost the most, which would inflate the time left.
-        keys = [key for key in sorted(parts) if key not in stored or stored[key]["broken"]]
-        for share in in_shares(keys, min(PARTS_A_JOB, math.ceil(len(keys) / run.n_workers))):
-            yield ScoreParts(
-                run.context(model, discovery.task),
-                entry.method.name,
-                key=digest(share),
-                size=len(share),
-                method=entry.method.name,
-                options=entry.own_options,
-                nodes=entry.finds_nodes,
-                examples=discovery.examples,
-                parts={key: parts[key] for key in share},
-            )
+        entry, by_parts = (
+            discovery.entry,
+            {tuple(scored.parts): scored for scored in _to_make(run, discovery)},
+        )
+        for _, examples, parts, _ in by_parts.values() or [Scored("", [], {}, [])]:
+            stored = {} if run.fresh else run.folder.survey("cache/parts", parts)
+            # In the order of their hashes: early edges cost the most, which would inflate the time left.
+            keys = [key for key in sorted(parts) if key not in stored or stored[key]["broken"]]
+            for share in in_shares(keys, min(PARTS_A_JOB, math.ceil(len(keys) / run.n_workers))):
+                yield ScoreParts(
+                    run.context(model, discovery.task),
+                    entry.method.name,
+                    key=digest(share),
+                    size=len(share),
+                    method=entry.method.name,
+                    options=entry.own_options,
+                    catalog=discovery.catalog,
+                    examples=examples,
+                    parts={key: parts[key] for key in share},
+                )
 
 
 def averaging_jobs(run: Run, model: Model) -> Iterator[Job]:
-    """A fold takes the scores that each of its examples already has."""
     for discovery in _distinct(_by_scores(run, model)):
         if run.log.has_failed_job(model, discovery.task):
             continue
-        numbers, folds = range(len(discovery.examples)), discovery.folds(run.study)
-        for key in _to_average(run, discovery):
-            chosen = set(folds.get(key, numbers))
-            yield Average(
-                run.context(model, discovery.task),
-                "graph",
-                key,
-                size=1,
-                shape=model.card.shape,
-                d_model=model.card.d_model,
-                nodes=discovery.entry.finds_nodes,
-                parts=_parts(discovery),
-                counted=[number in chosen for number in numbers],
-            )
+        context, d_model = run.context(model, discovery.task), model.card.d_model
+        for key, _, parts, counted in _to_make(run, discovery):
+            yield Average(context, "graph", key, 1, discovery.catalog, d_model, parts, counted)
     if needs_norms(run):
         context, size = (
             run.context(model, run.plan.settings[0].task),
@@ -236,7 +246,8 @@ def sizing_jobs(run: Run, wave: Sequence[Discovery]) -> Iterator[ReachTarget]:
                 target=target,
                 greedy=discovery.entry.greedy,
                 absolute=discovery.entry.absolute,
-                background=discovery.entry.background,
+                background=discovery.entry.kept_beside,
+                dictionaries=discovery.dictionaries,
                 examples=discovery.examples,
             )
     yield from jobs.values()

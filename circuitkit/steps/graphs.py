@@ -31,7 +31,10 @@ def found_graphs(run: Run, discovery: Discovery, key: str | None = None) -> dict
     """By name, the circuits that an entry selects from its stored scores. `key` may be a fold's."""
 
     def stored(key: str) -> Graph:
-        return replace(from_data(run.folder.read_json("graphs", key)), found_on=discovery.seen)
+        graph = from_data(run.folder.read_json("graphs", key))
+        return discovery.model.fitted(
+            replace(graph, found_on=discovery.seen, dictionaries=discovery.dictionaries)
+        )
 
     if discovery.entry.method.schedule:
         return dict(zip(discovery.names, map(stored, discovery.graph_keys(run.study)), strict=True))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from circuitkit.files import digest
 from circuitkit.metrics.spec import MetricSpec
+from circuitkit.models import dictionaries
 from circuitkit.models.locate import Located
 from circuitkit.models.memory import room_to_hold
 from circuitkit.store.folder import Folder
@@ -86,7 +87,7 @@ class Job:
             if context.metric.source
             else None
         )
-        return Session(weights, metric_function(context.metric, note), context.budget)
+        return Session(weights, metric_function(context.metric, note), context.budget, dictionaries.load)
 
 
 def in_shares(keys: list[str], size: int) -> list[list[str]]:

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from circuitkit.circuits.claim import claim_of
 from circuitkit.circuits.export import as_data
-from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.graph import Graph, claim_in
+from circuitkit.circuits.score_table import scores_in
 from circuitkit.engine.training import Aim
 from circuitkit.errors import at
 from circuitkit.files import digest
@@ -35,7 +35,7 @@ class TrainMask(Job):
         session, context, checkpoint = self.session(), self.context, digest(self.key, "progress")
         means = session.means(self.mean_set) if self.mean_set else None
         replacer = session.replacer(self.intervention, means, context.process_weights)
-        mask = session.mask(self.examples, replacer, self.aim, context.metric.lower_is_better)
+        mask = session.mask(self.examples, replacer, self.aim, context.metric.lower_is_better, self.mean_set)
         with at(context.task):
             if not context.fresh and (saved := folder.find("cache/parts", checkpoint, folder.read_array)):
                 mask.resume(saved[0])
@@ -50,7 +50,7 @@ class TrainMask(Job):
                     since = time.monotonic()
                 advance(1)
 
-        scores = dict(zip(session.shape.names(self.aim.nodes), mask.scores().tolist(), strict=True))
+        scores = scores_in(self.aim.catalog, mask.scores())
         graph = Graph(scores=scores, shape=session.shape, d_model=session.weights.d_model)
         if self.curve:
             folder.write_json("graphs", self.curve, {"steps": mask.curve})
@@ -68,7 +68,12 @@ def jobs(run: Run, wave: Sequence[Discovery]) -> Iterator[TrainMask]:
         entry, options, [intervention] = discovery.entry, discovery.entry.own_options, setting.interventions
         avoided = _avoided(run, discovery)
         aim = Aim(
-            entry.finds_nodes, options["objective"], options["steps"], setting.seed, entry.background, avoided
+            discovery.catalog,
+            options["objective"],
+            options["steps"],
+            setting.seed,
+            entry.kept_beside,
+            avoided,
         )
         for key, numbers in {
             discovery.key: range(len(discovery.examples)),
@@ -90,9 +95,8 @@ def jobs(run: Run, wave: Sequence[Discovery]) -> Iterator[TrainMask]:
 
 
 def _avoided(run: Run, discovery: Discovery) -> list[int]:
-    """Into `Shape.names`. The other circuit's background is no part of it."""
-    card, nodes = discovery.model.card, discovery.entry.finds_nodes
+    """Its entries in the catalog, at every position. Its background is no part of it."""
     if not (graph := other_graph(run, discovery)):
         return []
-    names = claim_of(graph.fit(card.shape, card.d_model), graph.background).names(nodes)
-    return [number for number, name in enumerate(card.shape.names(nodes)) if name in names]
+    claim = claim_in(graph, graph.fit(discovery.model.card.shape, discovery.model.card.d_model))
+    return discovery.catalog.entries_of(claim.names(discovery.entry.finds_nodes))

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from circuitkit.models.memory import Needs, needs
 from circuitkit.prompts.example import Example
-from circuitkit.steps import graphs, heads
+from circuitkit.steps import graphs, heads, units
 from circuitkit.steps.audit import audits_of, stored_values
+from circuitkit.steps.job import Job
 from circuitkit.steps.run import Run
 from circuitkit.store import results
 from circuitkit.store.records import Fields
@@ -15,7 +16,7 @@ from circuitkit.study.maps import map_results
 from circuitkit.study.models import Model
 from circuitkit.study.setting import Setting
 from circuitkit.study.training import training_results
-from circuitkit.study.wanted import WantedResult, empty_results, wanted_results
+from circuitkit.study.wanted import WantedResult, empty_results, limits, wanted_results
 
 
 class Lacking(NamedTuple):
@@ -52,6 +53,7 @@ class Wants:
         )
         self.audits = audits_of(run, list(candidates))
         self.observations = heads.planned(run, model, self._first)
+        self.unit_observations = units.planned(run, list(candidates))
         self.settings: list[Setting] = []  # that anything is scored on
         self._listed: set[str] = set()  # the keys that some round has lacked
 
@@ -59,7 +61,19 @@ class Wants:
     def wanted(self) -> list[WantedResult]:
         """Of the rounds so far, stored or not."""
         facts = (fact for pair in self.observations.items() for fact in heads.facts(self._run, *pair))
-        return [*self._first, *(result for audit in self.audits for result in audit.wanted), *facts]
+        of_units = (fact for pair in self.unit_observations.items() for fact in units.facts(self._run, *pair))
+        return [
+            *self._first,
+            *(result for audit in self.audits for result in audit.wanted),
+            *facts,
+            *of_units,
+        ]
+
+    @property
+    def observing(self) -> list[Job]:
+        """The jobs that look at heads and units."""
+        jobs: list[Job] = [*self.observations.values(), *self.unit_observations.values()]
+        return list({job.key: job for job in jobs}.values())
 
     def rounds(self) -> Iterator[Missing]:
         """The caller supplies what each lacks before it asks for the next."""
@@ -99,6 +113,8 @@ def _wanted(run: Run, model: Model) -> list[WantedResult]:
         wanted += empty_results(candidate)
     for candidate in candidates:
         wanted += [*wanted_results(run.study, candidate), *training_results(candidate)]
+        for warning in limits(run.study, candidate):
+            run.log.warn(warning)
     for setting in run.plan.settings:
         wanted += map_results(run.study, setting) if setting.model is model else ()
     return wanted
@@ -148,7 +164,7 @@ def models_to_load(run: Run) -> list[Model]:
         if not graphs.has_all_graphs(run, model):
             return True
         wants = Wants(run, model)
-        if any(job.size for job in wants.observations.values()):
+        if any(job.size for job in wants.observing):
             return True
         return any(has_work(run, missing) for missing in wants.rounds())
 

@@ -91,7 +91,7 @@ class EarlierRows:
             return []
         whole: dict[Source, Overlap] = {}
         for number, keys in enumerate(self._inputs):
-            overlap = self._overlap(number, result.intervention, frozenset(result.circuit.positions))
+            overlap = self._overlap(number, result.intervention, result.circuit.anchors)
             if overlap.rows:
                 key = self._stored.newest(keys.result(result.circuit, result.intervention))
                 if not (self._stored.lacking(key, overlap.n_blocks) or self._stored.is_broken(key)):
@@ -112,7 +112,7 @@ class EarlierRows:
         first, sources = alike[0]
         for index, source in enumerate(sources):
             keys = {sourced.result.key: sourced.sources[index].key for sourced in alike}
-            overlap = self._overlap(source.inputs, first.intervention, frozenset(first.circuit.positions))
+            overlap = self._overlap(source.inputs, first.intervention, first.circuit.anchors)
             yield Reuse(self._stored.files_with(keys.values()), keys, overlap.rows)
 
     def _find_overlap(self, inputs: int, intervention: str, positions: frozenset[Position]) -> Overlap:

@@ -4,7 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 
+import numpy
+
 from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.files import digest
 from circuitkit.steps.graphs import found_graphs, needs_norms
 from circuitkit.steps.missing import Wants, stored_baselines
@@ -14,6 +17,8 @@ from circuitkit.steps.spellings import warn_of_spellings
 from circuitkit.store.records import Fields
 from circuitkit.study.setting import Setting
 from circuitkit.study.wanted import found_on_key
+
+MOST_LISTED = 100_000  # in `attributions`, of the scores of units or at positions
 
 
 def tables(run: Run, all_wants: Sequence[Wants]) -> Fields:
@@ -31,7 +36,7 @@ def tables(run: Run, all_wants: Sequence[Wants]) -> Fields:
         scored += _keep_attributions(run, wants, uses)
         for discovery in run.plan.discoveries_on(model):
             uses.update(f"graphs/{key}" for key in discovery.graph_keys(run.study))
-        uses.update(f"graphs/{job.key}" for job in wants.observations.values())
+        uses.update(f"graphs/{job.key}" for job in wants.observing)
         if needs_norms(run):
             uses.add(f"graphs/{model.norms_key}")
         for marks in {result.candidate.graph.found_on for result in wants.wanted}:
@@ -39,7 +44,13 @@ def tables(run: Run, all_wants: Sequence[Wants]) -> Fields:
                 uses.add(f"marks/{key}")
                 if not run.folder.has("marks", key):
                     run.folder.write_json("marks", key, {"found_on": sorted(marks)})
-    return {"settings": settings, "scored": scored, "uses": sorted(uses)}
+    graphs = {result.candidate: result.candidate.graph for wants in all_wants for result in wants.wanted}
+    sources = {
+        one.identity: one.as_data() for graph in graphs.values() for one in graph.dictionaries.values()
+    }
+    return {"settings": settings, "scored": scored, "uses": sorted(uses)} | (
+        {"dictionaries": sources} if sources else {}
+    )
 
 
 def _described(setting: Setting) -> Fields:
@@ -65,7 +76,8 @@ def _keep_attributions(run: Run, wants: Wants, uses: set[str]) -> list[Fields]:
     keys: dict[int, str] = {}  # selections from one graph share its scores, which are slow to hash
     for task, name, graph in graphs:
         if id(graph.scores) not in keys:
-            keys[id(graph.scores)] = digest(list(graph.scores.items()))
+            scores = graph.scores
+            keys[id(scores)] = scores.key if isinstance(scores, ScoreTable) else digest(list(scores.items()))
             uses.add(run.folder.keep("attributions", keys[id(graph.scores)], partial(_attributions, graph)))
         key = keys[id(graph.scores)]
         rows.append({"model": wants.model.label, "task": task, "circuit": name, "attributions": key})
@@ -80,7 +92,10 @@ def _predictions(setting: Setting, baselines: dict[int, Fields]) -> list[Fields]
 
 
 def _attributions(graph: Graph) -> list[Fields]:
-    return [{"name": name, "score": score} for name, score in graph.scores.items()]
+    if not isinstance(table := graph.scores, ScoreTable):
+        return [{"name": name, "score": score} for name, score in table.items()]
+    best = numpy.argsort(-abs(table.array), kind="stable")[:MOST_LISTED].tolist()
+    return [{"name": table.catalog.name(entry), "score": float(table.array[entry])} for entry in best]
 
 
 def _scored_graphs(run: Run, wants: Wants) -> Iterator[tuple[str, str, Graph]]:

@@ -52,9 +52,17 @@ def stored_circuit(
             name=name,
             found_on=_marks(location, row["tags"].get("found_on"), name),
             background=row["tags"].get("background_names", "").split(),
+            dictionaries=_dictionaries(location, row["run_id"], row["tags"].get("dictionaries", "")),
         )
 
     return read(location, find, [run] if run else [])
+
+
+def _dictionaries(location: str, run_id: str, tag: str) -> dict[str, object]:
+    """The manifest names each by its content, and the run's record says where that was."""
+    pairs = [pair.split("=") for pair in tag.split()]
+    sources = Folder(location).read_json("runs", run_id)["dictionaries"] if pairs else {}
+    return {site: sources[identity] for site, identity in pairs}
 
 
 def _marks(location: str, key: str | None, circuit: str) -> frozenset[str]:

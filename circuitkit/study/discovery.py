@@ -5,18 +5,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from circuitkit.circuits.claim import claim_of
+from circuitkit.circuits.background import Background
+from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.units import Dictionary, UnitSpace, dictionaries_of
 from circuitkit.discovery.options import CIRCUIT_KEYS, pick_name
 from circuitkit.errors import InputError, at
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS, PATCHING
+from circuitkit.models.fitting import checked
 from circuitkit.prompts.encode import Encoder
 from circuitkit.prompts.example import Example
 from circuitkit.prompts.marks import marks_of
+from circuitkit.prompts.table import Table
 from circuitkit.study.circuits import Given, one_graph
 from circuitkit.study.keys import examples_key
 from circuitkit.study.models import Model
+from circuitkit.study.places import places_in
 from circuitkit.study.request import Request
 from circuitkit.study.schema import CircuitEntry, Study
 from circuitkit.study.setting import Setting, aligned, make_setting
@@ -35,6 +40,7 @@ class Discovery:
     entry: CircuitEntry
     model: Model
     task: Task
+    catalog: Catalog
     examples: list[Example] = field(repr=False)
     seen: frozenset[str] = field(repr=False)  # the marks of its rows, and of its other circuit's
     scored_on: Setting | None = None
@@ -44,9 +50,15 @@ class Discovery:
 
     @property
     def name(self) -> str:
-        entry, usual = self.entry, self.entry.method.levels[0] == "node"
-        level = "" if entry.finds_nodes == usual else "-nodes" if entry.finds_nodes else "-edges"
-        return entry.name or f"{entry.discover}{level}{'-greedy' * entry.greedy}"
+        entry = self.entry
+        level = "" if entry.found_level == entry.method.levels[0] else f"-{entry.found_level}s"
+        return (
+            entry.name or f"{entry.discover}{level}{'-positions' * entry.positions}{'-greedy' * entry.greedy}"
+        )
+
+    @property
+    def dictionaries(self) -> dict[str, Dictionary]:
+        return {site.name: site.dictionary for site in self.catalog.sites if site.dictionary}
 
     @property
     def names(self) -> list[str]:
@@ -62,8 +74,15 @@ class Discovery:
         ]
         if setting := self.trained_on:
             replacements = INTERVENTIONS[setting.interventions[0]].key(setting.keys.options)
-            options += [replacements, setting.seed, sorted(entry.background)]
+            options += [replacements, setting.seed, sorted(entry.kept_beside)]
         method = [entry.discover, *options, entry.finds_nodes, self.task.metric.lower_is_better]
+        if (catalog := self.catalog).is_fine:
+            anchors = sorted(
+                {x for where in catalog.wheres for place in where.positions for x in place.anchors}
+            )
+            tokens = [[example.index(anchor) for anchor in anchors] for example in self.examples]
+            contents = {site: dictionary.identity for site, dictionary in self.dictionaries.items()}
+            method += [catalog.level, contents, catalog.places, tokens]
         return digest(examples_key(self.model, self.task, self.examples), method)
 
     @property
@@ -86,8 +105,8 @@ class Discovery:
         selection: list[object] = [self.entry.greedy]
         if not self.entry.absolute:
             selection.append("signed")
-        if self.entry.background:
-            selection.append(sorted(self.entry.background))
+        if self.entry.kept_beside:
+            selection.append(sorted(self.entry.kept_beside))
         return selection
 
     def search_key(self, amount: float) -> str:
@@ -155,10 +174,11 @@ def plan_entry(
         raise InputError(f"`{task.metric.name}` has no gradient. Use the method `exact`, or another metric.")
     if why := method.refuses.get(task.metric.name):
         raise InputError(why)
-    _check_sizes(entry, model)
+    catalog = _catalog(request, entry, model, task, encoder, rows, warn)
+    _check_sizes(entry, model, catalog)
     if not method.trains:
         examples = aligned(encoder.examples(rows), encoder, "discovery")
-        return Discovery(entry, model, task, examples, marks_of(encoder, rows))
+        return Discovery(entry, model, task, catalog, examples, marks_of(encoder, rows))
 
     usual = PATCHING.name if PATCHING.name in study.interventions else study.interventions[0]
     name = entry.intervention or usual
@@ -167,15 +187,49 @@ def plan_entry(
     needs_pairs = INTERVENTIONS[name].paired or entry.target
     examples = aligned(setting.examples, encoder, "discovery") if needs_pairs else setting.examples
     entry = entry.model_copy(update={"intervention": name})
-    return Discovery(entry, model, task, examples, marks_of(encoder, rows), trained_on=setting)
+    return Discovery(entry, model, task, catalog, examples, marks_of(encoder, rows), trained_on=setting)
 
 
-def _check_sizes(entry: CircuitEntry, model: Model) -> None:
+def _catalog(
+    request: Request,
+    entry: CircuitEntry,
+    model: Model,
+    task: Task,
+    encoder: Encoder,
+    rows: Sequence[int],
+    warn: Warn,
+) -> Catalog:
+    card, level, places = model.card, entry.found_level, tuple[str, ...]()
+    given = {
+        site: one.starting_at(request.folder) for site, one in dictionaries_of(entry.dictionaries).items()
+    }
+    space = UnitSpace.of(card.shape, card.d_mlp, checked(given, model.located, card, warn))
+    if level == "neuron" and not card.shape.mlps:
+        raise InputError(f"{model.label} has no MLPs, and so no neurons. Use another level.")
+    if entry.positions:  # every row has a say, since the circuit is scored on others
+        examples = encoder.examples(
+            range(len(encoder.table.rows)) if isinstance(task.prompts, Table) else rows
+        )
+        places = places_in(Setting(model, task, encoder, examples, [], None, request.study.seed, 0))
+    return Catalog(
+        card.shape, level, space.neuron_sites if level == "neuron" else space.dictionary_sites, places
+    )
+
+
+def _check_sizes(entry: CircuitEntry, model: Model, catalog: Catalog) -> None:
+    space = UnitSpace(
+        catalog.shape, model.card.d_mlp, tuple(site for site in catalog.sites if site.dictionary)
+    )
     nothing = entry.with_background(Graph(nodes=[]) if entry.finds_nodes else Graph(edges=[]))
-    most = len(claim_of(nothing.fit(model.card.shape, model.card.d_model), nothing.background).possible)
-    if (size := max([*entry.nodes, *entry.edges], default=0)) > most:
-        what = ("nodes" if entry.finds_nodes else "edges") + " outside the background" * bool(
-            entry.background
+    background = Background.of(nothing.background, catalog.shape, space=space)
+    catalog.circuit([], background)  # it refuses a background of the other kind
+    if (size := max([*entry.nodes, *entry.edges], default=0)) > (
+        most := int(catalog.outside(background).sum())
+    ):
+        what = (
+            f"{catalog.level}s"
+            + " at positions" * entry.positions
+            + " outside the background" * bool(entry.kept_beside)
         )
         raise InputError(f"{model.label} has {most:,} {what}, not {size:,}. Ask for fewer.")
 
@@ -206,9 +260,11 @@ def with_other_circuit(
             return replace(discovery, after=other, seen=discovery.seen | other.seen)
     with at(f"`{'start' if entry.start else 'avoid'}: {name}`, which no earlier entry finds"):
         listed = (circuit.graph for circuit in given if circuit.name == name and entry.avoid)
-        graph = next(listed, None) or one_graph(request, name, warn)
-        if (circuit := graph.fit(card.shape, card.d_model)).places and entry.start:
-            raise InputError("an edge circuit has no positions. Remove each `@position`.")
+        graph = discovery.model.fitted(next(listed, None) or one_graph(request, name, warn), warn)
+        if (circuit := graph.fit(card.shape, card.d_model)).positions and entry.start:
+            raise InputError("a search takes whole edges, and no positions. Remove each `@position`.")
+        if circuit.units and not discovery.catalog.sites:
+            raise InputError("it has neurons or features, and this entry finds none. Use whole nodes.")
         if discovery.trained_on:
             discovery.trained_on.check_positions(circuit.positions)
     return replace(discovery, other=graph, seen=discovery.seen | graph.found_on)

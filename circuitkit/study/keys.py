@@ -79,7 +79,7 @@ class Keys:
     def result(self, circuit: Circuit, intervention: str) -> str:
         if intervention not in self._hashes:
             self._hashes[intervention] = digest(intervention, INTERVENTIONS[intervention].key(self.options))
-        positions = [self.position(position) for position in sorted(circuit.positions)]
+        positions = [self.position(position) for position in sorted(circuit.anchors)]
         return digest(self.examples, self._hashes[intervention], circuit.key, positions)
 
     def position(self, position: Position) -> str:

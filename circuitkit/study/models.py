@@ -4,10 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 
+from circuitkit.circuits.graph import Graph
 from circuitkit.errors import InputError, at
 from circuitkit.files import digest
 from circuitkit.models.card import Card, describe
 from circuitkit.models.chat import render, rendered
+from circuitkit.models.fitting import Warn, with_units
 from circuitkit.models.locate import Located, locate
 from circuitkit.prompts.chat import Render
 from circuitkit.study.request import Request
@@ -27,6 +29,10 @@ class Model:
     @property
     def key(self) -> list[str]:
         return [self.located.identity, self.entry.dtype]
+
+    def fitted(self, graph: Graph, warn: Warn = lambda warning: None) -> Graph:
+        """With its units checked. Planning has passed `warn` for every graph that a run fits."""
+        return with_units(graph, self.located, self.card, warn)
 
     @property
     def norms_key(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.names import is_unit
 from circuitkit.data.tasks import DEFAULT_EXAMPLES
 from circuitkit.discovery.method import Method
 from circuitkit.discovery.options import SIZES
@@ -233,7 +234,8 @@ def _add_edits(draft: _Draft) -> None:
             for model in draft.models:
                 with at(f"the edit `{entry.edit_name}` on {model.label}"):
                     for name in (*entry.remove, *entry.add):
-                        Graph.listing([name]).fit(model.card.shape, model.card.d_model)
+                        if not any(map(is_unit, (alone := Graph.listing([name])).nodes or ())):
+                            alone.fit(model.card.shape, model.card.d_model)
             draft.claim(entry.edit_name, f"an edit of `{entry.base}`")
     if not draft.notes.keep_going:
         with_edits(study, draft.notes, draft.candidates)
@@ -241,7 +243,8 @@ def _add_edits(draft: _Draft) -> None:
 
 def _add_candidate(draft: _Draft, circuit: Given, setting: Setting) -> None:
     with draft.notes.attempt(circuit.name, setting), at(f"{circuit.origin} on {setting.model.label}"):
-        candidate = fit(setting, circuit.name, circuit.graph, draft.request.study.curves)
+        graph = setting.model.fitted(circuit.graph, draft.notes.warn)
+        candidate = fit(setting, circuit.name, graph, draft.request.study.curves)
         marks = circuit.graph.found_on
         if marks:
             candidate = replace(

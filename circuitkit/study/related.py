@@ -33,7 +33,7 @@ def plan_related(
     name = task.entry.circuit if isinstance(task.entry, RelatedTaskEntry) else None
     if name:
         with at(f"`circuit: {name}` of {task.label}"):
-            graph = one_graph(request, name, notes.warn)
+            graph = model.fitted(one_graph(request, name, notes.warn), notes.warn)
         seen |= graph.found_on
     wanted = study.n_examples or (DEFAULT_EXAMPLES if drawn else None)
     if test == "specificity" and wanted and not study.unrelated:

@@ -1,13 +1,16 @@
 """A model with the examples that it is scored on."""
 
 import random
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 from typing import NamedTuple
 
 from circuitkit.circuits.circuit import Circuit
-from circuitkit.circuits.positions import Position
+from circuitkit.circuits.names import places_of
+from circuitkit.circuits.positions import EVERYWHERE, Place, Position, Span, Where
 from circuitkit.engine import ENGINE_VERSION
 from circuitkit.errors import InputError, shown
 from circuitkit.files import digest
@@ -50,7 +53,7 @@ class Setting:
     draws: int
     unscored: Sequence[Example] = field(default=(), repr=False)  # that constants are trained on
     whole: "Setting | None" = field(default=None, repr=False)  # if it has only some of that one's examples
-    _checked: set[Position] = field(default_factory=set, repr=False)
+    _checked: set[Place] = field(default_factory=set, repr=False)
     _blocks: dict[str, list[list[Example]]] = field(default_factory=dict, repr=False)
     _samples: dict[frozenset[int], "Setting"] = field(default_factory=dict, repr=False)
 
@@ -162,7 +165,7 @@ class Setting:
             causes["mean"] = digest(causes["mean"], self.seed, self.draws)[:12]
         if how.trained:
             causes["mean"] = digest(how.key(self.keys.options))[:12]
-        named = (position for position in sorted(circuit.positions) if position.name not in ("", "end"))
+        named = (position for position in sorted(circuit.anchors) if position.name not in ("", "end"))
         positions = "".join(self.keys.position(position)[:4] for position in named)
         return causes | {"positions": positions, "circuit": circuit.key[:12]}
 
@@ -199,14 +202,37 @@ class Setting:
         lengths = {len(example.clean) - example.start for example in self.examples}
         return {str(index): Position("", index) for index in range(lengths.pop() if len(lengths) == 1 else 0)}
 
-    def check_positions(self, positions: set[Position]) -> None:
-        for position in sorted(positions - self._checked):
+    def check_positions(self, places: Collection[Place]) -> None:
+        for place in sorted(set(places) - self._checked):
             for example in self.examples:
-                self._check(example, position)
-            check_position(self.unscored, position)
-            self._checked.add(position)
+                for anchor in place.anchors:
+                    self._check(example, anchor, in_range=isinstance(place, Span))
+                if not example.has(place):
+                    first, last = (example.index(end) - example.start for end in place.anchors[:2])
+                    raise InputError(
+                        f"{self.encoder.table.source}, {self.encoder.table.rows[example.row].place}: the "
+                        f"range `{place}` runs from token {first} to {last}, which is backwards or outside "
+                        "the prompt. Correct it; indices leave BOS out."
+                    )
+            check_position(self.unscored, place)
+            self._checked.add(place)
 
-    def _check(self, example: Example, position: Position) -> None:
+    def n_tokens(self, circuit: Circuit) -> float:
+        """How many tokens after BOS its edges, or its nodes and units, are kept at in all, on average."""
+        if circuit.edges is None:
+            counts = Counter(places_of(circuit.placed_names).values())
+        else:
+            counts = Counter(circuit.edge_places.get(edge, EVERYWHERE) for edge in circuit.edge_list())
+
+        def covered(example: Example, where: Where) -> int:
+            listed = len({index for place in where.positions for index in example.indices(place)})
+            return len(example.clean) - example.start - listed if where.inverted else listed
+
+        return fmean(
+            sum(n * covered(example, where) for where, n in counts.items()) for example in self.examples
+        )
+
+    def _check(self, example: Example, position: Position, in_range: bool) -> None:
         table, name = self.encoder.table, position.name
         place, length = f"{table.source}, {table.rows[example.row].place}", len(example.clean) - example.start
         if name not in ("", "end") and name not in example.positions:
@@ -223,10 +249,10 @@ class Setting:
                 f"{place}: `end` is given as {example.positions['end']}, but with this model's tokenizer the "
                 f"last token is {length - 1}. Correct the positions, which count from 0 and leave BOS out."
             )
-        if not example.start <= (index := example.index(position)) < len(example.clean):
+        if not (in_range or example.has(position)):
             raise InputError(
-                f"{place}: the position `{position}` is token {index - example.start}, and the prompt has "
-                f"tokens 0 to {length - 1}. Correct the position; indices leave BOS out."
+                f"{place}: the position `{position}` is token {example.index(position) - example.start}, and "
+                f"the prompt has tokens 0 to {length - 1}. Correct the position; indices leave BOS out."
             )
 
     @cached_property

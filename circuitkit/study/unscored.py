@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import islice
 
-from circuitkit.circuits.positions import Position
+from circuitkit.circuits.positions import Place
 from circuitkit.errors import InputError
 from circuitkit.interventions.optimal import MOST_PROMPTS
 from circuitkit.prompts.encode import Encoder
@@ -41,10 +41,9 @@ def unscored_prompts(
     return prompts
 
 
-def check_position(prompts: Sequence[Example], position: Position) -> None:
+def check_position(prompts: Sequence[Example], position: Place) -> None:
     for prompt in prompts:
-        is_known = position.name in ("", "end", *prompt.positions)
-        if not (is_known and prompt.start <= prompt.index(position) < len(prompt.clean)):
+        if not prompt.has(position):
             raise InputError(
                 f"optimal trains on prompts that are not scored, and some lack the position `{position}`. "
                 "Give it in every row of the task, or of `mean.path` if that is set."

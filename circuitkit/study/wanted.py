@@ -7,12 +7,17 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from circuitkit.analyses import ANALYSES
+from circuitkit.analyses.additions import MOST_ADDED
 from circuitkit.analyses.analysis import Subject, Variant
 from circuitkit.audit.subject import Folds
-from circuitkit.circuits.background import covered
+from circuitkit.circuits.background import covered, numbered
 from circuitkit.circuits.circuit import Circuit, empty
-from circuitkit.circuits.claim import AnyClaim, claim_of
-from circuitkit.circuits.graph import Graph, edge_list_size
+from circuitkit.circuits.claims import AnyClaim, UnitClaim
+from circuitkit.circuits.graph import Graph, claim_in, edge_list_size
+from circuitkit.circuits.names import is_unit, places_of
+from circuitkit.circuits.positions import Place
+from circuitkit.circuits.score_table import ScoreTable
+from circuitkit.circuits.units import UnitSpace
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS, PATCHING
 from circuitkit.study.schema import Study
@@ -44,7 +49,7 @@ class Candidate:
 
     @cached_property
     def claim(self) -> AnyClaim:
-        return claim_of(self.circuit, self.graph.background)
+        return claim_in(self.graph, self.circuit)
 
     @cached_property
     def spliced(self) -> AnyClaim:
@@ -53,18 +58,18 @@ class Candidate:
         circuit = (graph if graph.marks_circuit else graph.top_n(0)).fit(
             card.shape, card.d_model, as_listed=True
         )
-        return claim_of(circuit, graph.background)
+        return claim_in(graph, circuit)
 
     @property
     def listed(self) -> tuple[int, int]:
         """Its nodes and edges before pruning."""
         graph = self.graph
         if graph.edges is None:
-            return self.circuit.n_nodes, self.circuit.n_edges
+            return self.circuit.n_parts, self.circuit.n_edges
         n_nodes, n_edges = graph.unpruned or edge_list_size(graph.edges)
         if not graph.background:
             return n_nodes, n_edges
-        n_claimed = n_edges - len(covered(graph.background, graph.edges))
+        n_claimed = n_edges - len(places_of(covered(graph.background, graph.edges)))
         return max(n_nodes, self.circuit.n_nodes), n_claimed + self.claim.n_background
 
 
@@ -83,15 +88,24 @@ class WantedResult(NamedTuple):
 
 
 def fit(setting: Setting, name: str, graph: Graph, curves: bool = False) -> Candidate:
-    card = setting.model.card
+    card, graph = setting.model.card, setting.model.fitted(graph)
     circuit = (graph.top_n(0) if curves and not graph.marks_circuit else graph).fit(card.shape, card.d_model)
     setting.check_positions(circuit.positions)
-    for scored in graph.scores if curves else ():
-        (card.shape.edge if graph.scores_edges else card.shape.node)(scored)
-    for nodes in graph.groups.values():
-        for node in nodes:
-            card.shape.node(node)
+    space = UnitSpace.of(card.shape, graph.d_mlp, graph.dictionaries)
+    numbered(space, (node for nodes in graph.groups.values() for node in nodes))
+    if curves and graph.scores:
+        setting.check_positions(_scored_places(graph, space))
     return Candidate(setting, name, circuit, graph)
+
+
+def _scored_places(graph: Graph, space: UnitSpace) -> set[Place]:
+    """It refuses a scored name that the model lacks."""
+    if isinstance(graph.scores, ScoreTable):
+        return {place for where in graph.scores.catalog.wheres for place in where.positions}
+    places = places_of(graph.scores)
+    for name in places:
+        (space.shape.edge if graph.scores_edges else space.unit if is_unit(name) else space.shape.node)(name)
+    return {place for where in places.values() for place in where.positions}
 
 
 def wanted_results(study: Study, candidate: Candidate) -> Iterator[WantedResult]:
@@ -108,11 +122,28 @@ def wanted_results(study: Study, candidate: Candidate) -> Iterator[WantedResult]
 def _variants(study: Study, graph: Graph, claim: AnyClaim) -> Iterator[Variant]:
     if graph.marks_circuit:
         yield Variant("circuit", None, claim.circuit)
+        if isinstance(claim, UnitClaim) and graph.dictionaries:
+            yield from (
+                Variant("errors", name, claim.with_errors(name == "with")) for name in ("with", "without")
+            )
         if graph.background and not claim.circuit.as_listed:
             yield Variant("background", None, claim.floor)
     for analysis in (ANALYSES[name] for name in study.analyses):
         if graph.marks_circuit or analysis.on_scores:
             yield from analysis.derive(Subject(claim, graph, study.seed, study.n_random))
+
+
+def limits(study: Study, candidate: Candidate) -> Iterator[str]:
+    """Where an analysis cannot try every unit."""
+    claim, scores = candidate.claim, candidate.graph.scores
+    if not (isinstance(claim, UnitClaim) and candidate.graph.marks_circuit):
+        return
+    if study.knockouts and (n_tried := len(claim.leading(scores))) < len(claim.parts):
+        which = "best-scored" if scores else "first"
+        yield f"`knockouts` takes the {n_tried} {which} of `{candidate.name}`'s {len(claim.parts):,} parts."
+    if study.additions:
+        which = f"the {MOST_ADDED} best-scored units that it lacks" if scores else "no unit: it has no scores"
+        yield f"To `{candidate.name}`, `additions` adds each head and MLP, and {which}."
 
 
 def wanted_result(candidate: Candidate, variant: Variant, intervention: str) -> WantedResult:
@@ -170,8 +201,8 @@ def manifest_rows(study: Study, wanted: list[WantedResult]) -> Iterator[dict[str
                 tags |= {"background": background, "n_background": candidate.claim.n_background}
             if groups := candidate.graph.groups:
                 tags["node_groups"] = json.dumps({name: sorted(nodes) for name, nodes in groups.items()})
-            tags |= setting.causes(own := result.circuit, result.intervention)
-            listed = (own.n_nodes, own.n_edges) if own.as_listed else candidate.listed  # type: ignore[assignment]
+            tags |= setting.causes(own := result.circuit, result.intervention) | _fine_tags(result)
+            listed = (own.n_parts, own.n_edges) if own.as_listed else candidate.listed  # type: ignore[assignment]
         scored = circuit and {
             "key": result.key,
             "prompts": (setting.whole or setting).texts_key,
@@ -181,7 +212,7 @@ def manifest_rows(study: Study, wanted: list[WantedResult]) -> Iterator[dict[str
             "degenerate_below": study.degenerate_below,
             "mean_set": means.description if means else None,
             "kind": circuit.kind,
-            "n_nodes": circuit.n_nodes,
+            "n_nodes": circuit.n_parts,
             "n_edges": circuit.n_edges,
             "n_nodes_listed": listed[0],
             "n_edges_listed": listed[1],
@@ -189,6 +220,20 @@ def manifest_rows(study: Study, wanted: list[WantedResult]) -> Iterator[dict[str
         }
         texts = {name: str(tag) for name, tag in tags.items() if tag is not None}
         yield {**row, "variant": variant.name, **(scored or {}), "tags": texts}
+
+
+def _fine_tags(result: WantedResult) -> dict[str, object]:
+    """Of a circuit with positions or units."""
+    circuit, tags = result.circuit, dict[str, object]()
+    if circuit.positions:
+        tags["n_tokens"] = round(result.setting.n_tokens(circuit), 6)
+    if units := circuit.units:
+        sites = units.space.dictionary_sites
+        tags |= {"level": units.level, "n_possible": len(result.candidate.claim.possible)}
+        tags["dictionaries"] = (
+            " ".join(f"{x.name}={x.dictionary.identity}" for x in sites if x.dictionary) or None
+        )
+    return tags
 
 
 def names_in(result: WantedResult) -> dict[str, Any]:

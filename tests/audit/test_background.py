@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circuitkit import Graph, InputError, Pipeline, Report, data
-from circuitkit.circuits.claim import claim_of
+from circuitkit.circuits.claims import claim_of
 from circuitkit.circuits.derived import random_edges
 from circuitkit.circuits.shape import Shape
 from circuitkit.steps.missing import Wants

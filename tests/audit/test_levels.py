@@ -11,7 +11,7 @@ from circuitkit.audit import AUDIT, contest, hsic, intervals
 from circuitkit.audit.outcomes import FAILED, PASSED
 from circuitkit.audit.subject import Audited, Folds, OtherTask
 from circuitkit.audit.values import Values
-from circuitkit.circuits.claim import claim_of
+from circuitkit.circuits.claims import claim_of
 from circuitkit.circuits.shape import Shape
 from circuitkit.store import statistics
 

@@ -8,22 +8,27 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.derived import without
+from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.positions import Position
 from circuitkit.circuits.shape import members
 from circuitkit.circuits.sites import Site
+from circuitkit.circuits.units import Dictionary
 from circuitkit.engine import dense, ops
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.logits import circuit_logits
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
+from circuitkit.engine.training import Aim
+from circuitkit.engine.units.coders import Autoencoder, Hook
 from circuitkit.engine.warm import Warm
 from circuitkit.engine.weights import Linear
 from circuitkit.interventions import USUAL
 from circuitkit.metrics import functions
 from circuitkit.models import probe
 from tests.support.circuits import random_graph
-from tests.support.models import random_examples, tiny
+from tests.support.models import CONFIGS, random_examples, tiny
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 # CUDA takes indices from the CPU, and copies across devices.
@@ -65,7 +70,44 @@ class PretendGpu(TorchFunctionMode):
         return result
 
 
-def everything(weights, examples):
+def small_dictionary(dictionary, device, dtype):
+    """It needs no sae-lens, so that this also runs on a machine that has only torch."""
+    matrix = torch.randn(9, 24, generator=torch.manual_seed(0)).to(device, dtype) / 4
+
+    def encode(x, numbers):
+        return (x @ (matrix if numbers is None else matrix[numbers]).T).relu()
+
+    return Autoencoder(encode, matrix, matrix[0], Hook.STREAM, Hook.STREAM, True, False, True)
+
+
+def fine_and_trained(session, examples, rng, trains):
+    session, shape, found = replace(session, load=small_dictionary), session.shape, []
+    names = ["r1.f2", "r1.f4@s..end", "r1.error@end", *["m0.n3", "m2.n1@end"] * shape.mlps]
+    sites = {"r1": Dictionary("x", width=9)}
+    units = Graph(names, background=["a*"], dictionaries=sites, d_mlp=session.weights.d_mlp).fit(shape, 24)
+    circuits = [units, random_graph(shape, "placed edges", rng, 0.4).fit(shape, 24)]
+    splitter, means = session.splitter(circuits, examples), session.means(examples)
+    for name in (*USUAL, "noising"):
+        found.append(session.score(examples, circuits, Replacer(name, means), splitter=splitter))
+    facts, fits = session.observe_units(examples, units, [unit for unit, _ in units.units][:1])
+    found += [[fit.explained for fit in fits.values()], [len(own.peaks) for own in facts.values()]]
+    for catalog in (
+        Catalog(shape, "edge", (), ("end",)),
+        Catalog(shape, "feature", units.units.space.dictionary_sites),
+    ):
+        found.append(session.by_relevance().attributions(examples, [1], catalog))
+        if trains:
+            aim = Aim(catalog, "kl", 2, 0, ["*"] if catalog.sites else [])
+            (mask := session.mask(examples, Replacer("optimal"), aim, False)).warm_start()
+            mask.resume(mask.saved())
+            mask.step()
+            mask.step()
+            found.append([point.loss for point in mask.curve])
+    return found
+
+
+def everything(weights, examples, trains=False):
+    """Autograd does not pass a pretend GPU's marks on, so only a real one `trains`."""
     rng, found = random.Random(0), []
     circuits = [
         random_graph(weights.shape, kind, rng).fit(weights.shape, 24)
@@ -97,10 +139,15 @@ def everything(weights, examples):
         )
     warm = Warm(10**8)
     found += [session.score(examples, [circuit], warm=warm) for circuit in circuits]
+    found += fine_and_trained(session, examples, rng, trains)
     found.append(circuit_logits(weights, examples, circuits[2], Replacer("zero")).cpu())
     return [
         torch.as_tensor(x)
-        for x in (*found, session.attributions(examples, [0.5, 1], False), session.weight_norms())
+        for x in (
+            *found,
+            session.attributions(examples, [0.5, 1], Catalog(weights.shape, "edge")),
+            session.weight_norms(),
+        )
     ]
 
 
@@ -140,3 +187,11 @@ def test_a_callers_lower_precision_is_set_aside_and_restored():
         assert (set(seen), torch.backends.cuda.matmul.fp32_precision) == ({"ieee"}, "tf32")
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_real_gpu_gives_the_cpus_values(name):
+    weights, examples = tiny(name)[1], random_examples()
+    expected, found = (everything(weights.to(x, torch.float32), examples, trains=True) for x in (CPU, GPU))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)

@@ -3,11 +3,13 @@
 import random
 from dataclasses import replace
 
+import numpy
 import pytest
 import torch
 
 from circuitkit import Graph
 from circuitkit.circuits.background import Background
+from circuitkit.circuits.catalog import Catalog
 from circuitkit.engine import dense, ops
 from circuitkit.engine.gated.circuits import GatedCircuit
 from circuitkit.engine.layout import Layout
@@ -15,13 +17,18 @@ from circuitkit.engine.means import compute_means
 from circuitkit.engine.relevance import by_relevance
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
-from circuitkit.engine.training.constants import Constants, overall_mean
-from circuitkit.engine.training.gates import EdgeGates, NodeGates
+from circuitkit.engine.training.constants import Constants, first_constants
+from circuitkit.engine.training.gates import Gates
 from circuitkit.engine.training.losses import Divergence, loss_and_gradients
+from circuitkit.engine.units.splitter import Splitter
 from circuitkit.metrics.functions import kl, logit_diff
 from tests.support.circuits import random_graph
 from tests.support.models import CONFIGS, FAMILIES, random_examples, tiny
 from tests.support.twin import Twin, prune
+
+
+def gates_of(weights, nodes, background):
+    return Gates(Splitter(weights, {}), Catalog(weights.shape, "node" if nodes else "edge"), background)
 
 
 def plain(twin, example, intervention, replaced, gates):
@@ -53,8 +60,8 @@ def test_the_gradient_of_the_gates(name, nodes):
         torch.manual_seed(0)
         gates = (0.2 + torch.rand(len(names), dtype=torch.float64)).clamp(max=1).requires_grad_()
         background = Background(weights.shape, left_out=replacer.intervention.is_splice)
-        wired = (NodeGates if nodes else EdgeGates)(weights, background)
-        final_stream, floats = wired.wire(range(len(names)), gates, 8)
+        wired = gates_of(weights, nodes, background)
+        final_stream, floats = wired.wire(numpy.arange(len(names)), gates, 8)
         value, [gradient] = loss_and_gradients(
             weights, examples, replacer, final_stream, logit_diff, [gates], floats, None
         )
@@ -75,14 +82,14 @@ def test_shut_and_open_gates_are_the_circuit_that_is_scored(intervention, nodes,
     weights, examples, rng = tiny("llama")[1], random_examples(), random.Random(intervention)
     replacer, names = Replacer(intervention, compute_means(weights, examples)), weights.shape.names(nodes)
     is_splice = replacer.intervention.is_splice
-    wired = (NodeGates if nodes else EdgeGates)(weights, Background.of(background, weights.shape, is_splice))
-    free = wired.free.nonzero()[:, 0].tolist()
+    wired = gates_of(weights, nodes, Background.of(background, weights.shape, is_splice))
+    free = wired.free.nonzero()[0].tolist()
     chosen = rng.sample(free, len(free) * 2 // 3)
     gates = torch.tensor([float(rng.random() < 0.3) for _ in chosen], dtype=torch.float64).requires_grad_()
     kept = [names[number] for number, gate in zip(chosen, gates, strict=True) if gate]
     assert nodes or prune(set(kept)) != set(kept)
     circuit = replace(Graph.listing(kept), background=background).fit(weights.shape, 24, is_splice)
-    final_stream, floats = wired.wire(chosen, gates, 8)
+    final_stream, floats = wired.wire(numpy.array(chosen), gates, 8)
     found = [
         loss_and_gradients(weights, examples, replacer, final_stream, logit_diff, [gates], floats, budget)
         for budget in (None, 1)
@@ -98,7 +105,10 @@ def test_shut_and_open_gates_are_the_circuit_that_is_scored(intervention, nodes,
 def test_the_gradient_of_the_constants_is_the_slope_of_the_sparse_pass(name, kind):
     weights, examples = tiny(name)[1], random_examples()
     circuit = random_graph(weights.shape, kind, random.Random(1), 0.5).fit(weights.shape, 24)
-    constants, gated = Constants(overall_mean(weights, examples, None)), GatedCircuit(weights, circuit)
+    constants, gated = (
+        Constants(first_constants(splitter := Splitter(weights, {}), examples, None)),
+        GatedCircuit(splitter, circuit),
+    )
     loss, table = Divergence(weights, examples, None), constants.table
     value, [gradient] = loss_and_gradients(
         weights, examples, constants.replacer, gated.final_stream, loss, [table], 0, None
@@ -152,7 +162,8 @@ def test_relp_is_the_gradient_under_its_rules(name):
             hook.remove()
     session = Session(weights, logit_diff)
     relp, eap = (
-        torch.tensor(s.attributions([example], [1.0], False)[0]) for s in (session.by_relevance(), session)
+        torch.tensor(s.attributions([example], [1.0], Catalog(weights.shape, "edge"))[0])
+        for s in (session.by_relevance(), session)
     )
     torch.testing.assert_close(relp, torch.autograd.grad(value, gates)[0], atol=1e-4, rtol=1e-4)
     assert not torch.allclose(relp, eap, atol=1e-2)

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as some
 
+from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.circuit import empty, full
 from circuitkit.circuits.derived import without
 from circuitkit.circuits.shape import members
@@ -102,7 +103,7 @@ def test_gradients_at_counterparts(name):
     """An edge's score is the slope of the metric as that edge moves towards its replacement."""
     (model, weights), examples = tiny(name), unequal_examples()
     twin, names, step = Twin(model), weights.shape.names(nodes=False), 4e-3
-    scores = Session(weights, logit_diff).attributions(examples, [1.0], nodes=False)
+    scores = Session(weights, logit_diff).attributions(examples, [1.0], Catalog(weights.shape, "edge"))
     for number, example in enumerate(examples):
         clean, replaced = twin.run(example.clean)[1], replacement(twin, example)
         for edge in ("input->m0", "m0->a1.h2<k>", "a1.h0->logits"):

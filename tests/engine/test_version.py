@@ -15,6 +15,7 @@ import numpy
 import pytest
 import torch
 
+from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.circuit import full
 from circuitkit.discovery import METHODS, search
 from circuitkit.engine import ENGINE_VERSION
@@ -52,7 +53,7 @@ def scores(name):
         found[metric] = session.baselines(examples)
     for how in USUAL:
         found[how] = session.score(examples, circuits, Replacer(how, compute_means(weights, examples)))
-    found["attributions"] = session.attributions(examples, [0.5, 1], nodes=True).mean(0)
+    found["attributions"] = session.attributions(examples, [0.5, 1], Catalog(session.shape, "node")).mean(0)
     return found
 
 
@@ -67,7 +68,7 @@ def whole_answers(name):
     return {
         "baselines": session.baselines(examples),
         "circuit": session.score(examples, [circuit]),
-        "attributions": session.attributions(examples, [1], nodes=True).mean(0),
+        "attributions": session.attributions(examples, [1], Catalog(session.shape, "node")).mean(0),
     }
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from circuitkit import Graph, InputError
-from circuitkit.circuits.claim import claim_of
+from circuitkit.circuits.claims import claim_of
 from circuitkit.circuits.shape import Shape
 from tests.support.circuits import all_edges, random_graph
 from tests.support.twin import prune

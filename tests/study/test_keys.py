@@ -132,7 +132,7 @@ from circuitkit.discovery.method import Method, Option
 
 
 def _score(session, part):
-    scores = session.attributions(part.examples, [1.0], part.nodes)
+    scores = session.attributions(part.examples, [1.0], part.catalog)
     return (scores + part.options["offset"]) * (-1 if part.options["negated"] else 1)
 
 

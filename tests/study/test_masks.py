@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import planted
 from circuitkit import Graph, Pipeline, Report
+from circuitkit.circuits.catalog import Catalog
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
 from circuitkit.engine.training import Aim, constants
@@ -28,7 +29,13 @@ def briefly(monkeypatch):
 def ranking(model, intervention, nodes, objective="kl", avoided=()):
     session, examples = Session(model.weights, logit_diff), planted.prompts("main", 64, 0)
     names = session.shape.names(nodes)
-    aim = Aim(nodes, objective, 60, 0, avoided=[names.index(name) for name in avoided])
+    aim = Aim(
+        Catalog(session.shape, "node" if nodes else "edge"),
+        objective,
+        60,
+        0,
+        avoided=[names.index(name) for name in avoided],
+    )
     mask = session.mask(examples, Replacer(intervention, session.means(examples)), aim, False)
     mask.warm_start()
     for _ in range(aim.n_steps):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from circuitkit.interventions import USUAL
 from tests.support.lab import REFERENCE, ROOT, read_csv
 from tests.support.models import GPT2, pretrained
 
@@ -70,3 +71,18 @@ def test_the_mechanisms_reference_values(lab):
         )
         assert len(expected) == count
         assert {key: ours[key] for key in expected} == pytest.approx(expected, abs=2e-3)
+
+
+@pretrained
+def test_the_reference_values_of_placed_edges_neurons_and_features(lab):
+    source, interventions = REFERENCE / "fine", [*USUAL, "resample"]
+    lab.run(model=GPT2, circuits=str(source / "circuits"), interventions=interventions)
+    ours, expected = (
+        {tuple(map(str, names)): float(value) for *names, value in map(dict.values, rows)}
+        for rows in (
+            lab.sql("SELECT circuit, intervention, example, y_circuit FROM examples"),
+            read_csv(source / "expected.csv"),
+        )
+    )
+    assert len(expected) == 120
+    assert ours == pytest.approx(expected, abs=2e-3)

@@ -3,14 +3,22 @@
 from circuitkit import Graph
 
 POSITIONS = ("end", "end-1", "0", "2", "s", "s+1")
+PLACES = (*POSITIONS, "s..end", "0..s", "s+1..end-1", "1..2")
 
 
 def all_edges(shape):
     return [shape.edge_name(*edge) for edge in shape.all_edges()]
 
 
+def at_places(name, rng):
+    return [f"{name}@{at}" for at in rng.sample(PLACES, rng.choice([0, 0, 1, 2]))] or [name]
+
+
 def random_graph(shape, kind, rng, share=None):
-    """`kind` is nodes, edges or positions."""
+    """`kind` is nodes, edges, positions or placed edges."""
+    if kind == "placed edges":
+        edges = sorted(random_graph(shape, "edges", rng, share).edges)
+        return Graph(edges=[name for edge in edges for name in at_places(edge, rng)])
     if kind == "edges":
         share = share or rng.choice([0.15, 0.3, 0.7])
         return Graph(edges=[name for name in all_edges(shape) if rng.random() < share])

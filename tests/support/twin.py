@@ -83,7 +83,8 @@ class Twin:
             mask = torch.tensor([position in at for position in range(len(example.clean))])
             return torch.where(mask[:, None], live, replaced[name])
 
-        kept = None if edges is None else lambda source, reader: f"{source}->{reader}" in edges
+        listed = marks(edges or (), example)
+        kept = None if edges is None else lambda *ends: listed("->".join(ends))
         return self.run(example.clean, output, kept, replaced)[0]
 
     def spliced_logits(self, graph, example, intervention):
@@ -96,9 +97,8 @@ class Twin:
             return torch.where(torch.tensor([n in at for n in range(len(own))])[:, None], taken[name], live)
 
         embedded = taken["input"] if "input" in places else None
-        return self.run(
-            own, output, lambda *ends: "->".join(ends) not in (graph.edges or ()), taken, embedded
-        )[0]
+        listed = marks(graph.edges or (), example)
+        return self.run(own, output, lambda *ends: 1 - listed("->".join(ends)), taken, embedded)[0]
 
     def replacements(self, examples, intervention, process_weights=True):
         """For each example, what stands in for each source. Means are over its group's clean prompts."""
@@ -195,11 +195,22 @@ def prune(edges):
     return kept if kept == set(edges) else prune(kept)
 
 
-def _places(nodes, example):
-    everywhere, places = range(len(example.clean)), {}
-    for entry in nodes:
-        node, name, offset = re.fullmatch(r"([^@]+)@?([a-z]*)(.*)", entry).groups()
-        named = {"end": len(example.clean) - 1 - example.start, "": 0, **example.positions}
-        at = [example.start + named[name] + int(offset or 0)] if "@" in entry else everywhere
-        places.setdefault(node, set()).update(at)
+def _places(names, example):
+    """By node, unit or edge: the indices that it is kept at."""
+    named, places = {"end": len(example.clean) - 1 - example.start, "": 0, **example.positions}, {}
+
+    def index(text):
+        name, offset = re.fullmatch(r"([a-z]*)(.*)", text).groups()
+        return example.start + named[name] + int(offset or 0)
+
+    for entry in names:
+        name, _, text = entry.partition("@")
+        ends = [index(end) for end in text.split("..")] if text else [0, len(example.clean) - 1]
+        places.setdefault(name, set()).update(range(ends[0], ends[-1] + 1))
     return places
+
+
+def marks(names, example):
+    """From a name to [position, 1]: 1 where it is listed."""
+    places, positions = _places(names, example), range(len(example.clean))
+    return lambda name: torch.tensor([[n in places.get(name, ())] for n in positions], dtype=torch.float64)

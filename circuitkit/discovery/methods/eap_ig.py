@@ -15,7 +15,7 @@ STEPS = Option(Annotated[int, Field(ge=1, le=100_000)], 5, "N", "of eap-ig (defa
 
 def _score(session: "Session", part: Part) -> Floats:
     steps = part.options["steps"]
-    return session.attributions(part.examples, [step / steps for step in range(1, steps + 1)], part.nodes)
+    return session.attributions(part.examples, [step / steps for step in range(1, steps + 1)], part.catalog)
 
 
 EAP_IG = Method("eap-ig", _score, options={"steps": STEPS}, gradients=True)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def _score(session: "Session", part: Part) -> Floats:
     whole = full(session.shape)
-    if part.nodes:
+    if part.catalog.level == "node":
         trials = [without(whole, 1 + name) for name in part.names]
     else:
         edges = islice(session.shape.all_edges(), part.names.start, part.names.stop)

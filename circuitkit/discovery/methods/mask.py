@@ -8,7 +8,7 @@ from circuitkit.interventions import INTERVENTIONS
 from circuitkit.sections import Text, Word, one_of
 
 _OPTIONS = {
-    "steps": STEPS._replace(default=2000, help="of mask (default: 2,000)"),
+    "steps": STEPS._replace(default=1600, help="of mask (default: 1,600)"),
     "objective": Option(
         Annotated[Word[str], one_of("objective", ["kl", "metric"])],
         "kl",

@@ -87,15 +87,14 @@ def final_stream(
         fed = wiring.fed(gates.detach().amax(0))
     for stage in wiring.stages[:-1]:
         base, changes = batch.base[stage.layer], pool.read(_matrix(stage, gates))
-        is_fed = fed[None, stage.slots, None]
+        is_fed, rows = fed[None, stage.slots, None], layout.rows(stage.where)
         if stage.kind is Kind.HEAD:
-            inputs = changes + base.attention_in[live, None]
-            change = _heads(weights, stage, base, layout, inputs, is_fed)
+            change = _heads(weights, stage, base, layout, changes + base.attention_in[live, None], is_fed)
         else:
-            rows = layout.rows(stage.where).at
-            out = ops.run_mlp(weights.layers[stage.layer].mlp, changes[rows, 0] + base.mlp_in[rows])
-            change = torch.zeros_like(changes)
-            change[rows, 0] = out - base.mlp_out[rows]
+            out = ops.run_mlp(weights.layers[stage.layer].mlp, changes[rows.at].sum(1) + base.mlp_in[rows.at])
+            change = (out - base.mlp_out[rows.at])[:, None]
+        if stage.where != EVERYWHERE:
+            change = change.new_zeros(layout.n_live, *change.shape[1:]).index_copy(0, rows.numbers, change)
         pool.write(change, stage.slots, is_fed)
     return batch.base[-1].out[live] + pool.read(_matrix(wiring.stages[-1], gates)).sum(1)
 
@@ -103,7 +102,7 @@ def final_stream(
 def _heads(
     weights: Weights, stage: Stage, base: Activations, layout: Layout, inputs: Tensor, fed: Tensor
 ) -> Tensor:
-    """From their readers' inputs [live row, reader, d_model] to how each head's output differs."""
+    """From [live row, reader, d_model] to how each head's output differs [selected, head, d_model]."""
     attention, shape, device = weights.layers[stage.layer].attention, weights.shape, weights.device
     live, numbers = slice(layout.n_live), [shape.nodes[node].head for node in stage.nodes]
     places = [shape.head_and_part(reader) for reader in stage.readers]
@@ -116,10 +115,10 @@ def _heads(
         projected
     )
     entries = torch.arange(len(table), device=device).view(len(HEAD_PARTS), -1)
-    z = ops.attend(attention, table, entries, layout.rows(EVERYWHERE), layout)
+    z = ops.attend(attention, table, entries, rows := layout.rows(stage.where), layout)
     if attention.post_norm:
-        replaced = base.raw_z[:, live]
+        replaced = base.raw_z[:, rows.at]
         mixed = replaced.index_copy(0, heads, torch.lerp(replaced[heads], z, fed.transpose(0, 1)))
         z = z * ops.inverse_divisor(ops.sum_heads(attention, mixed), attention.post_norm)
-    out = torch.bmm(z - base.z[heads, live], attention.w_out[heads].to(z.dtype))
+    out = torch.bmm(z - base.z[heads][:, rows.at], attention.w_out[heads].to(z.dtype))
     return ops.with_gain(attention, out).transpose(0, 1)

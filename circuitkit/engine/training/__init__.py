@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from circuitkit.circuits.catalog import Catalog
+
 
 class Aim(NamedTuple):
     """What a mask is trained for."""
 
-    nodes: bool
+    catalog: Catalog
     objective: str  # kl or metric
     n_steps: int
     seed: int
     background: Sequence[str] = ()
-    avoided: Sequence[int] = ()  # into `Shape.names`
+    avoided: Sequence[int] = ()  # entries of the catalog

@@ -11,6 +11,8 @@ from circuitkit.engine.gated.circuits import GatedCircuit
 from circuitkit.engine.means import Means, MeanSums
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.training.losses import Divergence, drawn, loss_and_gradients
+from circuitkit.engine.units.coders import Load
+from circuitkit.engine.units.splitter import Splitter, units_in
 from circuitkit.engine.weights import Weights
 from circuitkit.interventions.optimal import EXAMPLES_A_STEP, OPTIMAL, RATE, STEPS
 from circuitkit.prompts.example import Example
@@ -32,21 +34,30 @@ class Constants:
         self.adam.step()
 
 
-def overall_mean(weights: Weights, prompts: Sequence[Example], budget: int | None) -> Tensor:
-    """[1, width]: over all tokens of all groups."""
+def first_constants(splitter: Splitter, prompts: Sequence[Example], budget: int | None) -> Tensor:
+    """[1, width]: the means over all tokens of all groups, of the nodes and then of any units."""
     prompts = [replace(prompt, group="") for prompt in prompts]
-    sums = MeanSums(weights, prompts, positional=False)
+    sums = MeanSums(splitter.weights, prompts, positional=False)
     sums.add(prompts, budget)
-    return sums.means().table[-1:]
+    return torch.cat([sums.means().table[-1:], *splitter.first_constants(prompts)], dim=1)
 
 
 def train_constants(
-    weights: Weights, prompts: Sequence[Example], circuits: Sequence[Circuit], seed: int, budget: int | None
+    weights: Weights,
+    load: Load,
+    prompts: Sequence[Example],
+    circuits: Sequence[Circuit],
+    seed: int,
+    budget: int | None,
 ) -> Iterator[Tensor]:
     """Each circuit's table [1, width], in turn."""
-    start, loss = overall_mean(weights, prompts, budget), Divergence(weights, prompts, budget)
+    loss = Divergence(weights, prompts, budget)
     for circuit in circuits:
-        constants, gated = Constants(start), GatedCircuit(weights, circuit)
+        splitter = Splitter(weights, units_in([circuit]), load, budget=budget)
+        constants, gated = (
+            Constants(first_constants(splitter, prompts, budget)),
+            GatedCircuit(splitter, circuit),
+        )
         floats = gated.floats_a_row(max(len(prompt.clean) for prompt in prompts))
         for step in range(STEPS):
             some = drawn(prompts, seed, step, EXAMPLES_A_STEP)

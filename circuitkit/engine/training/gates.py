@@ -1,73 +1,108 @@
-"""What a mask has gates on. Gates are numbered as `Shape.names` lists their edges or nodes."""
+"""What a mask has gates on: the entries of a catalog. For a splice, an open gate replaces its entry."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable
 
-import torch
+import numpy
 from torch import Tensor
 
 from circuitkit.circuits.background import Background
+from circuitkit.circuits.catalog import Catalog, every_edge
 from circuitkit.circuits.circuit import complement, empty
-from circuitkit.circuits.positions import EVERYWHERE, NOWHERE
-from circuitkit.circuits.shape import INPUT, set_of
+from circuitkit.circuits.positions import NOWHERE
+from circuitkit.circuits.shape import set_of
+from circuitkit.circuits.units import Numbers
 from circuitkit.engine import memory
-from circuitkit.engine.gated import edges, nodes
+from circuitkit.engine.gated import edges
 from circuitkit.engine.gated.batch import GatedBatch
+from circuitkit.engine.gated.circuits import node_gates, whole_gate
+from circuitkit.engine.gated.nodes import NodePass, site_gates
 from circuitkit.engine.layout import indices
-from circuitkit.engine.weights import Weights
+from circuitkit.engine.units.splitter import Splitter
 
 FinalStream = Callable[[GatedBatch], Tensor]
 
 
-class Gates(Protocol):
-    free: Tensor  # [name]: whether it is outside the background
+class Gates:
+    def __init__(self, splitter: Splitter, catalog: Catalog, background: Background) -> None:
+        """For a splice, the background is `left_out`."""
+        self.weights, self.splitter, self.catalog, self.background = (
+            splitter.weights,
+            splitter,
+            catalog,
+            background,
+        )
+        self.free, self._whole = catalog.outside(background), None
+        if background.left_out and catalog.level == "edge":
+            self._whole = edges.Wiring(self.weights, complement(empty(catalog.shape)))
 
-    def wire(self, names: Sequence[int], gates: Tensor, length: int) -> tuple[FinalStream, int]:
-        """The pass in which these names have these gates and the others are shut, and its floats a row."""
+    def wire(self, entries: Numbers, gates: Tensor, length: int) -> tuple[FinalStream, int]:
+        """The pass in which these entries have these gates and the others are shut, and its floats a row."""
+        wire = self._of_edges if self.catalog.level == "edge" else self._of_nodes
+        final_stream, n_wired = wire(entries, gates)
+        floats = (
+            memory.gated_floats(self.weights.sizes, length, n_wired) + self.splitter.floats_with_gradients
+        )
+        return final_stream, floats + 4 * len(entries)
 
+    def _by_row(
+        self, batch: GatedBatch, entries: Numbers, gates: Tensor, columns: Numbers, width: int
+    ) -> Tensor:
+        """[live row, column]: each entry's gate, in its column and at its place."""
+        device, (_, places) = self.weights.device, self.catalog.split(entries)
+        marked = batch.layout.marks(self.catalog.wheres)[:, indices(places, device)] * gates
+        return gates.new_zeros(len(marked), width).index_add(1, indices(columns, device), marked).clamp(max=1)
 
-class EdgeGates:
-    def __init__(self, weights: Weights, background: Background) -> None:
-        """For a splice, the background is `left_out`, and an open gate replaces its edge."""
-        self.weights, self.background, self.edges = weights, background, list(weights.shape.all_edges())
-        self.free = torch.tensor([not background.has_edge(edge) for edge in self.edges])
-        self._whole = edges.Wiring(weights, complement(empty(weights.shape))) if background.left_out else None
-
-    def wire(self, names: Sequence[int], gates: Tensor, length: int) -> tuple[FinalStream, int]:
-        weights, own = self.weights, [self.edges[name] for name in names]
-        wiring = self._whole or edges.Wiring(weights, self.background.beside_edges(own))
-        places = {edge: place for place, edge in enumerate(wiring.circuit.edge_list())}
-        wired = [number for number, edge in enumerate(own) if edge in places]  # the others are pruned
-        picks, targets = (indices(x, weights.device) for x in (wired, [places[own[n]] for n in wired]))
-        others = gates.new_full([len(places)], self.background.left_out)
-        if not (self.background.is_empty or self._whole):  # it is wired only to the nodes of open gates
+    def _of_edges(self, entries: Numbers, gates: Tensor) -> tuple[FinalStream, int]:
+        weights, background, device = self.weights, self.background, self.weights.device
+        own = [every_edge(weights.shape)[part] for part in self.catalog.split(entries)[0].tolist()]
+        wiring = self._whole or edges.Wiring(weights, background.beside_edges(own))
+        numbers = {edge: number for number, edge in enumerate(wiring.circuit.edge_list())}
+        columns = numpy.array([numbers.get(edge, -1) for edge in own], numpy.int64)
+        wired, held = numpy.flatnonzero(columns >= 0), gates.new_zeros(len(numbers))  # the others are pruned
+        if not (background.is_empty or self._whole):  # it is wired only to the nodes of open gates
             opened = [edge for edge, gate in zip(own, gates.tolist(), strict=True) if gate > 0]
-            held = self.background.beside_edges(opened).edge_list()
-            others[indices([places[edge] for edge in held], weights.device)] = 1
+            kept = background.beside_edges(opened).edge_list()
+            held[indices([numbers[edge] for edge in kept if background.has_edge(edge)], device)] = 1
 
         def final_stream(batch: GatedBatch) -> Tensor:
-            every = others.index_copy(0, targets, 1 - gates[picks] if self._whole else gates[picks])
-            by_row = every.expand(batch.layout.n_live, -1)
-            return edges.final_stream(weights, wiring, batch, by_row, prunes=not self._whole)
+            listed = self._by_row(
+                batch, entries[wired], gates[indices(wired, device)], columns[wired], len(numbers)
+            )
+            every = 1 - listed if self._whole else held + listed
+            return edges.final_stream(weights, wiring, batch, every, prunes=not self._whole)
 
-        return final_stream, memory.gated_floats(weights.sizes, length, wiring.circuit.n_nodes)
+        return final_stream, wiring.circuit.n_nodes
 
-
-class NodeGates:
-    def __init__(self, weights: Weights, background: Background) -> None:
-        self.weights, self.background = weights, background
-        self.free = torch.tensor([node not in background.nodes for node in range(1, weights.shape.logits)])
-
-    def wire(self, names: Sequence[int], gates: Tensor, length: int) -> tuple[FinalStream, int]:
-        weights, is_splice, own = self.weights, self.background.left_out, [1 + name for name in names]
-        sources = range(weights.shape.logits)
-        held = {INPUT: EVERYWHERE, **self.background.nodes}
-        places = [EVERYWHERE if is_splice else held.get(node, NOWHERE) for node in sources]
-        computed = set_of(sources if is_splice else [*own, *held])
+    def _of_nodes(self, entries: Numbers, gates: Tensor) -> tuple[FinalStream, int]:
+        weights, catalog, is_splice = self.weights, self.catalog, self.background.left_out
+        parts, floor = catalog.split(entries)[0], self.background.beside_nodes({})
+        floor = complement(floor) if is_splice else floor  # what is live with every gate shut
 
         def final_stream(batch: GatedBatch) -> Tensor:
-            every = batch.layout.marks(places).to(gates.dtype)
-            every[:, indices(own, weights.device)] = 1 - gates if is_splice else gates
-            return nodes.final_stream(weights, batch, computed, every)
+            nodes, every = node_gates(weights, floor, batch.layout)
+            if not catalog.sites:
+                listed = self._by_row(batch, entries, gates, 1 + parts, weights.shape.logits)
+                nodes, every = (
+                    nodes | set_of((1 + parts).tolist()),
+                    every + (-listed if is_splice else listed),
+                )
+            sites = {}
+            for site, here, own in catalog.by_site(parts):
+                held = (
+                    {}
+                    if is_splice
+                    else {u.number: x for u, x in self.background.units.items() if u.site == site}
+                )
+                numbers = numpy.union1d(own, numpy.array([*held], numpy.int64))
+                if not (site.dictionary or len(numbers)):
+                    continue
+                columns, some = numpy.searchsorted(numbers, own), gates[indices(here, weights.device)]
+                listed = self._by_row(batch, entries[here], some, columns, len(numbers))
+                if held:
+                    places = [held.get(number, NOWHERE) for number in numbers.tolist()]
+                    listed = listed + batch.layout.marks(places)
+                whole = whole_gate(weights, site, nodes, every)
+                sites[site] = site_gates(site, indices(numbers, weights.device), listed, whole, is_splice)
+            return NodePass(weights, batch, nodes, every, self.splitter, sites).final_stream()
 
-        return final_stream, memory.gated_floats(weights.sizes, length, 0)
+        return final_stream, 0

@@ -20,10 +20,9 @@ from torch import Tensor
 from circuitkit.engine import Floats
 from circuitkit.engine.metric import Metric
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.training.constants import Constants, overall_mean
+from circuitkit.engine.training.constants import Constants, first_constants
 from circuitkit.engine.training.gates import Gates
 from circuitkit.engine.training.losses import drawn, loss_and_gradients
-from circuitkit.engine.weights import Weights
 from circuitkit.prompts.example import Example
 
 GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over 0 to 1, however few they are
@@ -39,9 +38,9 @@ class Recipe:
     ramp: float = 2.0  # the span of scores, about the threshold, over which a gate opens
     noise: float = 0.15  # the scale of the logistic noise on each score
     reach: float = 0.5  # a score's gradient falls by e with each such distance from the threshold
-    largest: float = 14.0  # the largest k, over the root of the number of gates
-    skew: float = 2.0  # k is the largest times a uniform number to this power
-    n_computed: tuple[int, int] = (3, 500)  # so many times k, and so many more
+    largest: float = 13.0  # the largest k, over the root of the number of gates
+    skew: float = 1.6  # k is the largest times a uniform number to this power
+    n_computed: tuple[int, int] = (2, 400)  # so many times k, and so many more
     avoided_cost: float = 30.0  # in gates
 
 
@@ -58,7 +57,6 @@ class Point(NamedTuple):
 class Mask:
     def __init__(
         self,
-        weights: Weights,
         gates: Gates,
         examples: Sequence[Example],
         replacer: Replacer,
@@ -70,13 +68,13 @@ class Mask:
         recipe: Recipe = RECIPE,
     ) -> None:
         """Under a trained intervention, the constants are learned along with the gates."""
-        self._weights, self._gates, self._examples, self._loss = weights, gates, examples, loss
+        self._weights, self._gates, self._examples, self._loss = gates.weights, gates, examples, loss
         self._n_steps, self._seed, self._budget, self._recipe = n_steps, seed, budget, recipe
         self._constants = None
         if replacer.intervention.trained:
-            self._constants = Constants(overall_mean(weights, examples, budget))
+            self._constants = Constants(first_constants(gates.splitter, examples, budget))
         self._replacer = self._constants.replacer if self._constants else replacer
-        self._free = gates.free.nonzero()[:, 0]  # the names that the scores are of
+        self._free = torch.from_numpy(gates.free).nonzero()[:, 0]  # the entries that the scores are of
         costs = torch.ones(len(gates.free))
         costs[list(avoided)] = recipe.avoided_cost
         self._costs, self._scores = costs[self._free], torch.zeros(len(self._free))
@@ -121,7 +119,7 @@ class Mask:
         examples = [rng.choice(self._replacer.draws(example)) for example in examples]
         gates = gates.to(weights.device, weights.dtype).requires_grad_()
         length = max(len(example.clean) for example in examples)
-        final_stream, floats = self._gates.wire(self._free[chosen].tolist(), gates, length)
+        final_stream, floats = self._gates.wire(self._free[chosen].numpy(), gates, length)
         leaves = [gates, self._constants.table] if self._constants else [gates]
         return loss_and_gradients(
             weights, examples, self._replacer, final_stream, self._loss, leaves, floats, self._budget
@@ -135,7 +133,7 @@ class Mask:
         self._adam.step()
 
     def scores(self) -> Floats:
-        """[name]: from 1 for the best, down to 0 for the background."""
+        """[entry]: from 1 for the best, down to 0 for the background."""
         scores = torch.zeros(len(self._gates.free), dtype=torch.float64)
         scores[self._free] = (self._scores - self._scores.max()).double().exp()
         return scores.numpy()

@@ -11,7 +11,8 @@ ORDER BY study, ordinal, example;
 CREATE MACRO _score_columns(scored) AS TABLE
 WITH wanted_roles AS MATERIALIZED (
     SELECT * EXCLUDE (nodes, edges, tags), tags['empty'] AS empty_key, tags['background'] AS background_key,
-        coalesce(tags['n_background']::INTEGER, 0) AS n_background
+        coalesce(tags['n_background']::INTEGER, 0) AS n_background, tags['n_tokens']::DOUBLE AS n_tokens,
+        coalesce(tags['level'], rtrim(kind, 's')) AS level
     FROM query_table(scored) WHERE role IN ('circuit', 'empty', 'background')
 ), backgrounds AS (
     SELECT run_id, key AS background_key, any_value(faithfulness) AS f_background
@@ -30,7 +31,7 @@ SELECT study, model, task, circuit, intervention, n_examples, y_clean, y_corrupt
     _above(y_circuit, if(intervention IN ('patching', 'denoising'), y_corrupt, y_empty), y_clean, status, degenerate_below)
         AS above_empty,
     n_background, CASE WHEN status IN ('ok', 'inverted') THEN f_background END AS background_score,
-    run_id, ordinal
+    level, n_tokens, run_id, ordinal
 FROM wanted_roles LEFT JOIN empties USING (run_id, empty_key) LEFT JOIN backgrounds USING (run_id, background_key)
 WHERE role = 'circuit';
 
@@ -105,7 +106,8 @@ QUALIFY row_number() OVER (PARTITION BY run_id, model, task, circuit ORDER BY no
 
 CREATE VIEW circuits AS
 SELECT study, model, task, circuit, kind, n_nodes, n_edges, n_nodes_listed, n_edges_listed, nodes, found,
-    coalesce(tags['n_background']::INTEGER, 0) AS n_background, string_split(tags['background_names'], ' ') AS background
+    coalesce(tags['n_background']::INTEGER, 0) AS n_background, string_split(tags['background_names'], ' ') AS background,
+    coalesce(tags['level'], rtrim(kind, 's')) AS level, tags['n_tokens']::DOUBLE AS n_tokens
 FROM _circuits ORDER BY study, ordinal;
 
 CREATE VIEW _settings AS

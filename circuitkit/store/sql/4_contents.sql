@@ -38,7 +38,7 @@ staged AS (
         CASE node WHEN 'input' THEN -1 WHEN 'logits' THEN 2 * n_layers
             ELSE 2 * regexp_extract(node, '[0-9]+')::INTEGER + starts_with(node, 'm')::INTEGER END AS stage
     FROM (
-        SELECT *, unnest([split_part(name, '@', 1) FOR name IN nodes] || ['input', 'logits']) AS node
+        SELECT *, unnest([split_part(name, '@', 1) FOR name IN nodes IF NOT regexp_matches(name, '^\w+\.[nfe]')] || ['input', 'logits']) AS node
         FROM own JOIN _shapes USING (study, model) WHERE kind = 'nodes'
     )
 ), listed AS (
@@ -50,10 +50,10 @@ staged AS (
     WHERE s.stage < r.stage - (r.parallel AND starts_with(r.node, 'm'))::INTEGER
 ), named AS (SELECT run_id, unnest(scored, recursive := true) FROM _stored_latest)
 SELECT study, model, task, circuit, edge, split_part(edge, '->', 1) AS source,
-    split_part(split_part(edge, '->', 2), '<', 1) AS target,
-    nullif(regexp_extract(edge, '<(.)>', 1), '') AS input, score
+    regexp_extract(edge, '->([^<@]+)', 1) AS target,
+    nullif(regexp_extract(edge, '<(.)>', 1), '') AS input, score, nullif(split_part(edge, '@', 2), '') AS position
 FROM listed l LEFT JOIN named n USING (run_id, model, task, circuit)
-LEFT JOIN _stored_attributions a ON a.attributions = n.attributions AND a.name = l.edge
+LEFT JOIN _stored_attributions a ON a.attributions = n.attributions AND lower(a.name) = l.edge
 ORDER BY study, ordinal, abs(score) DESC, edge;
 
 CREATE VIEW alerts AS

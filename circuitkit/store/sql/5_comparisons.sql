@@ -38,18 +38,19 @@ CREATE MACRO _iou(shared, a, b) AS shared / nullif(a + b - shared, 0);
 
 CREATE VIEW overlap AS
 WITH listed AS MATERIALIZED (
-    SELECT study, model, task, circuit, c.n_nodes, c.n_edges, ordinal, _n_nodes(n_layers, n_heads, mlps) AS all_nodes,
+    SELECT study, model, task, circuit, c.n_nodes, c.n_edges, ordinal,
+        coalesce(tags['n_possible']::INTEGER, _n_nodes(n_layers, n_heads, mlps)) AS all_nodes,
         list_distinct([split_part(node, '@', 1) FOR node IN nodes]) AS names,
         _n_edges(n_layers, n_heads, parallel, mlps) AS all_edges
     FROM _circuits c JOIN _shapes USING (study, model)
-), kept AS MATERIALIZED (SELECT study, model, task, circuit, edge FROM edges),
+), kept AS MATERIALIZED (SELECT DISTINCT study, model, task, circuit, split_part(edge, '@', 1) AS edge FROM edges),
 shared AS (
     SELECT study, model, task, a.circuit AS circuit_a, b.circuit AS circuit_b, count(*) AS n
     FROM kept a JOIN kept b USING (study, model, task, edge) GROUP BY ALL
 ), pairs AS (
     SELECT study, model, task, a.circuit AS circuit_a, b.circuit AS circuit_b, a.ordinal, b.ordinal AS second,
         _iou(len(list_intersect(a.names, b.names)), a.n_nodes, b.n_nodes) AS node_iou,
-        _iou(a.n_nodes * b.n_nodes / a.all_nodes, a.n_nodes, b.n_nodes) AS node_chance,
+        _iou(a.n_nodes::DOUBLE * b.n_nodes / greatest(a.all_nodes, b.all_nodes), a.n_nodes, b.n_nodes) AS node_chance,
         _iou(a.n_edges::DOUBLE * b.n_edges / a.all_edges, a.n_edges, b.n_edges) AS edge_chance,
         a.n_edges AS a_edges, b.n_edges AS b_edges
     FROM listed a JOIN listed b USING (study, model, task) WHERE a.circuit <> b.circuit

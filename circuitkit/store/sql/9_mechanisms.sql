@@ -22,3 +22,21 @@ FROM (SELECT study, model, task, node, positions, unnest(positions) AS query, un
 
 CREATE VIEW direct_effects AS
 SELECT study, model, task, node, effect FROM _heads WHERE effect IS NOT NULL ORDER BY study, ordinal;
+
+-- A circuit's leading neurons and features. The first three lists go together, by the size of the activation.
+CREATE VIEW units AS
+SELECT study, model, task, circuit, variant AS unit, tags['score']::DOUBLE AS score,
+    tags['activations']::DOUBLE[] AS activations, tags['tokens']::JSON::VARCHAR[] AS tokens,
+    tags['contexts']::JSON::VARCHAR[] AS contexts, tags['promotes']::JSON::VARCHAR[] AS promotes
+FROM _wanted WHERE role = 'unit'
+ORDER BY study, model, task, circuit, abs(score) DESC, abs(activations[1]) DESC, ordinal;
+
+CREATE VIEW dictionaries AS
+SELECT study, model, task, circuit, variant AS site, tags['width']::INTEGER AS width,
+    tags['explained']::DOUBLE AS explained, tags['n_active']::DOUBLE AS n_active
+FROM _wanted WHERE role = 'dictionary' ORDER BY study, ordinal;
+
+CREATE VIEW error_nodes AS
+SELECT study, model, task, circuit, intervention, max(faithfulness) FILTER (variant = 'with') AS with_errors,
+    max(faithfulness) FILTER (variant = 'without') AS without_errors
+FROM _scores WHERE role = 'errors' GROUP BY ALL ORDER BY study, min(ordinal);

@@ -1,0 +1,214 @@
+"""Units: the neurons of an MLP, and the features and the error of a dictionary."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+from circuitkit.circuits.positions import NOWHERE, Where
+from circuitkit.circuits.shape import Shape, set_of
+from circuitkit.errors import InputError, shown
+from circuitkit.files import digest
+
+ERROR = -1  # the error's number among a dictionary's features
+Numbers = NDArray[numpy.int64]  # of some of a site's units, in order
+
+
+class Dictionary(NamedTuple):
+    """Where a sparse autoencoder is and, once it has been read, what it is."""
+
+    folder: str | None = None
+    release: str | None = None
+    id: str | None = None
+    identity: str = ""  # a hash of its content
+    width: int = 0
+
+    @classmethod
+    def of(cls, given: Any) -> "Dictionary":
+        """From a folder, or the keys `release` and `id`."""
+        if isinstance(given, Dictionary):
+            return given
+        if isinstance(given, str | Path) and str(given):
+            return cls(str(given))
+        keys = {str(key).lower(): x for key, x in given.items()} if isinstance(given, Mapping) else {}
+        if keys.keys() != {"release", "id"} or not all(isinstance(x, str) for x in keys.values()):
+            raise InputError(f"{shown(given)} is not a dictionary. Give a folder, or its `release` and `id`.")
+        return cls(None, keys["release"], keys["id"])
+
+    def as_data(self) -> str | dict[str, str | None]:
+        return self.folder or {"release": self.release, "id": self.id}
+
+    def starting_at(self, folder: Path) -> "Dictionary":
+        if not self.folder:
+            return self
+        return self._replace(folder=str((folder / Path(self.folder).expanduser()).resolve()))
+
+    def __str__(self) -> str:
+        return self.folder or f"{self.release}, {self.id}"
+
+
+def dictionaries_of(given: Any) -> dict[str, Dictionary]:
+    """By site, in our spelling."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"`dictionaries` is {shown(given)}. Map each site to one: {{r5: FOLDER}}.")
+    found = {}
+    for text, dictionary in given.items():
+        if not (site := re.fullmatch(r"\s*([amr])([0-9]{1,4})\s*", str(text).lower())):
+            raise InputError(f"{shown(text)} is not a site for a dictionary. Use one such as a3, m3 or r3.")
+        if (name := f"{site[1]}{int(site[2])}") in found:
+            raise InputError(f"`{name}` has two dictionaries. Keep one.")
+        found[name] = Dictionary.of(dictionary)
+    return found
+
+
+class UnitSite(NamedTuple):
+    name: str  # such as a3, m3 or r3
+    width: int  # its neurons or features, or 0 while that is not known
+    dictionary: Dictionary | None = None  # None for an MLP's neurons
+
+    @property
+    def layer(self) -> int:
+        return int(self.name[1:])
+
+    @property
+    def order(self) -> tuple[int, str, bool]:
+        """In the model."""
+        return self.layer, self.name, self.dictionary is not None
+
+    @property
+    def numbers(self) -> range:
+        """Of all its units."""
+        return range(ERROR if self.dictionary else 0, self.width)
+
+    def unit_name(self, number: int) -> str:
+        return (
+            f"{self.name}.error"
+            if number == ERROR
+            else f"{self.name}.{'f' if self.dictionary else 'n'}{number}"
+        )
+
+    def nodes(self, shape: Shape) -> int:
+        """The set of those that write its value."""
+        if self.name.startswith("r"):
+            return 0
+        return set_of(shape.heads(self.layer) if self.name.startswith("a") else [shape.mlp(self.layer)])
+
+
+class Unit(NamedTuple):
+    site: UnitSite
+    number: int
+
+    @property
+    def name(self) -> str:
+        return self.site.unit_name(self.number)
+
+
+UnitGroup = tuple[UnitSite, Where, Iterable[int]]  # some of a site's units, at the same positions
+
+
+def grouped(units: Mapping[Unit, Where]) -> list[UnitGroup]:
+    return [(unit.site, where, [unit.number]) for unit, where in units.items() if where != NOWHERE]
+
+
+def parts_of_name(name: str) -> tuple[str, bool, int]:
+    """Of a unit in our spelling: its site's name, whether it is a neuron, and its number."""
+    site, _, ending = name.partition(".")
+    return site, ending[0] == "n", ERROR if ending == "error" else int(ending[1:])
+
+
+@dataclass(frozen=True)
+class UnitSpace:
+    """The units that a circuit could name."""
+
+    shape: Shape
+    d_mlp: int = 0
+    dictionary_sites: tuple[UnitSite, ...] = ()
+
+    @classmethod
+    def of(cls, shape: Shape, d_mlp: int | None, dictionaries: Mapping[str, Dictionary]) -> "UnitSpace":
+        sites = (UnitSite(name, dictionary.width, dictionary) for name, dictionary in dictionaries.items())
+        space = cls(shape, d_mlp or 0, tuple(sorted(sites, key=lambda site: site.order)))
+        for site in space.dictionary_sites:
+            space._check(site)
+        return space
+
+    @property
+    def neuron_sites(self) -> tuple[UnitSite, ...]:
+        return tuple(
+            UnitSite(f"m{layer}", self.d_mlp) for layer in range(self.shape.n_layers * self.shape.mlps)
+        )
+
+    def unit(self, name: str) -> Unit:
+        place, is_neuron, number = parts_of_name(name)
+        sites = [UnitSite(place, self.d_mlp)] if is_neuron else self.dictionary_sites
+        if not (site := next((site for site in sites if site.name == place), None)):
+            raise InputError(f"`{name}` needs a dictionary at `{place}`. Add one to `dictionaries`.")
+        self._check(site)
+        if 0 < site.width <= number:
+            raise InputError(
+                f"there is no `{name}`: the {'neurons' if is_neuron else 'features'} of `{place}` are "
+                f"0-{site.width - 1}. Correct the name."
+            )
+        return Unit(site, number)
+
+    def _check(self, site: UnitSite) -> None:
+        if site.layer >= self.shape.n_layers or (site.name.startswith("m") and not self.shape.mlps):
+            raise InputError(f"the model ({self.shape}) has no site `{site.name}`. Correct the name.")
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """Those that a circuit lists. Its sites' other units are replaced or, if these are `removed`, kept."""
+
+    space: UnitSpace
+    listed: Mapping[UnitSite, Mapping[Where, Numbers]]  # in the model's order, with every dictionary's site
+    removed: bool = False
+
+    @classmethod
+    def of(cls, space: UnitSpace, groups: Iterable[UnitGroup]) -> "Units | None":
+        """None if there is no site to split."""
+        lists: dict[UnitSite, dict[Where, list[int]]] = {
+            site: defaultdict(list) for site in space.dictionary_sites
+        }
+        for site, where, numbers in groups:
+            lists.setdefault(site, defaultdict(list))[where].extend(numbers)
+        listed = {
+            site: {where: numpy.unique(numbers) for where, numbers in lists[site].items()}
+            for site in sorted(lists, key=lambda site: site.order)
+        }
+        return cls(space, listed) if listed else None
+
+    def __iter__(self) -> Iterator[tuple[Unit, Where]]:
+        for site, by_place in self.listed.items():
+            for where, numbers in by_place.items():
+                yield from ((Unit(site, number), where) for number in numbers.tolist())
+
+    def numbers(self, site: UnitSite) -> Numbers:
+        """Of those that are listed anywhere."""
+        return numpy.unique(numpy.concatenate([numpy.zeros(0, numpy.int64), *self.listed[site].values()]))
+
+    @cached_property
+    def count(self) -> int:
+        return sum(len(self.numbers(site)) for site in self.listed)
+
+    @property
+    def level(self) -> str:
+        return "feature" if self.space.dictionary_sites else "neuron"
+
+    @cached_property
+    def key(self) -> str:
+        def content(site: UnitSite) -> list[object]:
+            places = self.listed[site].items()
+            hashed = [
+                (sorted(w.positions), w.inverted, hashlib.sha256(x.tobytes()).hexdigest()) for w, x in places
+            ]
+            return [site.name, site.dictionary and site.dictionary.identity, sorted(hashed)]
+
+        return digest(self.removed, [*map(content, self.listed)])

@@ -1,0 +1,117 @@
+"""What units do on the clean prompts, and how much of its site each dictionary explains."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from circuitkit.circuits.units import Unit, UnitSite
+from circuitkit.engine import dense, ops
+from circuitkit.engine.batches import map_batches
+from circuitkit.engine.layout import Layout, indices
+from circuitkit.engine.units.coders import Coder, Hook
+from circuitkit.engine.units.splitter import Splitter
+from circuitkit.prompts.example import Example
+
+N_TOKENS, N_WORDS = 5, 8
+
+
+class Peak(NamedTuple):
+    """A unit's largest value on one kind of token."""
+
+    value: float
+    token: int
+    row: int  # of the example
+    place: int  # into its `clean`
+
+
+class UnitFacts(NamedTuple):
+    peaks: list[Peak]  # by their size
+    promoted: list[int]  # tokens
+
+
+class Fit(NamedTuple):
+    """Of a dictionary, on the tokens after BOS."""
+
+    explained: float | None  # the share of the variance; None if there is none
+    n_active: float  # features, on average
+
+
+class _Seen(NamedTuple):
+    """Of a batch's tokens, at one site."""
+
+    sums: Tensor  # [3]: of the squared errors, the squared values and the active features
+    value_sum: Tensor  # [out]
+    units: Tensor  # [token, unit]
+
+
+@torch.no_grad()
+def observe_units(
+    splitter: Splitter, examples: Sequence[Example], units: Sequence[Unit], budget: int | None
+) -> tuple[dict[Unit, UnitFacts], dict[UnitSite, Fit]]:
+    numbers = {site: [unit.number for unit in units if unit.site == site] for site in splitter.coders}
+    tokens, by_site = list[tuple[int, int, int]](), defaultdict(list)
+    work = partial(_batch, splitter, numbers)
+    for batch, seen in map_batches(splitter.weights, examples, work, splitter.floats_a_row, budget):
+        some = [examples[number] for number in batch]
+        tokens += [(e.clean[i], e.row, i) for e in some for i in range(e.start, len(e.clean))]
+        for site, own in seen.items():
+            by_site[site].append(own)
+
+    facts, fits = {}, {}
+    for site, parts in by_site.items():
+        errors, squares, active = torch.stack([part.sums for part in parts]).sum(0).tolist()
+        spread = squares - float(torch.stack([part.value_sum for part in parts]).sum(0).square().sum()) / len(
+            tokens
+        )
+        if site.dictionary:
+            fits[site] = Fit(1 - errors / spread if spread > 1e-9 * squares else None, active / len(tokens))
+        for number, values in zip(numbers[site], torch.cat([part.units for part in parts]).T, strict=True):
+            peaks = _peaks(values, tokens)
+            sign = -1 if peaks and peaks[0].value < 0 else 1
+            facts[Unit(site, number)] = UnitFacts(peaks, _promoted(splitter.coders[site], number, sign))
+    return facts, fits
+
+
+def _batch(
+    splitter: Splitter, numbers: dict[UnitSite, list[int]], batch: list[Example]
+) -> dict[UnitSite, _Seen]:
+    weights, layout, seen = splitter.weights, Layout(batch, splitter.weights.device), {}
+    rows = torch.cat([own[e.start : len(e.clean)] for e, own in zip(batch, layout.grid, strict=True)])
+    for layer, run in enumerate(dense.forward(weights, ops.embed(weights, layout.clean), layout)):
+        for site, coder in splitter.coders.items():
+            if site.layer != layer:
+                continue
+            read, value = coder.seen_in(run)
+            units, value = coder.units(read)[rows], coder.centred(value[rows])
+            error = coder.centred(value - coder.decoded(units) - coder.parts.bias).cpu().double()
+            value = value.cpu().double()
+            sums = torch.stack([error.square().sum(), value.square().sum(), units.count_nonzero().cpu()])
+            seen[site] = _Seen(sums, value.sum(0), units[:, indices(numbers[site], weights.device)].cpu())
+    return seen
+
+
+def _peaks(values: Tensor, tokens: Sequence[tuple[int, int, int]]) -> list[Peak]:
+    peaks: dict[int, Peak] = {}
+    for place in values.abs().argsort(descending=True, stable=True).tolist():
+        if len(peaks) == N_TOKENS or not values[place]:
+            break
+        peaks.setdefault(tokens[place][0], Peak(float(values[place]), *tokens[place]))
+    return list(peaks.values())
+
+
+def _promoted(coder: Coder, number: int, sign: int) -> list[int]:
+    """The tokens whose logits its direction raises most, straight through the last norm."""
+    weights, attention, mlp = coder.weights, coder.layer.attention, coder.layer.mlp
+    direction = sign * coder.parts.directions[number].to(weights.dtype)
+    if coder.parts.writes is Hook.Z:
+        direction = ops.with_gain(attention, direction @ attention.w_out.flatten(0, 1).to(weights.dtype))
+    elif coder.parts.writes is Hook.MLP_RAW and mlp.post_norm:
+        direction = direction * mlp.post_norm.weight
+    if (norm := weights.final_norm).active:
+        direction = (direction - direction.mean() * norm.centre) * norm.weight
+    logits = weights.unembedding.weight @ direction.to(weights.unembedding.weight.dtype)
+    return logits.topk(min(N_WORDS, len(logits))).indices.tolist()
