@@ -44,7 +44,7 @@ LINKS = [
 
 
 def placed_edges() -> Iterator[str]:
-    """A link may pass through any of the MLPs between its two classes, at each position that it is read at."""
+    """A link may pass through any MLP between its two classes, at each position that it is read at."""
     groups = {
         name: set(nodes) for name, nodes in Graph.from_file(data.files("circuits")["ioi"]).groups.items()
     }
@@ -86,8 +86,8 @@ def main() -> None:
         keys = {"task": write_prompts(folder / "prompts.csv"), "circuits": f"{folder}/*.json"}
         keys_of_means = {"interventions": ["patching", "mean-positional"], "mean": {"over": "corrupt"}}
         evaluate(new_run(gpt2.plan(folder / "results", **keys, **keys_of_means)), Submit(), quiet=True)
-        query = """SELECT circuit, intervention, any_value(n_edges), any_value(n_tokens), any_value(faithfulness),
-            list(e.y_circuit ORDER BY example)
+        query = """SELECT circuit, intervention, any_value(n_edges), any_value(n_tokens),
+            any_value(faithfulness), list(e.y_circuit ORDER BY example)
         FROM scores JOIN examples e USING (circuit, intervention) GROUP BY ALL ORDER BY ALL"""
         ours = Store(folder / "results").sql(query).fetchall()
         weights, examples, circuits = gpt2.load(task=keys["task"], circuits=keys["circuits"])

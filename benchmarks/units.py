@@ -57,7 +57,11 @@ def plain_hooks(files: str) -> Measured:
     with TemporaryDirectory() as store:
         examples = gpt2.plan(Path(store), circuits=[], n_examples=N_EXAMPLES).settings[0].examples
     clean, corrupt = (torch.tensor([getattr(e, side) for e in examples]) for side in ("clean", "corrupt"))
-    answers, saved, kept = torch.tensor([(*e.correct, *e.incorrect) for e in examples]), {}, {}
+    answers, saved, kept = (
+        torch.tensor([(*e.correct, *e.incorrect) for e in examples]),
+        {},
+        dict[tuple[str, str], list[int]](),
+    )
 
     def mixed(site: str, name: str, live: Tensor) -> Tensor:
         if not kept:
@@ -67,6 +71,9 @@ def plain_hooks(files: str) -> Measured:
         replaced[..., kept[site, name]] = live[..., kept[site, name]]
         return replaced
 
+    def on_neurons(site: str, module: Any, arguments: Any) -> Tensor:
+        return mixed(site, "units", arguments[0])
+
     def through(sae: Any, site: str, module: Any, arguments: Any, out: Tensor) -> Tensor:
         features = sae.encode(out)
         error = out - sae.decode(features)
@@ -74,10 +81,7 @@ def plain_hooks(files: str) -> Measured:
 
     for layer, block in enumerate(model.transformer.h):
         if not graphs[0].dictionaries:
-            on_input: Callable[..., Tensor] = lambda _, given, site=f"m{layer}": mixed(
-                site, "units", given[0]
-            )  # noqa: E731
-            block.mlp.c_proj.register_forward_pre_hook(on_input)
+            block.mlp.c_proj.register_forward_pre_hook(partial(on_neurons, f"m{layer}"))
         elif dictionary := graphs[0].dictionaries.get(f"m{layer}"):
             from sae_lens import SAE
 

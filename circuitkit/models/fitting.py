@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,7 +21,8 @@ Warn = Callable[[str], None]
 
 def with_units(graph: G, model: Located, card: Card, warn: Warn) -> G:
     """It then knows how many units each site has, and what is in each dictionary."""
-    names = [*(graph.nodes or ()), *graph.background, next(iter(graph.scores), "")]
+    is_of_one_kind = graph.scores_edges or isinstance(graph.scores, ScoreTable)
+    names = [*(graph.nodes or ()), *graph.background, *islice(graph.scores, 1 if is_of_one_kind else None)]
     if not (graph.dictionaries or any(map(is_unit, names))):
         return graph
     dictionaries, scores = checked(graph.dictionaries, model, card, warn), graph.scores

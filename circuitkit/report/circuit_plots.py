@@ -133,6 +133,8 @@ def circuit_panels(stem: str, featured: Featured, model: ViewRow) -> CircuitPane
         add(panels.whole, "spread", "Examples", 1.1 + 0.3 * len(spread), partial(_spread, spread))
     for column in dict.fromkeys(row["name"] for row in featured.rows["by_column"]):
         found = [row for row in featured.rows["by_column"] if row["name"] == column]
+        if 2 * sum(words.has_f(row) and math.isfinite(row["ci_low"]) for row in found) < len(found):
+            continue  # its values have too few examples each
         height = 1.3 + len(found) * (0.08 + 0.12 / len(entry.scores))
         add(
             panels.whole,

@@ -6,6 +6,7 @@ from itertools import groupby
 from circuitkit.interventions import NOISING
 from circuitkit.report.summary import ViewRow
 
+LITTLE = 0.02  # of a head's attention
 _SUBJECTS = {"stream": "The stream", "heads": "Heads", "mlps": "MLPs"}
 
 
@@ -47,7 +48,10 @@ def head_line(head: ViewRow, kept_at: list[str]) -> str:
             queries = [sharpest, "end"] if favourite(sharpest)[0] > 2 * favourite("end")[0] else ["end"]
         for query in queries:
             weight, key = favourite(query)
-            clauses.append(f"from `{query}`, {weight:.2f} of its attention goes to `{key}`")
+            share = f"{weight:.2f} of its attention goes to `{key}`"
+            clauses.append(
+                f"from `{query}`, {share if weight >= LITTLE else 'it attends to no named position'}"
+            )
     if head["effect"] is not None:
         clauses.append(f"it writes {head['effect']:+z.2f} to the logit difference")
     return "; ".join(clauses)

@@ -116,7 +116,7 @@ def test_the_sql_recipes_and_views(lab, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["studies", "circuits", "discovery", "published", "audit", "nightly", "mechanisms"]
+    "page", ["studies", "circuits", "discovery", "published", "audit", "nightly", "mechanisms", "fine"]
 )
 def test_study_examples_are_valid(page):
     for text in blocks(f"docs/{page}.md", "yaml"):
