@@ -33,7 +33,7 @@ def train(folder: Path) -> None:
     torch.manual_seed(0)
     metadata = SAEMetadata(model_name=MODEL, hook_name=f"blocks.{LAYER}.hook_resid_post")
     sae = TopKSAE(TopKSAEConfig(every[0].shape[1], WIDTH, k=ACTIVE, metadata=metadata))
-    sae.W_enc.data, sae.b_dec.data = sae.W_dec.data.T.clone(), torch.cat(every).median(0).values
+    sae.W_enc.data, sae.b_dec.data = sae.W_dec.data.T.contiguous(), torch.cat(every).median(0).values
     adam = torch.optim.Adam(sae.parameters(), 1e-3)
     for _ in range(STEPS):
         batch = torch.cat([rows[torch.randint(len(rows), [128])] for rows in every])

@@ -38,7 +38,7 @@ WAYS = {
     "relp": Way("relp"),
     "eap-ig": Way("eap-ig"),
     "eap-ig on kl": Way("eap-ig", "kl"),
-    "mask": Way("mask", flags=("--n-examples", 1024)),
+    "mask": Way("mask", flags=()),
 }
 MIB_WAYS = {name: way for name, way in WAYS.items() if not way.metric} | {
     "mask on the metric": Way("mask", flags=("--n-examples", 1024, "--objective", "metric", "--steps", 400))

@@ -44,6 +44,6 @@ class Method:
     levels: tuple[str, ...] = LEVELS  # the first is its default
     gradients: bool = False
     refuses: Mapping[str, str] = field(default_factory=dict)  # a metric -> why
-    n_examples: int = 128  # that it takes unless told, and at most half of a file
+    n_examples: int = 128  # that it takes unless told, and at most half of the task
     examples_a_part: int = 32
     names_a_part: Mapping[str, int] = field(default_factory=dict)  # by level; by default all at once

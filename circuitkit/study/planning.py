@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.names import is_unit
@@ -123,16 +124,11 @@ def plan_discovery(request: Request, entry: CircuitEntry, for_evaluation: bool =
     holds_out = (for_evaluation and entry.held_out) or study.held_out or bool(study.split.column)
     count = entry.n_examples or (None if holds_out else study.n_examples)
     drawn = isinstance(task.prompts, str)
-    encoder = task.encoder(
-        model,
-        count or study.split.n_examples or max(DEFAULT_EXAMPLES, entry.method.n_examples),
-        study.seed,
-        notes.warn,
-    )
+    usual = count or task.spared_for_discovery(model, entry.method.n_examples, study.seed)
+    n_drawn = count or study.split.n_examples or max(DEFAULT_EXAMPLES, usual)
+    encoder = task.encoder(model, n_drawn, study.seed, notes.warn)
     rows = split.RowChooser(study, encoder, drawn, notes.warn)
-    found_on = rows.to_find_on(
-        count or (None if holds_out else len(encoder.table.rows)), entry.method.n_examples
-    )
+    found_on = rows.to_find_on(count or (None if holds_out else len(encoder.table.rows)), usual)
     if for_evaluation:
         spare = drawn or bool(rows.unseen(rows.marks(found_on)))
         if entry.held_out and not spare:
@@ -157,9 +153,11 @@ def _add_settings(
     """Returns, for each set of marks that a given circuit avoids, the setting that it is scored on."""
     request, study, drawn = draft.request, draft.request.study, isinstance(task.prompts, str)
     entries = [entry for entry in study.circuits if entry.discover]
+    spared = cache(lambda usual: task.spared_for_discovery(model, usual, study.seed))
     # What each asks for, and what it takes if it does not ask.
-    sizes = [(entry.n_examples, entry.method.n_examples) for entry in entries]
-    sizes = sizes or [(None, Method.n_examples)] * study.held_out
+    sizes = [(entry.n_examples, entry.n_examples or spared(entry.method.n_examples)) for entry in entries]
+    if study.held_out and not entries:
+        sizes = [(None, spared(Method.n_examples))]
     avoided, others = {circuit.avoids for circuit in given}, {entry.other_circuit for entry in entries}
     wanted = study.n_examples or (DEFAULT_EXAMPLES if drawn else None)
     starts = [graph.found_on for name, graph in request.graphs.items() if name in others]
@@ -181,12 +179,8 @@ def _add_settings(
     if study.held_out:
         usual = rows.held_out(max((rows.to_find_on(*size) for size in sizes), key=len), wanted, seen)
     draft.settings.append(setting(usual))
-    for entry in entries:
-        found_on = (
-            rows.to_find_on(entry.n_examples, entry.method.n_examples)
-            if entry.held_out or entry.n_examples
-            else first_rows
-        )
+    for entry, size in zip(entries, sizes, strict=False):
+        found_on = rows.to_find_on(*size) if entry.held_out or entry.n_examples else first_rows
         discovery = plan_entry(request, entry, model, task, encoder, found_on, draft.notes.warn)
         discovery = with_other_circuit(discovery, draft.discoveries, given, request, draft.notes.warn)
         held_out = entry.held_out and not study.held_out

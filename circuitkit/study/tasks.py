@@ -38,6 +38,13 @@ class Task:
             name for side in ("clean", "corrupt") for mapping in mappings for name in names_for(side, mapping)
         ]
 
+    def spared_for_discovery(self, model: Model, usual: int, seed: int) -> int:
+        """A method's `usual` number of examples, or half of a built-in task that has too few to draw."""
+        if isinstance(self.prompts, Table):
+            return usual
+        with at(f"task `{self.prompts}` on {model.label}"):
+            return len(built_in.up_to(self.prompts, model.card.tokens, 2 * usual, seed)) // 2
+
     def encoder(self, model: Model, n_drawn: int, seed: int, warn: Warn) -> Encoder:
         table, mapping = self.prompts, self.entry.columns
         if isinstance(table, str):

@@ -15,6 +15,16 @@ _PATIENCE = 5000
 
 def draw(name: str, tokens: Tokens, n: int, seed: int) -> Table:
     """`n` pairs of equal token length, with distinct clean prompts. A larger draw extends a smaller one."""
+    if len(rows := up_to(name, tokens, n, seed)) < n:
+        raise InputError(
+            f"the task `{name}` has about {len(rows):,} distinct prompts for this tokenizer, not {n:,}. "
+            "Lower `n_examples`."
+        )
+    return from_python(rows, f"task `{name}`")
+
+
+def up_to(name: str, tokens: Tokens, n: int, seed: int) -> list[dict[str, object]]:
+    """The rows of that draw, or as many as the task has."""
     rows: dict[str, dict[str, object]] = {}
     misses = 0
     for row in TASKS[name].rows(tokens, random.Random(seed)):
@@ -22,11 +32,6 @@ def draw(name: str, tokens: Tokens, n: int, seed: int) -> Table:
             misses += 1
         else:
             rows[row["clean"]], misses = row, 0
-        if len(rows) == n:
+        if len(rows) == n or misses > _PATIENCE:
             break
-        if misses > _PATIENCE:
-            raise InputError(
-                f"the task `{name}` has about {len(rows):,} distinct prompts for this tokenizer, not {n:,}. "
-                "Lower `n_examples`."
-            )
-    return from_python(rows.values(), f"task `{name}`")
+    return list(rows.values())

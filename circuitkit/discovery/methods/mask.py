@@ -8,7 +8,7 @@ from circuitkit.interventions import INTERVENTIONS
 from circuitkit.sections import Text, Word, one_of
 
 _OPTIONS = {
-    "steps": STEPS._replace(default=1600, help="of mask (default: 1,600)"),
+    "steps": STEPS._replace(default=1800, help="of mask (default: 1,800)"),
     "objective": Option(
         Annotated[Word[str], one_of("objective", ["kl", "metric"])],
         "kl",
@@ -24,4 +24,4 @@ _OPTIONS = {
     "avoid": Option(Text, "", "CIRCUIT", "mask keeps away from it: a file or a built-in name"),
 }
 
-MASK = Method("mask", trains=True, options=_OPTIONS, gradients=True, n_examples=1024)
+MASK = Method("mask", trains=True, options=_OPTIONS, gradients=True, n_examples=4096)

@@ -35,9 +35,10 @@ class Recipe:
     examples_a_step: int = 4
     first_steps: int = 8  # of the warm start
     rate: float = 0.12  # Adam's, which falls to 0
-    ramp: float = 2.0  # the span of scores, about the threshold, over which a gate opens
-    noise: float = 0.15  # the scale of the logistic noise on each score
-    reach: float = 0.5  # a score's gradient falls by e with each such distance from the threshold
+    # These three fall from their first value to their last, so that the gates harden.
+    ramp: tuple[float, float] = (2.0, 0.7)  # the span of scores, about the threshold, over which a gate opens
+    noise: tuple[float, float] = (0.15, 0.1)  # the scale of the logistic noise on each score
+    reach: tuple[float, float] = (0.5, 0.35)  # a gradient falls by e with each such way from the threshold
     largest: float = 13.0  # the largest k, over the root of the number of gates
     skew: float = 1.6  # k is the largest times a uniform number to this power
     n_computed: tuple[int, int] = (2, 400)  # so many times k, and so many more
@@ -102,12 +103,14 @@ class Mask:
         costs = self._costs[chosen]
         above = scores - scores[(costs.cumsum(0) < size).sum()]
 
+        share_left = 1 - number / self._n_steps
+        spans = recipe.ramp, recipe.noise, recipe.reach
+        ramp, noise, reach = (last + (first - last) * share_left**2 for first, last in spans)
         uniform = torch.rand(len(chosen), generator=torch.Generator().manual_seed(rng.getrandbits(63)))
-        gates = (0.5 + (above + recipe.noise * uniform.logit(1e-6)) / recipe.ramp).clamp(0, 1)
+        gates = (0.5 + (above + noise * uniform.logit(1e-6)) / ramp).clamp(0, 1)
         loss, (gradient, *at_constants) = self._gradients(chosen, gates, recipe.first_steps + number)
 
-        share_left = 1 - number / self._n_steps
-        self._move(chosen, _at_scores(gradient.cpu().float(), above / recipe.reach, costs), share_left)
+        self._move(chosen, _at_scores(gradient.cpu().float(), above / reach, costs), share_left)
         if self._constants:
             self._constants.step(at_constants[0], share_left)
         self.curve.append(Point(size, loss))
