@@ -9,7 +9,6 @@ from pathlib import Path
 from circuitkit import data
 from circuitkit.api.graph import PICTURES, Graph
 from circuitkit.errors import InputError
-from circuitkit.files import write_text
 from circuitkit.study.request import store_of
 
 
@@ -62,9 +61,9 @@ def export(arguments: Namespace) -> None:
             raise InputError("`--format` is for JSON. Remove it, or end `--out` in .json.")
         graph.draw(out)
     else:
-        text = graph.json(arguments.format, None if arguments.store else arguments.model)
+        model = None if arguments.store else arguments.model
         if not out:
-            print(text, end="")
+            print(graph.json(arguments.format, model), end="")
             return
-        write_text(out, text)
+        graph.to_json(out, arguments.format, model)
     print(f"Wrote {out}")

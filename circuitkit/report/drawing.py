@@ -118,11 +118,12 @@ def _arrow(
 def _key(picture: Picture) -> str:
     n_edges, is_scored = len(picture.edges), any(edge.score is not None for edge in picture.edges)
     first = ["Every edge among these nodes is kept."] * picture.is_of_nodes
-    first += ["Faint boxes are background."] * bool(picture.background)
     if n_edges > MOST_EDGES:
         first.append(
             f"The {'strongest' if is_scored else 'first'} {MOST_EDGES} of {n_edges:,} edges are drawn."
         )
     second = ["Indigo helps and red hurts; width is strength."] * is_scored
     second += ["Dashed: into q. Dotted: into k."] * bool(n_edges)
-    return "\n".join(" ".join(line) for line in (first, second) if line)
+    third = [f"Background: {label(' '.join(picture.background_names), 60)}"] * bool(picture.background_names)
+    third += ["(faint boxes)"] * bool(picture.background)
+    return "\n".join(" ".join(line) for line in (first, second, third) if line)

@@ -7,13 +7,14 @@ from typing import TypeVar
 
 from circuitkit.report import card, tables, words
 from circuitkit.report.paths import without_folders
-from circuitkit.report.summary import Entry, Summary
+from circuitkit.report.summary import Entry, Summary, ViewRow
 
 T = TypeVar("T")
 
 # What fits on a page of the class `article`, whose text is the narrowest in common use.
 MOST_INTERVENTIONS, MOST_CIRCUITS, MOST_TESTS = 4, 12, 20
 _NUMERIC = ("n", "F", "p", "random", "empty", "above empty")
+_MARKS = {words.NO_BEHAVIOUR: "a", words.LIKE_EMPTY: "b", words.BELOW_EMPTY: "c"}
 _WRAPPED = r"p{{{}\linewidth}}"
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -55,11 +56,9 @@ def _by_intervention(summary: Summary) -> Iterator[str]:
     for names in _chunks(summary.interventions, MOST_INTERVENTIONS) or [[]]:
         for entries in _chunks(summary.entries, MOST_CIRCUITS) or [[]]:
             lines = [_circuit_line(entry, names) for entry in entries]
+            reasons = {_why_unjudged(e.scores[name]) for e in entries for name in names if name in e.scores}
             notes = [*tables.settings(summary), "Each cell has F, and its 95% interval."]
-            if any(_is_unjudged(entry, name) for entry in entries for name in names):
-                notes.append(
-                    "+ Not judged: the prompts do not show the behaviour, or the empty circuit does as well."
-                )
+            notes += [f"({mark}) Not judged: {why}." for why, mark in _MARKS.items() if why in reasons]
             yield _table(_WRAPPED.format(0.24) + "c" * len(names), ["circuit", *names], lines, notes)
 
 
@@ -67,17 +66,19 @@ def _circuit_line(entry: Entry, interventions: Sequence[str]) -> str:
     def cell(name: str) -> str:
         if (score := entry.scores.get(name)) is None:
             return "missing"
-        value = _cell(words.faithfulness(score)) + "$^+$" * _is_unjudged(entry, name)
-        interval = rf"{{\scriptsize {_cell(words.interval(score))}}}"
-        return r"\begin{tabular}[t]{@{}c@{}}" + rf"{value}\\{interval}" + r"\end{tabular}"
+        value, why = _cell(words.faithfulness(score)), _why_unjudged(score)
+        asides = [words.interval(score)]
+        asides += [f"above empty {words.number(score['above_empty'])}"] * bool(words.beside_empty(score))
+        lines = [f"{value}$^{_MARKS[why]}$" if why else value]
+        lines += [rf"{{\scriptsize {_cell(aside)}}}" for aside in asides]
+        return r"\begin{tabular}[t]{@{}c@{}}" + r"\\".join(lines) + r"\end{tabular}"
 
     name = rf"\raggedright {_breakable(entry.label)}\newline{{\scriptsize {words.size(entry.main)}}}"
     return _line([name, *map(cell, interventions)])
 
 
-def _is_unjudged(entry: Entry, intervention: str) -> bool:
-    score = entry.scores.get(intervention)
-    return score is not None and not (score["judged"] if score["band"] else score["meaningful"])
+def _why_unjudged(score: ViewRow) -> str:
+    return text if (text := words.band(score)) in _MARKS else ""
 
 
 def _audits(summary: Summary) -> Iterator[str]:

@@ -126,12 +126,13 @@ def _verdicts(points: ViewRow, named: list[Entry], axes: Axes) -> None:
             color=GREY,
             transform=axes.transAxes,
         )
-    for entry, marker in zip((e for e in named if words.verdict(e, intervention)), MARKERS, strict=False):
+    judged = [entry for entry in named if words.verdict(entry, intervention)]
+    for entry, marker in zip(judged, MARKERS, strict=False):
         x, y = (entry.verdicts[intervention][name] for name in ("patching_score", "ablation_score"))
         axes.plot(
             x, y, marker, color=colour, fillstyle="none", markersize=7, label=f" {label(entry.label, 40)}"
         )
-    if named:  # beside the points, names would run into each other
+    if judged:  # beside the points, names would run into each other
         axes.figure.legend(loc="outside lower center")
 
 

@@ -25,7 +25,8 @@ class Edge(NamedTuple):
 @dataclass(frozen=True)
 class Picture:
     positions: dict[str, list[str]]  # for each head and MLP, in the order of the model: where it is kept
-    background: set[str]
+    background: set[str]  # the nodes drawn that are part of it
+    background_names: list[str]  # as written, with any globs
     edges: list[Edge]  # the strongest first. Of a node circuit's, only those that have a score.
     is_of_nodes: bool
 
@@ -54,7 +55,8 @@ class Picture:
             return Edge(name, *ends_of(name), score)
 
         edges = sorted(map(edge, names), key=lambda edge: (-abs(edge.score or 0), edge.name))
-        return cls(positions, covered(graph.background, nodes), edges, graph.edges is None)
+        background = covered(graph.background, nodes)
+        return cls(positions, background, sorted(graph.background), edges, graph.edges is None)
 
     @property
     def columns(self) -> list[str]:

@@ -39,7 +39,7 @@ def test_in_a_study(lab, telling):
     assert lab.sql("SELECT n_nodes, n_background, background FROM circuits") == [
         {"n_nodes": 6, "n_background": 3, "background": ["m*"]}
     ]
-    assert "3 nodes (and 3 of background)" in Report(lab.store)._repr_html_()
+    assert "3 nodes (and 3 of background, at 41 tokens in all)" in Report(lab.store)._repr_html_()
     scores, controls, stored = (
         lab.sql("FROM scores"),
         lab.sql("FROM controls"),

@@ -80,7 +80,7 @@ def test_a_bundle_is_anonymous_and_verifies_without_the_authors_files(lab, tmp_p
     before = contents(tmp_path)
     sample, whole = lab.cli("verify", "paper.zip"), lab.cli("verify", "paper.zip", "--all")
     assert (sample.status, whole.status, contents(tmp_path)) == (0, 0, before)
-    assert "Recomputed 21 of 29 results" in sample.out and "Recomputed 30 of 30" in whole.out
+    assert "Recomputed 21 of 29 results" in sample.out and "Recomputed 29 of 29" in whole.out
     assert float(whole.out.split("largest difference is ")[1].split()[0]) < 1e-4
 
 

@@ -196,3 +196,12 @@ def test_optimal_lowers_kl_and_trains_each_circuit_once_on_other_prompts(lab, te
     assert len(lab.plan(task="ioi", interventions="optimal", n_examples=8).settings[0].unscored) == 256
     plans = [lab.plan(**keys | change) for change in ({}, {"seed": 1}, {"mean": {"path": "other.csv"}})]
     assert len({p.settings[0].keys.result(p.candidates[0].circuit, "optimal") for p in plans}) == 3
+
+
+def test_a_task_with_few_prompts_spares_half_of_them(lab):
+    plan = lab.plan(
+        task="subject-verb", circuits=[{"discover": "mask", "edges": 40}], interventions="patching"
+    )
+    [discovery] = plan.discoveries
+    assert len(discovery.examples) == 1600
+    assert len(plan.settings[-1].examples) > 100

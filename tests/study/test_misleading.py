@@ -156,7 +156,7 @@ def test_a_graph_with_no_size_has_curves_and_no_score(lab, telling):
     assert lab.sql("FROM scores") == []
     assert len(lab.sql("FROM curves")) == 20
     assert "It marks no circuit" in repr(Report(lab.store))
-    assert 'data-plot="eap-curve-signed"' in Report(lab.store)._repr_html_()
+    assert 'data-plot="curves-signed-patching"' in Report(lab.store)._repr_html_()
 
 
 def test_two_study_files_with_one_stem(lab):
