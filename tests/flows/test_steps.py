@@ -22,9 +22,10 @@ def test_every_job_survives_json(lab, telling_rows):
     class ThroughJson(Submit):
         def jobs(self, jobs):
             for job in jobs:
-                adapter = TypeAdapter(type(job))
+                # A circuit's units are arrays, which these have none of.
+                adapter = TypeAdapter(list[type(job)], config={"arbitrary_types_allowed": True})
                 seen.add(job.step)
-                yield job, adapter.validate_json(adapter.dump_json(job)).perform
+                yield job, adapter.validate_json(adapter.dump_json([job]))[0].perform
 
     lab.write("prompts.csv", telling_rows[:12])
     lab.run(interventions="zero")

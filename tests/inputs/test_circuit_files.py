@@ -154,7 +154,7 @@ def test_node_scores_mark_no_circuit_until_one_is_selected(tmp_path):
         ("x.pt", [Fraction(1, 2)], "objects that would run code"),
         ("x.json", {"nodes": NODES, "edges": EDGES}, "either"),
         ("x.json", {"node": NODES}, "Did you mean 'nodes'"),
-        ("x.json", {"edges": ["m0@end->logits"]}, "positions belong to node circuits"),
+        ("x.json", {"edges": ["m0@end->logits"]}, "an edge's position comes last"),
         ("x.txt", "m0\nhead nine", "line 2: 'head' is not a node"),
         ("x.txt", "# nothing", "names no node"),
     ],

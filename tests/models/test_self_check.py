@@ -49,7 +49,7 @@ BREAKS = {
     "one layer's heads silent": in_layers("attention", only=3, w_out=torch.zeros_like),
     "another epsilon": in_layers("attention", norm=setting(eps=1e-2)),
     "a norm with no bias": in_layers("mlp", norm=setting(bias=None)),
-    "an RMS norm": in_layers("mlp", norm=setting(centre=False)),
+    "an RMS norm": in_layers("mlp", norm=setting(centre=False, bias=None)),
     "another activation": in_layers("mlp", activation=lambda old: "relu"),
     "no bias in the MLPs": in_layers("mlp", up=setting(bias=None)),
     "serial layers": setting(parallel=False),

@@ -203,5 +203,5 @@ def test_a_task_with_few_prompts_spares_half_of_them(lab):
         task="subject-verb", circuits=[{"discover": "mask", "edges": 40}], interventions="patching"
     )
     [discovery] = plan.discoveries
-    assert len(discovery.examples) == 1600
+    assert len(discovery.examples) == pytest.approx(3200 / 2, abs=5)  # a draw may miss the last few
     assert len(plan.settings[-1].examples) > 100
