@@ -12,7 +12,7 @@ from circuitkit.report.summary import Entry, Summary, ViewRow
 T = TypeVar("T")
 
 # What fits on a page of the class `article`, whose text is the narrowest in common use.
-MOST_INTERVENTIONS, MOST_CIRCUITS, MOST_TESTS = 4, 12, 20
+MOST_INTERVENTIONS, MOST_CIRCUITS, MOST_TESTS = 4, 10, 20
 _NUMERIC = ("n", "F", "p", "random", "empty", "above empty")
 _MARKS = {words.NO_BEHAVIOUR: "a", words.LIKE_EMPTY: "b", words.BELOW_EMPTY: "c"}
 _WRAPPED = r"p{{{}\linewidth}}"
@@ -48,7 +48,8 @@ def latex(summary: Summary, columns: Sequence[str] = ()) -> str:
 def _with_columns(summary: Summary, columns: Sequence[str]) -> str:
     header, *rows = tables.scores(summary, columns)
     sides = "".join("r" if name in _NUMERIC else "l" for name in header)
-    return _table(sides, header, [_line(map(_cell, row)) for row in rows], tables.settings(summary))
+    lines = [_line(map(_cell, row)) for row in rows]
+    return _table(sides, [_cell(name) for name in header], lines, tables.settings(summary))
 
 
 def _by_intervention(summary: Summary) -> Iterator[str]:
@@ -59,7 +60,8 @@ def _by_intervention(summary: Summary) -> Iterator[str]:
             reasons = {_why_unjudged(e.scores[name]) for e in entries for name in names if name in e.scores}
             notes = [*tables.settings(summary), "Each cell has F, and its 95% interval."]
             notes += [f"({mark}) Not judged: {why}." for why, mark in _MARKS.items() if why in reasons]
-            yield _table(_WRAPPED.format(0.24) + "c" * len(names), ["circuit", *names], lines, notes)
+            header = ["circuit", *(_stacked([_cell(name)]) for name in names)]
+            yield _table(_WRAPPED.format(0.2) + "c" * len(names), header, lines, notes)
 
 
 def _circuit_line(entry: Entry, interventions: Sequence[str]) -> str:
@@ -71,10 +73,15 @@ def _circuit_line(entry: Entry, interventions: Sequence[str]) -> str:
         asides += [f"above empty {words.number(score['above_empty'])}"] * bool(words.beside_empty(score))
         lines = [f"{value}$^{_MARKS[why]}$" if why else value]
         lines += [rf"{{\scriptsize {_cell(aside)}}}" for aside in asides]
-        return r"\begin{tabular}[t]{@{}c@{}}" + r"\\".join(lines) + r"\end{tabular}"
+        return _stacked(lines)
 
     name = rf"\raggedright {_breakable(entry.label)}\newline{{\scriptsize {words.size(entry.main)}}}"
     return _line([name, *map(cell, interventions)])
+
+
+def _stacked(lines: Sequence[str]) -> str:
+    """A cell of fixed width, so that the table fits whatever it holds."""
+    return r"\parbox[t]{0.17\linewidth}{\centering " + r"\\".join(lines) + r"\strut}"
 
 
 def _why_unjudged(score: ViewRow) -> str:
@@ -98,7 +105,7 @@ def _audits(summary: Summary) -> Iterator[str]:
 def _table(sides: str, header: Sequence[str], lines: Sequence[str], notes: Sequence[str]) -> str:
     note = rf"\scriptsize {_breakable(' '.join(notes))}"
     below = rf"\multicolumn{{{len(header)}}}{{{_WRAPPED.format(0.9)}}}{{{note}}} \\"
-    body = [r"\toprule", _line(map(_cell, header)), r"\midrule", *lines, r"\bottomrule", below]
+    body = [r"\toprule", _line(header), r"\midrule", *lines, r"\bottomrule", below]
     start = r"{\small\setlength{\tabcolsep}{4pt}\noindent"
     return "\n".join([start, rf"\begin{{tabular}}{{{sides}}}", *body, "\\end{tabular}}\n"])
 

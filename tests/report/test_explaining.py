@@ -165,7 +165,7 @@ def test_figures_and_tables_for_a_paper(lab, telling):
         text in latex
         for text in (
             r"$\alpha$$\Omega$B \'{e}",
-            "circuit & patching & zero",
+            r"\centering patching\strut} & \parbox[t]{0.17\linewidth}{\centering zero",
             "on prompts, with the metric logit",
         )
     )
