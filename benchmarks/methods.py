@@ -1,4 +1,4 @@
-"""Held-out KL and F against size for each method that scores edges, and MIB's areas.
+"""Held-out KL and F against size for the gradients, the mask and ACDC, and MIB's areas.
 
 It writes docs/methods.png. With `--keep`, parts can run one at a time, and a later run reads their stores.
 """
@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks import gpt2
 from benchmarks.command import Cost, circuitkit, run_study, write_study
@@ -24,6 +25,8 @@ MODELS = {
     "greater-than": gpt2.MODEL,
     "subject-verb": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
+# ACDC's, in KL. The last task's corrupt run is about a tenth as far from the model as the others'.
+THRESHOLDS = {"ioi": (0.03, 0.01), "greater-than": (0.01, 0.003), "subject-verb": (0.003, 0.001)}
 PARTS = [*MODELS, "seed-1", "seed-2", "mib"]
 
 
@@ -63,7 +66,9 @@ def discover(folder: Path, study: dict[str, Any], name: str, way: Way) -> tuple[
     return str(graph), Cost(*json.loads(cost.read_text()))
 
 
-def compare(folder: Path, task: str, seed: int, ways: dict[str, Way]) -> Points:
+def compare(
+    folder: Path, task: str, seed: int, ways: dict[str, Way], thresholds: Sequence[float] = ()
+) -> Points:
     """A gradient's circuits are grown from the logits, which suits it better than its top edges."""
     study = {"model": MODELS[task], "task": task, "seed": seed, "interventions": "patching"}
     found = {name: discover(folder, study, name, way) for name, way in ways.items()}
@@ -71,15 +76,24 @@ def compare(folder: Path, task: str, seed: int, ways: dict[str, Way]) -> Points:
         {"path": path, "name": name, "edges": SIZES, "greedy": name != "mask"}
         for name, (path, _) in found.items()
     ]
+    searched = [
+        discover(folder, study, f"acdc {x}", Way("acdc", "kl", ("--n-examples", 16, "--threshold", x)))
+        for x in thresholds
+    ]
+    entries += [{"path": path, "name": f"acdc-{number}"} for number, (path, _) in enumerate(searched)]
     keys = {"task": [task, {"name": task, "metric": "kl"}], "circuits": entries, "held_out": True}
     run_study(folder, store := f"{task}-{seed}", study | keys)
     rows = Store(folder / store).sql(_POINTS).fetchall()
-    points = {name: [row[1:] for row in rows if row[0] == name] for name in ways}
+    points = {name: [row[1:] for row in rows if row[0] == name] for name in [*ways, "acdc"]}
     cells = {name: [f"{kl:.3f}, {f:.2f}" for _, kl, f, *_ in own] for name, own in points.items()}
     table = ([name, *cost, *cells[name]] for name, (_, cost) in found.items())
     print_table(
         f"KL, F: {MODELS[task]} on {task}, seed {seed}", ["edges", "seconds", "peak MB", *SIZES], table
     )
+    if searched:
+        runs = zip(thresholds, searched, points["acdc"], strict=True)
+        table = ([x, *cost, *point[:3]] for x, (_, cost), point in runs)
+        print_table("acdc on kl", ["threshold", "seconds", "peak MB", "edges", "KL", "F"], table)
     return points
 
 
@@ -102,16 +116,19 @@ def areas(folder: Path) -> None:
 def plot(by_task: dict[str, Points], path: Path) -> None:
     grid = (figure := Figure((10, 5.6), layout="constrained")).subplots(2, len(by_task), sharex=True)
     for (task, points), (top, bottom) in zip(by_task.items(), grid.T, strict=True):
-        for (name, rows), marker in zip(points.items(), "vs^Do", strict=True):
+        for (name, rows), marker in zip(points.items(), "vs^DoX", strict=True):
             sizes, divergences, scores, low, high = zip(*(row for row in rows if row[0]), strict=True)
             top.plot(sizes, divergences, marker=marker, markersize=4, label=name)
             [line] = bottom.plot(sizes, scores, marker=marker, markersize=4)
             bottom.fill_between(sizes, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-        top.set(xscale="log", yscale="log", title=f"{MODELS[task].partition('/')[2]}, {task}", ylabel="KL")
+        top.set(xscale="log", yscale="log", title=f"{MODELS[task].partition('/')[2]}\n{task}", ylabel="KL")
+        top.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        top.yaxis.set_major_formatter("{x:g}")
+        top.yaxis.set_minor_formatter("")
         bottom.set(xlabel="edges, after pruning", ylabel="F")
         for axes in (top, bottom):
             axes.grid(alpha=0.3)
-    figure.legend(*top.get_legend_handles_labels(), loc="outside lower center", ncols=len(WAYS))
+    figure.legend(*top.get_legend_handles_labels(), loc="outside lower center", ncols=len(points))
     figure.savefig(path, dpi=110)
 
 
@@ -125,7 +142,7 @@ def main() -> None:
         (folder := Path(name).absolute()).mkdir(exist_ok=True)
         for part in given.parts:
             if part in MODELS:
-                by_task[part] = compare(folder, part, 0, WAYS)
+                by_task[part] = compare(folder, part, 0, WAYS, THRESHOLDS[part])
             elif part == "mib":
                 areas(folder)
             else:
