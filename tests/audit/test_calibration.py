@@ -7,7 +7,7 @@ import pytest
 from benchmarks.calibration import cases, grade, outcomes
 
 
-@pytest.mark.parametrize("case", cases(seed=100), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", list(cases(seed=100)), ids=lambda case: case.name)
 def test_each_outcome_is_right_or_inconclusive(case):
     grades = {test: grade(case, test, outcome) for test, outcome in outcomes(case, 100).items()}
     assert [test for test in grades if grades[test] == "wrong"] == []

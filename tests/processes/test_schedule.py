@@ -26,12 +26,19 @@ def schedule(lab, start):
     return schedule
 
 
-def api(served):
-    return re.findall(r"PREFECT_API_URL=(\S+)\)", served.out)[-1]
+def ask(served, method, path, json=None):
+    """Prefect answers 503 while its database is busy, and its own client then asks again too."""
+    url = re.findall(r"PREFECT_API_URL=(\S+)\)", served.out)[-1] + path
+
+    def answered():
+        response = httpx.request(method, url, json=json, timeout=60, trust_env=False)
+        return response.status_code != httpx.codes.SERVICE_UNAVAILABLE and response
+
+    return eventually(answered).raise_for_status()
 
 
 def states(served):
-    flows = httpx.post(f"{api(served)}/flow_runs/filter", trust_env=False).json()
+    flows = ask(served, "POST", "/flow_runs/filter").json()
     return {flow["state_name"] for flow in flows if flow["deployment_id"]}
 
 
@@ -53,11 +60,9 @@ def test_a_schedule_survives_kills_and_says_what_it_does(lab, schedule, start):
         lambda: re.search(r"UTC  run due at .* is skipped: the run due at .* is still going", first.out)
     )
     assert len(re.findall(r"UTC  run due at [-\d]+ [:\d]+ starts\.", first.out)) == 1
-    [deployment] = httpx.post(f"{api(first)}/deployments/filter", trust_env=False).json()
+    [deployment] = ask(first, "POST", "/deployments/filter").json()
     limit = {"concurrency_limit": 1, "concurrency_options": {"collision_strategy": "CANCEL_NEW"}}
-    httpx.patch(
-        f"{api(first)}/deployments/{deployment['id']}", json=limit, trust_env=False
-    ).raise_for_status()
+    ask(first, "PATCH", f"/deployments/{deployment['id']}", limit)
     first.family()
     first.process.send_signal(signal.SIGHUP)
     assert first.wait() == -signal.SIGHUP  # and so have its run and its server
@@ -81,7 +86,7 @@ def test_a_schedule_survives_kills_and_says_what_it_does(lab, schedule, start):
     overlapping = "FROM runs a, runs b WHERE a.started_at < b.started_at AND b.started_at < a.finished_at"
     assert lab.sql(overlapping) == []
     assert {"Failed", "Crashed", "Cancelled"} <= states(second)
-    httpx.delete(f"{api(second)}/deployments/{deployment['id']}", trust_env=False).raise_for_status()
+    ask(second, "DELETE", f"/deployments/{deployment['id']}")
     second.until(lambda: re.search(r"(?s)is made again.*is active", second.out))
     second.family()
     second.process.terminate()
