@@ -46,11 +46,12 @@ WAYS = {
 MIB_WAYS = {name: way for name, way in WAYS.items() if not way.metric} | {
     "mask on the metric": Way("mask", flags=("--n-examples", 1024, "--objective", "metric", "--steps", 400))
 }
+# A circuit's name ends in its size or, for ACDC, in its threshold's place in THRESHOLDS.
 _POINTS = """
 SELECT regexp_replace(circuit, '-[0-9]+$', '') AS way, n_edges, k.y_circuit,
     f.faithfulness, f.ci_low, f.ci_high
 FROM (FROM scores WHERE metric = 'kl') k JOIN (FROM scores WHERE metric <> 'kl') f USING (circuit, n_edges)
-ORDER BY way, k.n_edges_listed
+ORDER BY way, regexp_extract(circuit, '[0-9]+$')::INT
 """
 Points = dict[str, list[tuple[int, float, float, float, float]]]
 
