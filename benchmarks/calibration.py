@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from itertools import count, islice
 from typing import NamedTuple
 
-import numpy
-
 from benchmarks.measure import print_table
 from benchmarks.planted import Planted, planted, prompts
 from circuitkit.analyses.analysis import Variant
@@ -20,7 +18,7 @@ from circuitkit.circuits.claims import EdgeClaim, claim_of
 from circuitkit.circuits.graph import Graph
 from circuitkit.engine.session import Session
 from circuitkit.metrics.functions import logit_diff
-from circuitkit.store.statistics import DEGENERATE_BELOW
+from circuitkit.statistics import DEGENERATE_BELOW
 
 N_EXAMPLES = 256
 TESTS = [name for name in AUDIT if name not in ("stability", "generalization")]
@@ -71,7 +69,7 @@ class Scorer:
             clean, corrupt = self.baselines[task][:, :n]
             scored = self.session.score(self.tasks[task][:n], [circuit for _, circuit in numbered])
             for (number, _), row in zip(numbered, scored, strict=True):
-                values[number] = Values(numpy.arange(n), clean, corrupt, row)
+                values[number] = Values.of(range(n), clean, corrupt, row)
         return [values[number] for number in range(len(variants))]
 
 

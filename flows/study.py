@@ -13,6 +13,8 @@ def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
     with recorded(planned) as (run, all_wants):
         do = Executor(run.log, submit, quiet)
         for model in run.plan.models:
+            do("spellings", spellings.jobs(run, model))  # the answers with and without a leading space
+            spellings.check(run, model)
             do("discovery", discover.scoring_jobs(run, model))  # each edge's score on each example
             do("graphs", discover.averaging_jobs(run, model))
             for wave in in_waves(run.plan.discoveries_on(model)):  # one, unless a circuit needs another
@@ -28,7 +30,7 @@ def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
 
 def supply(run: Run, missing: Missing, do: Executor) -> None:
     do("baselines", baselines.jobs(run, missing))  # the model on the clean and corrupt prompts
-    do("spellings", spellings.jobs(run, missing))  # the answers with and without a leading space
+    do("without BOS", baselines.jobs_without_bos(run, missing))  # if it seems not to do the task
     do("means", means.jobs(run, missing))  # the mean activations
     do("constants", constants.jobs(run, missing))  # or what `optimal` trains for each circuit
     do("circuits", circuits.jobs(run, missing))  # each result, to per-example Parquet

@@ -17,7 +17,7 @@ def _derive(subject: Subject) -> Iterator[Variant]:
 
 _SQL = f"""
 -- The p-value counts the circuit among the random ones, so it is never below 1 / (n_random + 1).
--- Under noising, a circuit does well by lowering F.
+-- A circuit does well by an F near 1 or, under noising, by a low one.
 CREATE VIEW controls AS
 WITH scored AS MATERIALIZED (FROM _scores),
 expected AS (
@@ -31,7 +31,8 @@ expected AS (
         coalesce(list(c.faithfulness ORDER BY c.ordinal) FILTER (c.variant LIKE 'random-%'), [])
             AS random_scores,
         count(*) FILTER (c.variant LIKE 'random-%' AND if(intervention = 'noising',
-            c.faithfulness <= own.faithfulness, c.faithfulness >= own.faithfulness)) AS n_as_good,
+            c.faithfulness <= own.faithfulness,
+            abs(1 - c.faithfulness) <= abs(1 - own.faithfulness))) AS n_as_good,
         count(c.faithfulness) AS n_scored
     FROM (FROM scored WHERE role = 'circuit') own
     JOIN (FROM scored WHERE role IN ('control', 'background')) c

@@ -23,11 +23,11 @@ from circuitkit.interventions import MEAN, MEAN_POSITIONAL, PATCHING
 from circuitkit.models.locate import Located
 from circuitkit.prompts.table import Table, from_python
 from circuitkit.sections import validate, word
+from circuitkit.statistics import STRONG
 from circuitkit.steps.graphs import found_graphs
 from circuitkit.steps.run import Recalled, Run, new_run
 from circuitkit.store.places import resolve
 from circuitkit.store.records import Fields
-from circuitkit.store.statistics import STRONG
 from circuitkit.study.planning import make_plan, plan_discovery
 from circuitkit.study.request import Request
 from circuitkit.study.schema import CircuitEntry, ModelEntry, RelatedTaskEntry, Split, Study, TaskEntry
@@ -121,12 +121,12 @@ class Pipeline:
         start: Circuit | None = None,
         **others: Any,
     ) -> Graph:
-        """Score every edge or node on the first examples, select a circuit, and make it the pipeline's.
+        """Score every edge or node on some of the examples, select a circuit, and make it the pipeline's.
 
         With no size, nodes are pruned to a sparsity of 0.3, and all else to a target F of 0.8. `shrink`
         takes the pipeline's circuit as its `start`, unless given another. `mask` also takes `objective`,
         `intervention` and `avoid`.
-        `evaluate` then scores it on the examples that follow, unless `held_out` is false.
+        `evaluate` then scores it on the other examples, unless `held_out` is false.
         """
         given: dict[str, object] = {
             "level": level,

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from circuitkit.errors import InputError
+from circuitkit.statistics import arrays
 from circuitkit.steps.run import Run
-from circuitkit.store import results, statistics
+from circuitkit.store import results
 
 
 class Score(NamedTuple):
@@ -24,7 +25,7 @@ def scores_of(run: Run) -> dict[str, Score]:
     keys = [result.key for result in wanted]
     rows = [example.row for block in wanted[0].setting.blocks(wanted[0].intervention) for example in block]
     grid = results.read_grid(run.folder, keys, rows, results.stored_results(run.folder).files_with(keys))
-    scores = statistics.scores(clean=grid[..., 0], corrupt=grid[..., 1], values=grid[..., 2])
+    scores = arrays.scores(grid[..., 0], grid[..., 1], grid[..., 2], wanted[0].setting.first_copies(rows))
     if any(score["status"] == "error" for score in scores):  # the run itself has found them finite
         raise InputError(f"results were removed from {run.folder.location} as they were read. Score again.")
     return {

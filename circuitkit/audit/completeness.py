@@ -111,7 +111,7 @@ def _greedy(subject: Audited, name: str) -> Rounds[Removal]:
 
 
 def _mean_difference(removal: Removal) -> float:
-    return abs(float((removal.circuit.circuit - removal.model.circuit).mean()))
+    return abs(removal.circuit.mean(removal.circuit.circuit - removal.model.circuit))
 
 
 def _n_searched(subject: Audited) -> int:
@@ -132,8 +132,8 @@ def _finding(subject: Audited, name: str, removal: Removal, level: float, list_n
         NONE_FOUND if decision == PASSED else decision,
         note,
         gap,
-        statistic=float(circuit.circuit.mean()),
-        reference=float(model.circuit.mean()),
+        statistic=circuit.mean(circuit.circuit),
+        reference=model.mean(model.circuit),
     )
 
 

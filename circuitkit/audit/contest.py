@@ -6,7 +6,7 @@ a p-value that counts the chance of that earlier pass. Each look may fail it at 
 
 import math
 from collections.abc import Callable
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 from circuitkit.analyses.analysis import Variant
@@ -35,7 +35,9 @@ class Contest(NamedTuple):
 
     @property
     def mean_faithfulness(self) -> float:
-        return sum(values.faithfulness().value for values in self.references) / len(self.references)
+        gains = (values.mean(values.circuit - values.corrupt) for values in self.references)
+        gap = self.references[0].mean(self.references[0].clean - self.references[0].corrupt)
+        return fmean(gains) / gap if gap else 0.0
 
     def finding(self, detail: str | None, note: str, score: Estimate) -> Finding:
         return Finding(

@@ -4,6 +4,7 @@ import math
 
 from circuitkit.audit.outcomes import LEVEL, Estimate
 from circuitkit.engine import Floats
+from circuitkit.statistics.arrays import fieller
 
 
 def t_point(degrees: float, level: float) -> float:
@@ -25,27 +26,22 @@ def at_least(k: int, n: int, chance: float) -> float:
 
 
 def ratio(top: Floats, bottom: Floats, level: float = LEVEL) -> Estimate:
-    """mean(top) / mean(bottom), with Fieller's interval. At 95% it is that of `_with_ratio` in SQL."""
-    n, mean = len(top), float(bottom.mean())
-    value = float(top.mean()) / mean if mean else 0.0
-    if n < 2 or not mean:
+    """sum(top) / sum(bottom), with Fieller's interval."""
+    n, total = len(top), float(bottom.sum())
+    value = float(top.sum()) / total if total else 0.0
+    if n < 2 or not total:
         return Estimate(value, -math.inf, math.inf, n, math.inf)
-    scale, residuals = t_point(n - 1, level) ** 2 / (n * (n - 1)), top - value * bottom
-    spread, tilt = scale * float(residuals @ residuals), scale * float(residuals @ bottom)
-    lead, reach = mean**2 - scale * n * float(bottom.var()), math.sqrt(spread) / abs(mean)
-    if lead <= 0:  # the bottom cannot be told from 0
-        return Estimate(value, -math.inf, math.inf, n, reach)
-    middle, half = value - tilt / lead, math.sqrt(tilt**2 + lead * spread) / lead
-    return Estimate(value, middle - half, middle + half, n, reach)
+    reach = mean(top - value * bottom, level).reach * n / abs(total)
+    return Estimate(value, *fieller(top, bottom, t_point(n - 1, level)), n, reach)
 
 
 def around(value: float, reach: float, n: int) -> Estimate:
     return Estimate(value, value - reach, value + reach, n, reach)
 
 
-def mean(values: Floats) -> Estimate:
+def mean(values: Floats, level: float = LEVEL) -> Estimate:
     n = len(values)
-    reach = t_point(n - 1, LEVEL) * float(values.std(ddof=1)) / math.sqrt(n) if n > 1 else math.inf
+    reach = t_point(n - 1, level) * float(values.std(ddof=1)) / math.sqrt(n) if n > 1 else math.inf
     return around(float(values.mean()), reach, n)
 
 

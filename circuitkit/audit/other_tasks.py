@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from circuitkit.audit.outcomes import NOT_APPLICABLE, Estimate, Finding, all_of
 
-NOT_SHOWN = "Those prompts do not show the behaviour."
+NOT_SHOWN = "There, the gap between the clean and the corrupt prompts cannot be told from 0."
 
 
 def degenerate(task: str) -> Finding:

@@ -11,7 +11,7 @@ from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.graph import Graph
 
 SEARCH_EXAMPLES, GREEDY_RUNS = 32, 1
-NO_BEHAVIOUR = "These prompts do not show the behaviour."
+NO_BEHAVIOUR = "The gap between the clean and the corrupt prompts cannot be told from 0."
 T = TypeVar("T")
 # Work in rounds. It yields the circuits that it wants scored, and is sent their values.
 Rounds = Generator[list[Variant], list[Values], T]

@@ -39,7 +39,7 @@ def _on_task(test: str, subject: Audited, own: Values, task: str) -> Rounds[Find
     share = _share(f_there, f_here) if own.faithfulness().low > 0 else None
     if undecided := there.too_noisy:
         return Finding(task, undecided, f"{note} {NOT_SHOWN}", share and share.value)
-    carried = intervals.ratio(there.circuit - floor.circuit, there.clean - floor.circuit, level)
+    carried = there.ratio(there.circuit - floor.circuit, there.clean - floor.circuit, level)
     if carried.high < CARRIES:
         note += f" It recovers only {carried.value:z.2f} of that task."
     if not rivals:
@@ -49,7 +49,7 @@ def _on_task(test: str, subject: Audited, own: Values, task: str) -> Rounds[Find
         return Finding(task, all_of([carried.above(CARRIES), kept]), note, share)
     [rival] = rivals
     f_rival = rival.faithfulness().value
-    beside = intervals.ratio(there.circuit - there.corrupt, rival.circuit - there.corrupt, level)
+    beside = there.ratio(there.circuit - there.corrupt, rival.circuit - there.corrupt, level)
     note += f" That task's own circuit has {f_rival:z.2f}."
     decisions = [carried.above(CARRIES)]
     if f_rival > 0:  # else there is nothing to keep a share of

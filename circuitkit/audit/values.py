@@ -1,7 +1,7 @@
 """One circuit's values, and what the tests work out from them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy
@@ -13,35 +13,52 @@ from circuitkit.engine import Floats
 
 
 class Values(NamedTuple):
-    """Each is by example, in the order of their rows."""
+    """Each is by distinct example, in the order of their rows."""
 
     rows: NDArray[numpy.int64]
     clean: Floats
     corrupt: Floats
     circuit: Floats
+    weights: Floats  # how many identical rows each stands for
+
+    @classmethod
+    def of(cls, first_copies: Sequence[int], clean: Floats, corrupt: Floats, circuit: Floats) -> "Values":
+        """From values by row, and the number of the first row that is identical to each."""
+        rows, example, counts = numpy.unique(first_copies, return_inverse=True, return_counts=True)
+        clean, corrupt, circuit = (numpy.bincount(example, x) / counts for x in (clean, corrupt, circuit))
+        return cls(rows, clean, corrupt, circuit, counts.astype(float))
+
+    def mean(self, values: Floats) -> float:
+        """Over all the rows."""
+        return float(values @ self.weights / self.weights.sum())
+
+    def ratio(self, top: Floats, bottom: Floats, level: float = LEVEL) -> Estimate:
+        """Of their means."""
+        return intervals.ratio(top * self.weights, bottom * self.weights, level)
 
     @property
     def gap(self) -> float:
         """Between the baselines: the metric's change for a unit of F."""
-        return abs(float((self.clean - self.corrupt).mean()))
+        return abs(self.mean(self.clean - self.corrupt))
 
     @property
     def too_noisy(self) -> Decision | None:
         """If the gap between the baselines cannot be told from 0, what would show it."""
         if math.isfinite(self.faithfulness().low):
             return None
-        return undecided(len(self.rows), intervals.mean(self.clean - self.corrupt).reach, self.gap, False)
+        gaps = (self.clean - self.corrupt) * self.weights / self.weights.mean()
+        return undecided(len(self.rows), intervals.mean(gaps).reach, self.gap, False)
 
     def faithfulness(self, level: float = LEVEL) -> Estimate:
         return self.gain_over(self.corrupt, level)
 
     def gain_over(self, other: Floats, level: float = LEVEL) -> Estimate:
         """Its F less that of another circuit with these values."""
-        return intervals.ratio(self.circuit - other, self.clean - self.corrupt, level)
+        return self.ratio(self.circuit - other, self.clean - self.corrupt, level)
 
     def distance(self, other: Floats) -> float:
         """Shi et al.'s: errors are squared, so that they do not cancel, and overshooting does not win."""
-        return float(numpy.square(self.circuit - other).mean())
+        return self.mean(numpy.square(self.circuit - other))
 
     @property
     def distance_to_model(self) -> float:
@@ -49,4 +66,4 @@ class Values(NamedTuple):
 
     def on(self, rows: Collection[int]) -> "Values":
         chosen = numpy.isin(self.rows, list(rows))
-        return Values(self.rows[chosen], self.clean[chosen], self.corrupt[chosen], self.circuit[chosen])
+        return Values(self.rows[chosen], *(column[chosen] for column in self[1:]))

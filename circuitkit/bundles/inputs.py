@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from circuitkit import data
-from circuitkit.circuits.export import as_data
+from circuitkit.circuits.export import as_data, as_plain_list
 from circuitkit.circuits.formats import read_graph
 from circuitkit.circuits.units import Dictionary, dictionaries_of
 from circuitkit.discovery.options import CIRCUIT_KEYS
@@ -103,7 +103,8 @@ class Packer:
         for path in paths:
             graph = read_graph(path)
             moved = {site: self._dictionary(one, "../..") for site, one in graph.dictionaries.items()}
-            data_there = as_data(replace(graph, dictionaries=moved) if moved else graph)
+            graph = replace(graph, dictionaries=moved) if moved else graph
+            data_there = as_plain_list(graph) if graph.mlps_assumed else as_data(graph)
             write_text(self.folder / self._target(path, ".json"), json.dumps(data_there, indent=1))
         return [self._target(path, ".json").as_posix() for path in paths]
 

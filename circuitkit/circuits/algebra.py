@@ -11,7 +11,7 @@ from functools import wraps
 from typing import TypeVar
 
 from circuitkit.circuits.background import covered, without_globs
-from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.graph import EVERY_MLP, Graph
 from circuitkit.circuits.names import (
     edges_among,
     ends_of,
@@ -80,6 +80,8 @@ class NodeSet:
 
 def node_names(graph: Graph) -> set[str]:
     """The heads, MLPs and units that a circuit keeps anywhere."""
+    if graph.mlps_assumed and not graph.shape:  # there is no model whose MLPs could be named
+        graph = _heads_alone(graph)
     graph = _listing_background(graph, graph.shape)
     if graph.edges is not None:
         return _touched(graph.edges)
@@ -125,8 +127,49 @@ def _with_backgrounds(operation: Callable[[G, Graph], G]) -> Callable[[G, Graph]
     return combined
 
 
-@_with_backgrounds
+def _heads_alone(graph: G) -> G:
+    return replace(graph, background=()) if graph.mlps_assumed else graph
+
+
+def _with_every_mlp(graph: G) -> G:
+    return replace(graph, background=[*graph.background, EVERY_MLP], mlps_assumed=True)
+
+
+def _lacks_model(first: Graph, second: Graph) -> bool:
+    """Whether one is a plain list of heads, and no model says which MLPs its background has."""
+    return (first.mlps_assumed or second.mlps_assumed) and _common_shape(first, second) is None
+
+
+def _mlps_named(graph: Graph) -> set[str]:
+    return {name.partition(".")[0] for name in node_names(graph) if name.startswith("m")}
+
+
 def union(first: G, second: Graph) -> G:
+    if _lacks_model(first, second):
+        return _with_every_mlp(_union(_heads_alone(first), _heads_alone(second)))
+    return _union(first, second)
+
+
+def intersection(first: G, second: Graph) -> G:
+    if not _lacks_model(first, second):
+        return _intersection(first, second)
+    if first.mlps_assumed and second.mlps_assumed:
+        return _with_every_mlp(_intersection(_heads_alone(first), _heads_alone(second)))
+    if first.mlps_assumed:
+        return _intersection(replace(first, background=_mlps_named(second)), second)
+    return _intersection(first, replace(second, background=_mlps_named(first)))
+
+
+def difference(first: G, second: Graph) -> G:
+    """Taking away a plain list of heads takes away no MLP."""
+    second = _heads_alone(second)
+    if _lacks_model(first, second) and second.nodes is not None and not _mlps_named(second):
+        return _with_every_mlp(_difference(_heads_alone(first), second))
+    return _difference(first, second)
+
+
+@_with_backgrounds
+def _union(first: G, second: Graph) -> G:
     """Nodes that join an edge circuit also come with every edge between them and its nodes."""
     if first.edges is None and second.edges is None:
         return _of_nodes(first, second, operator.or_)
@@ -164,7 +207,7 @@ def _wiring(new: set[str], others: set[str], shape: Shape | None) -> set[str]:
 
 
 @_with_backgrounds
-def intersection(first: G, second: Graph) -> G:
+def _intersection(first: G, second: Graph) -> G:
     if first.edges is None and second.edges is None:
         return _of_nodes(first, second, operator.and_)
     if first.edges is not None and second.edges is not None:
@@ -178,7 +221,7 @@ def intersection(first: G, second: Graph) -> G:
 
 
 @_with_backgrounds
-def difference(first: G, second: Graph) -> G:
+def _difference(first: G, second: Graph) -> G:
     """Nodes that leave an edge circuit take all of their edges with them."""
     if second.edges is not None:
         edges = edges_of(first, _common_shape(first, second))

@@ -4,10 +4,12 @@ import hashlib
 import io
 import re
 from collections.abc import Callable
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.head_lists import check_not_neurons, plain_list
 from circuitkit.circuits.names import edge_names, is_edge, placed_name
 from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.circuits.shape import Shape
@@ -45,18 +47,22 @@ def _read_json(path: Path) -> Graph:
 
 
 def _read_list(path: Path) -> Graph:
-    names = []
-    for number, line in enumerate(read_text(path, MAX_BYTES).splitlines(), 1):
+    lines = []
+    for line in read_text(path, MAX_BYTES).splitlines():
         text = " ".join(line.partition("#")[0].split())
         text = _GLUED.sub(lambda match: match[0].replace(" ", "").replace(",", "\0"), text)
+        lines.append([name.replace("\0", ",") for name in re.findall(r"""[^\s,;"']+""", text)])
+    with at(path):
+        check_not_neurons(name for line in lines for name in line)
+    names = []
+    for number, typed in enumerate(lines, 1):
         with at(f"{path}, line {number}"):
-            for name in re.findall(r"""[^\s,;"']+""", text):
-                name = name.replace("\0", ",")
+            for name in typed:
                 names += edge_names(name) if is_edge(name) else [placed_name(name)]
     with at(path):
         if not names:
             raise InputError('the file names no node. For the empty circuit, use JSON: {"nodes": []}.')
-        return Graph.listing(names)
+        return plain_list(names)
 
 
 def _read_torch(path: Path) -> Graph:
@@ -73,7 +79,7 @@ READERS: dict[str, Callable[[Path], Graph]] = {".json": _read_json, ".txt": _rea
 def from_data(data: Any) -> Graph:
     """A graph from parsed JSON."""
     if isinstance(data, list):
-        return Graph.listing(_names(data, "the list"))
+        return plain_list(_names(data, "the list"))
     if not isinstance(data, dict):
         raise InputError('expected {"nodes": [...]} or {"edges": [...]}. Write the circuit that way.')
     fields = {str(key).strip().lower(): value for key, value in data.items()}
@@ -83,6 +89,8 @@ def from_data(data: Any) -> Graph:
         return _from_eap_ig(fields)
     if "node_scores" in fields:
         return Graph(scores=_mapping(fields["node_scores"], "node_scores"))
+    if classes := _head_classes(data):
+        return plain_list([head for heads in classes.values() for head in heads], classes)
     for key in fields:
         if key not in (*_KEYS, *_FINE_KEYS, *_NOTES):
             raise InputError(f"unknown key {shown(key)}. {choices(key, _KEYS + _FINE_KEYS + _NOTES)}")
@@ -112,6 +120,19 @@ def from_data(data: Any) -> Graph:
     )
 
 
+def _head_classes(data: dict[Any, Any]) -> dict[str, list[str]]:
+    """Heads under the names of their classes, as papers' code has them. It is empty for any other object."""
+    listed = {str(key): value for key, value in data.items() if str(key).strip().lower() not in _NOTES}
+    names = [key.strip().lower() for key in listed]
+    if any(get_close_matches(name[:100], (*_KEYS, *_FINE_KEYS), cutoff=0.8) for name in names):
+        return {}  # a slip in one of our own keys must not pass for a class
+    if not all(isinstance(value, list) for value in listed.values()):
+        return {}
+    classes = {name: _names(heads, f"the class {shown(name)}") for name, heads in listed.items()}
+    every = [head for heads in classes.values() for head in heads]
+    return classes if every and not any(map(is_edge, every)) else {}
+
+
 def _background(fields: dict[str, Any]) -> list[str]:
     listed = fields.get("background", [])
     return _names([listed] if isinstance(listed, str) else listed, "`background`")
@@ -137,6 +158,7 @@ def _names(entries: Any, what: str) -> list[str]:
         if not isinstance(entry, str):
             raise InputError(f'entry {number} of {what} is {shown(entry)}. Write a name, such as "a9.h6".')
         names.append(entry)
+    check_not_neurons(names)
     return names
 
 

@@ -27,6 +27,8 @@ from circuitkit.circuits.shape import Shape
 from circuitkit.circuits.units import UnitSpace, dictionaries_of, grouped
 from circuitkit.errors import InputError, shown
 
+EVERY_MLP = "m*"
+
 
 @dataclass(frozen=True, repr=False)
 class Graph:
@@ -55,6 +57,8 @@ class Graph:
     background: Collection[str] = ()
     dictionaries: Mapping[str, Any] = field(default_factory=dict)
     d_mlp: int | None = field(default=None, compare=False)
+    # Whether the background is every MLP only because its file is a plain list of heads.
+    mlps_assumed: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         lists = [names for names in (self.nodes, self.edges, self.removed) if names is not None]
@@ -77,6 +81,7 @@ class Graph:
         object.__setattr__(self, "always", frozenset(map(node_name, self.always)))
         background = frozenset(name for text in self.background for name in background_names(text))
         object.__setattr__(self, "background", background)
+        object.__setattr__(self, "mlps_assumed", self.mlps_assumed and background == {EVERY_MLP})
         groups = {name: frozenset(map(node_name, nodes)) for name, nodes in self.groups.items()}
         object.__setattr__(self, "groups", groups)
         if not isinstance(self.scores, MappingProxyType | ScoreTable):

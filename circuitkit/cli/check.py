@@ -43,6 +43,9 @@ def check(arguments: Namespace) -> None:
                 cached[result.candidate].append(is_whole(result, run.stored))
         screen.print(plain(f"Circuits on {model.label}"), style="bold")
         screen.print(_circuits(cached))
+        if lists := [candidate.name for candidate in cached if candidate.graph.mlps_assumed][:N_CIRCUITS]:
+            names = ", ".join(dict.fromkeys(lists))
+            screen.print(plain(f"These list only heads, so every MLP is kept as background: {names}."))
         if len(cached) > N_CIRCUITS:
             screen.print(f"... and {len(cached) - N_CIRCUITS:,} more.")
         if not all(is_done(run, discovery) for discovery in plan.discoveries_on(model)):

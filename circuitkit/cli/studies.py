@@ -14,6 +14,8 @@ from circuitkit.errors import InputError
 from circuitkit.flows.launch import launch
 from circuitkit.flows.order import Order
 from circuitkit.flows.server_start import quiet_prefect
+from circuitkit.prompts.marks import unseen
+from circuitkit.prompts.table import Table
 from circuitkit.report.report import Report
 from circuitkit.sections import validate
 from circuitkit.steps.graphs import found_graphs
@@ -61,6 +63,9 @@ def discover(arguments: Namespace) -> None:
         f"{discovery.catalog.level}s{' at positions' * discovery.entry.positions} scored by "
         f"{arguments.method} on {n_pairs:,} pairs."
     )
+    if isinstance(table := discovery.task.prompts, Table):
+        n_unseen = len(unseen(discovery.encoder, range(len(table.rows)), graph.found_on))
+        print(f"{n_unseen:,} of the task's {len(table.rows):,} rows are held out, to score it on.")
     if graph.unpruned:
         print(f"The circuit has {len(graph.edges or ()):,} edges ({graph.unpruned[1]:,} before pruning).")
     elif graph.edges is not None:

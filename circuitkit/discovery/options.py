@@ -50,6 +50,9 @@ class Selection(Section):
         return self.background
 
     def with_background(self, graph: Graph) -> Graph:
+        """It adds to a background that the graph states, and replaces one that is only assumed."""
+        if graph.mlps_assumed and "background" in self.model_fields_set:
+            return replace(graph, background=self.kept_beside, mlps_assumed=False)
         return (
             replace(graph, background=[*graph.background, *self.kept_beside]) if self.kept_beside else graph
         )

@@ -22,6 +22,8 @@ from circuitkit.models.locate import Located
 from circuitkit.progress import advance, progress_bar
 from circuitkit.prompts.donors import with_donors
 from circuitkit.prompts.example import Example
+from circuitkit.prompts.named_positions import DIFF, last_difference
+from circuitkit.prompts.pairing import counterparts
 from circuitkit.prompts.tokens import Tokens
 
 log = logging.getLogger(__name__)
@@ -150,12 +152,20 @@ def _encoded(
         ids, other = tokens.prompt(clean, prepend_bos), tokens.prompt(corrupt, prepend_bos)
         if not 0 < len(ids) <= tokens.context:
             raise InputError(f"the prompt has {len(ids):,} tokens. Use from 1 to {tokens.context:,}.")
-        if len(ids) != len(other):
+        if not 0 < len(other) <= tokens.context:
             raise InputError(
-                f"the clean prompt has {len(ids)} tokens and the corrupt one {len(other)}, and patching "
-                "needs equal lengths. Reword the pair, or leave it out."
+                f"the corrupt prompt has {len(other):,} tokens. Use from 1 to {tokens.context:,}."
             )
-        return Example(ids, other, row=row, start=int(ids[0] == tokens.bos))
+        start, index = int(ids[0] == tokens.bos), last_difference(ids, other)
+        return Example(
+            ids,
+            other,
+            row=row,
+            start=start,
+            positions={} if index is None else {DIFF: max(index - start, 0)},
+            counterparts=counterparts(ids, other) if len(ids) != len(other) else (),
+            from_end=True,
+        )
 
     batches, row = [], 0
     for batch in dataloader:
@@ -192,7 +202,7 @@ def _texts(value: Any) -> bool:
 
 def _check_positions(circuit: Circuit, examples: list[Example]) -> None:
     for position in sorted(circuit.positions):
-        if named := [anchor.name for anchor in position.anchors if anchor.name not in ("", "end")]:
+        if named := [anchor.name for anchor in position.anchors if anchor.name not in ("", "end", DIFF)]:
             raise InputError(
                 f"the graph uses the position `{named[0]}`, and a dataloader names none. Use `Pipeline` "
                 "with a task that has that position, or token indices."

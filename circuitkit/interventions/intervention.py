@@ -21,6 +21,7 @@ class Options(NamedTuple):
     seed: int
     draws: int = DRAWS  # donors for each example
     unscored: str | None = None  # a hash of the prompts that constants are trained on
+    from_end: bool = False  # whether positional means count from the last token
 
 
 def _as_they_are(examples: Sequence["Example"], seed: int) -> Sequence["Example"]:

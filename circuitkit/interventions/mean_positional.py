@@ -9,7 +9,7 @@ MEAN_POSITIONAL = Intervention(
     colour="#009e73",
     is_ablation=True,
     replace=lambda stand_ins: stand_ins.means(positional=True),
-    key=lambda options: [options.means, options.groups],
+    key=lambda options: [options.means, options.groups, *["from the end"] * options.from_end],
     rows_apart=True,
     means=True,
     positional=True,

@@ -58,8 +58,15 @@ def per_example(values: object, n_examples: int, name: str) -> Tensor:
 @lru_cache(maxsize=16)
 def _import(name: str, source: Source) -> tuple[Callable[..., Any], Watch]:
     """Import afresh: a notebook or a worker may hold an older version than the one in the cache key."""
-    if find_source(name, Path(source.root)).digest != source.digest:
+    here = find_source(name, Path(source.root))
+    if here.digest != source.digest:
         raise InputError(f"the source of the metric `{name}` changed while the study ran. Run it again.")
+    other_packages = set(here.packages) - set(source.packages)
+    if others := sorted(other_packages | (set(here.variables) ^ set(source.variables))):
+        raise InputError(
+            f"the metric `{name}` finds another {others[0].split()[0]} here than where the study was "
+            "planned. Give every worker the same packages and environment variables, and run it again."
+        )
     module, _, function = name.partition(":")
     forget_modules([*source.modules, *source.imports])
     for stale in source.modules:

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,6 +11,20 @@ from pathlib import Path
 from circuitkit.errors import InputError, shown
 from circuitkit.files import MB, digest, read_bytes
 from circuitkit.memo import file_hash
+from circuitkit.metrics.packages import package_versions
+
+# Libraries open these in native code, where Python cannot watch.
+_NATIVE_SUFFIXES = (
+    ".safetensors",
+    ".parquet",
+    ".arrow",
+    ".feather",
+    ".h5",
+    ".hdf5",
+    ".sqlite",
+    ".duckdb",
+    ".db",
+)
 
 
 @dataclass(frozen=True)
@@ -18,20 +33,26 @@ class Source:
     modules: tuple[str, ...]  # the metric's own, and those beside it that it imports
     digest: str
     imports: tuple[str, ...] = ()  # the other modules that they name
+    packages: tuple[str, ...] = ()  # the installed ones that those are in, with their versions
+    variables: tuple[str, ...] = ()  # each environment variable that it names and is set, with a hash of it
+    data_files: tuple[str, ...] = ()  # that it names, of the kinds that native code opens
     # The files that it has been seen to read, from `root`: each one's hash when first seen, and now.
     files: tuple[tuple[str, str, str], ...] = ()
     renewals: tuple[str, ...] = ()  # a name for each `--fresh` that it has had
 
     @property
     def changes(self) -> list[str]:
-        """Part of the cache key. It is empty until a file changes, since a first run knows of none."""
-        return [f"{path} {now}" for path, first, now in self.files if now != first]
+        """Part of the cache key. A file counts only once it changes, since a first run knows of none."""
+        changed = [f"{path} {now}" for path, first, now in self.files if now != first]
+        return [*changed, *self.packages, *self.variables]
 
     def with_history(self, first_seen: Mapping[str, str], renewals: Iterable[str]) -> "Source":
-        files = (
-            (path, first, file_hash(Path(self.root, path))) for path, first in sorted(first_seen.items())
-        )
-        return replace(self, files=tuple(files), renewals=tuple(sorted(renewals)))
+        paths = {name: Path(self.root, name) for name in sorted(first_seen)}
+        files = tuple((name, first_seen[name], file_hash(path)) for name, path in paths.items())
+        helpers = [path for path in paths.values() if path.suffix == ".py" and path.is_file()]
+        of_helpers = package_versions(module for path in helpers for module in imported_by(path, ""))
+        packages = tuple(sorted({*self.packages, *of_helpers}))
+        return replace(self, files=files, packages=packages, renewals=tuple(sorted(renewals)))
 
 
 def find_source(name: str, folder: Path) -> Source:
@@ -47,20 +68,31 @@ def find_source(name: str, folder: Path) -> Source:
             f"metric {shown(name)}: there is no module `{module}`. Put it beside the study file."
         )
     installed = root != folder and root.name in ("site-packages", "dist-packages")
-    hashes, waiting, named = {}, [module], set()
+    hashes, trees, waiting, named = {}, [], [module], set()
     while waiting:
         named.add(current := waiting.pop())
         near = not installed or current.partition(".")[0] == module.partition(".")[0]
         if current not in hashes and near and (path := module_file(root, current)):
             content = read_bytes(path, 16 * MB)
             hashes[current] = hashlib.sha256(content).hexdigest()
-            tree = _parse(path, content)
+            trees.append(tree := _parse(path, content))
             if current == module and not {function, "*"} & set(_names(tree)):
                 raise InputError(f"{path} defines no `{function}`. Correct the metric's name.")
             package = current if path.name == "__init__.py" else current.rpartition(".")[0]
             waiting += [current.rpartition(".")[0], *_imports(tree, package)]
     modules, others = tuple(hashes), tuple(sorted(named - {*hashes, ""}))
-    return Source(str(root.resolve()), modules, digest(hashes.pop(module), sorted(hashes.items())), others)
+    variables = sorted({name for tree in trees for name in _variables(tree)} & os.environ.keys())
+    return Source(
+        str(root.resolve()),
+        modules,
+        digest(hashes.pop(module), sorted(hashes.items())),
+        others,
+        package_versions(
+            name for name in others if installed or not module_file(root, name.partition(".")[0])
+        ),
+        tuple(f"${name} {digest(os.environ[name])}" for name in variables),
+        tuple(sorted({text for tree in trees for text in _texts(tree) if text.endswith(_NATIVE_SUFFIXES)})),
+    )
 
 
 def module_file(root: Path, module: str) -> Path | None:
@@ -85,6 +117,19 @@ def _names(tree: ast.Module) -> Iterator[str]:
             yield node.asname or node.name
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield node.id
+
+
+def _texts(tree: ast.AST) -> Iterator[str]:
+    return (x.value for x in ast.walk(tree) if isinstance(x, ast.Constant) and isinstance(x.value, str))
+
+
+def _variables(tree: ast.Module) -> Iterator[str]:
+    """The environment variables that it reads by a name that is written out."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Subscript) and ast.unparse(node.value).endswith("environ"):
+            yield from _texts(node.slice)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("environ.get", "getenv")):
+            yield from (text for first in node.args[:1] for text in _texts(first))
 
 
 def _imports(tree: ast.Module, package: str) -> Iterator[str]:

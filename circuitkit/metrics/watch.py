@@ -1,4 +1,4 @@
-"""Seeing which files a user's metric reads: helper modules anywhere, and data that Python itself opens."""
+"""Seeing which files a user's metric reads: helper modules anywhere, and data that it opens or names."""
 
 import os
 import site
@@ -35,6 +35,8 @@ class Watch:
         new = {name: path for name in sys.modules.keys() - before if (path := _file_of(name))}
         _helpers.update(new)
         hashed = {new[name] for name in self._source.modules if name in new}  # in the key already
+        starts = (self._source.root, ".")
+        opened.update(str(Path(start, name)) for name in self._source.data_files for start in starts)
         for path in {*(Path(name).resolve() for name in opened), *new.values()} - hashed:
             name = os.path.relpath(path, self._source.root)
             if name not in self.files and _is_users(path) and path.suffix != ".pyc" and path.is_file():

@@ -59,7 +59,6 @@ def render(tokenizer: Any, arguments: Arguments, turns: Sequence[Turn]) -> list[
     template = _Template(tokenizer, arguments)
     try:
         prompts, wholes = template.apply(turns), template.apply(turns, _MARKER)
-        trims = template.apply(turns[:1], f" {_MARKER}") == wholes[:1]
         after_user = template.apply([Turn(turns[0].system, _MARKER)])[0].rpartition(_MARKER)[2]
     except TemplateError as error:
         raise InputError(
@@ -70,7 +69,7 @@ def render(tokenizer: Any, arguments: Arguments, turns: Sequence[Turn]) -> list[
         head = None if arguments.get(THINKING) else _before_reply(prompt, whole)
         text = prompt if head is None else head.rstrip(" ")
         gap = None if head is None else head[len(text) :]
-        found.append(Rendered(text, len(prompt.removesuffix(after_user)), gap, trims))
+        found.append(Rendered(text, len(prompt.removesuffix(after_user)), gap))
     return found
 
 
@@ -86,7 +85,7 @@ def _before_reply(prompt: str, whole: str) -> str | None:
 def rendered(model: Located, arguments: Arguments, turns: Sequence[Turn]) -> list[Rendered]:
     """Only the first sight of these turns imports transformers."""
     template = None if model.commit else model_file(model, "chat_template.jinja")
-    key = ["chat", 2, model.identity, template and file_hash(template), arguments, turns]
+    key = ["chat", 3, model.identity, template and file_hash(template), arguments, turns]
     return [
         Rendered(*fields)
         for fields in remembered(key, lambda: render(load_tokenizer(model), arguments, turns))

@@ -21,6 +21,8 @@ Warn = Callable[[str], None]
 
 def with_units(graph: G, model: Located, card: Card, warn: Warn) -> G:
     """It then knows how many units each site has, and what is in each dictionary."""
+    if graph.mlps_assumed and not card.shape.mlps:
+        graph = replace(graph, background=())
     is_of_one_kind = graph.scores_edges or isinstance(graph.scores, ScoreTable)
     names = [*(graph.nodes or ()), *graph.background, *islice(graph.scores, 1 if is_of_one_kind else None)]
     if not (graph.dictionaries or any(map(is_unit, names))):

@@ -23,13 +23,13 @@ class Rendered(NamedTuple):
     text: str
     user_end: int  # the user's words end at or before this character
     gap: str | None  # the spaces that the template puts before a reply; None if it cannot show one
-    trims: bool  # whether it takes the spaces off a reply's start
 
     def reply(self, text: str, literal: bool = False) -> str:
-        """How a reply that starts with this text goes on from `self.text`."""
+        """How a reply that starts with this text goes on from `self.text`. It starts with no typed space."""
         if self.gap is None or not text:
             return text
-        text = text.lstrip() or text if self.trims and not literal else text
+        if not literal and text.strip(" "):
+            text = text.lstrip(" ")
         return text if text[0].isspace() else self.gap + text
 
 

@@ -3,11 +3,13 @@
 import ast
 import re
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
+from itertools import pairwise
 
 from circuitkit.errors import InputError, choices, shown
 from circuitkit.files import parse_json
-from circuitkit.prompts.table import Cell, Table, column_name
+from circuitkit.prompts.spacing import is_unspaced
+from circuitkit.prompts.table import Cell, Table, as_text, column_name
 
 # Our name, then those of auto-circuit, EAP-IG and feature-circuits. Text comes before token ids.
 ROLES = {
@@ -28,9 +30,7 @@ def names_for(role: str, mapping: Mapping[str, str]) -> tuple[str, ...]:
     return (column_name(mapping[role]),) if role in mapping else ROLES[role]
 
 
-def find_columns(
-    table: Table, roles: Collection[str], mapping: Mapping[str, str], warn: Callable[[str], None]
-) -> dict[str, str]:
+def find_columns(table: Table, roles: Collection[str], mapping: Mapping[str, str]) -> dict[str, str]:
     """Role -> column, for these roles and for each position, as `pos_<name>`."""
     found = {name: name for name in table.columns if name.startswith("pos_")}
     for role in [*roles, *(name for name in mapping if name.startswith("pos_"))]:
@@ -45,13 +45,23 @@ def find_columns(
                 f"{', '.join(table.columns)}. Add it, or map yours with `task.columns: "
                 f"{{{role}: NAME}}`.{hint}"
             )
-        if len(present) > 1:
-            warn(
-                f"{table.source}: `{present[0]}` is read as `{role}`, and `{present[1]}` is not. To choose, "
-                "set `task.columns`."
-            )
+        _check_one_meaning(table, role, present)
         found[role] = present[0]
     return found
+
+
+def _check_one_meaning(table: Table, role: str, columns: list[str]) -> None:
+    """Several columns may go by a role's names if they say the same. Text is read before token ids."""
+    first, *others = columns
+    if role == "year":  # `correct` holds the year only in a file that has no better column
+        others = [column for column in others if column not in ROLES["correct"]]
+    for other in (column for column in others if holds_ids(column) == holds_ids(first)):
+        for row in table.rows:
+            if row.cells.get(first) != row.cells.get(other):
+                raise InputError(
+                    f"{table.source}: both `{first}` and `{other}` could be the column `{role}`, and they "
+                    f"differ at {row.place}. Choose with `task.columns: {{{role}: {first}}}`, or remove one."
+                )
 
 
 def check_mapping(mapping: Mapping[str, str]) -> None:
@@ -92,6 +102,34 @@ def token_ids(cell: Cell, column: str, vocab: int) -> tuple[int, ...]:
             )
         ids.append(token)
     return tuple(ids)
+
+
+def prompt_text(cell: Cell, column: str, literal: bool) -> str:
+    """A prompt may be a list of spans, which a CSV file holds as the text that Python or JSON prints."""
+    spans = _listed_texts(cell) if isinstance(cell, str) else cell
+    if isinstance(cell, str) and not spans:
+        return cell
+    joints = [(left[-1], right[0]) for left, right in pairwise(filter(None, spans))]
+    if not joints or any(x.isspace() or is_unspaced(x) for joint in joints for x in joint):
+        return "".join(spans)
+    if isinstance(cell, str) and literal:
+        return cell
+    as_printed = " If the brackets are the prompt, set `task.literal_answers: true`." * isinstance(cell, str)
+    raise InputError(
+        f"`{column}` is a list of spans with no spaces between them: {shown(as_text(cell))}. Give the prompt "
+        f"as one text, or begin each word's span with its space.{as_printed}"
+    )
+
+
+def _listed_texts(cell: str) -> tuple[str, ...]:
+    """It is empty unless the whole cell spells a list of texts."""
+    if not re.fullmatch(r"""\s*\[\s*['"].*['"]\s*\]\s*""", cell, re.DOTALL):
+        return ()
+    try:
+        value = parse_json(cell)
+    except InputError:
+        value = _python_list(cell)
+    return tuple(value) if isinstance(value, list) and all(isinstance(x, str) for x in value) else ()
 
 
 def answer_texts(cell: Cell) -> tuple[str, ...]:

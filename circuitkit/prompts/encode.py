@@ -1,27 +1,48 @@
 """From a table's rows to examples, catching the mistakes that silently spoil a score."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from circuitkit.errors import InputError, at, shown
 from circuitkit.prompts import chat, columns
-from circuitkit.prompts.answers import Spelling, spell
+from circuitkit.prompts.answers import Joined, Spelling, as_one_text, as_typed, n_dangling_spaces
 from circuitkit.prompts.example import Example
+from circuitkit.prompts.first_tokens import first_tokens
+from circuitkit.prompts.named_positions import DIFF, last_difference, token_index
 from circuitkit.prompts.pairing import counterparts
 from circuitkit.prompts.table import Cell, NotText, Row, Table, is_blank, places
 from circuitkit.prompts.tokens import Tokens
+from circuitkit.prompts.years import later_and_other_years
 
-_SIDES = {"clean", "corrupt"}
-_SPACE_ADDED = "have an answer with no leading space, so one is added; `task.literal_answers` turns this off"
-_SEVERAL = "have an answer of several tokens, of which the first is scored; `answer_logprob_diff` scores all"
-_TRAILING = "have a prompt that ends in a space, which most tokenizers expect to begin the answer instead"
-_ONE_SIDED = "have one prompt that begins with a space and one that does not, as after a space beside a comma"
-_IDENTICAL = "have the same clean and corrupt prompt"
-_LONE_SPACE = (
-    "This tokenizer keeps that space apart from the answer. Score whole answers with `answer_logprob_diff`, "
-    "end the prompts with the space, or set `task.literal_answers` if the text has none."
+UNSCORED_ANSWER = "unscored_answer"  # the role of a column that only shows what follows the prompt
+A_WORD, A_NUMBER = "the", "5"
+_SIDES = ("clean", "corrupt")
+_SEVERAL = (
+    "have an answer of several tokens, and the metric that is named scores only the first; "
+    "`answer_logprob_diff` scores all"
 )
+_ONE_SIDED = "have one prompt that begins or ends with a space and one that does not"
+_IDENTICAL = "have the same clean and corrupt prompt"
+_TRAILING = "have a prompt that ends in a space, which is kept, as no column `correct` says what follows it"
+
+
+class Answers(NamedTuple):
+    """The answers of one row, as they follow its clean prompt."""
+
+    correct: list[Spelling]
+    incorrect: list[Spelling]
+    n_moved: int  # how many spaces leave the prompt's end, to begin them
+
+    @property
+    def spellings(self) -> list[Spelling]:
+        return [*self.correct, *self.incorrect]
+
+    @property
+    def are_long(self) -> bool:
+        return any(len(spelling.tokens) > 1 for spelling in self.spellings)
 
 
 @dataclass
@@ -33,11 +54,12 @@ class Encoder:
     literal_answers: bool = False
     whole_answers: bool = False
     render: chat.Render | None = None  # puts prompts through a chat template
-    align: bool = False  # whether a pair of unequal lengths gets counterparts
-    spellings: dict[int, Spelling] = field(default_factory=dict)  # by row, its first correct answer's
+    align: bool = True  # whether a pair of unequal lengths gets counterparts
+    possible_answers: Sequence[str] = (A_WORD, A_NUMBER)  # what may follow a prompt that comes with none
+    answers: dict[int, Answers] = field(default_factory=dict)  # of each row that has been read
+    position_faults: dict[tuple[int, str], str] = field(default_factory=dict)  # by row and name
     _turns: dict[chat.Turn, chat.Rendered] = field(default_factory=dict)
     _noticed: dict[str, dict[str, Row]] = field(default_factory=lambda: defaultdict(dict))
-    _read: set[int] = field(default_factory=set)
 
     def check_ids(self) -> None:
         """Over the whole file: the first rows of another model's file may happen to fit this vocabulary."""
@@ -47,21 +69,32 @@ class Encoder:
                     with at(f"{self.table.source}, {row.place}"):
                         columns.token_ids(row.cells.get(column, ""), column, self.tokens.vocab)
 
+    @property
+    def position_columns(self) -> dict[str, str]:
+        """The column of each position that the task names."""
+        return {role[4:]: column for role, column in self.roles.items() if role.startswith("pos_")}
+
+    @property
+    def gives_diff(self) -> bool:
+        return self.position_columns.keys() <= {"end"} and "corrupt" in self.roles
+
     def examples(self, numbers: Iterable[int]) -> list[Example]:
         examples, numbers = [], list(numbers)
-        if self.render:
-            rows = (self.table.rows[number] for number in numbers)
-            turns = dict.fromkeys(
-                self._turn(row, side) for row in rows for side in self.roles.keys() & _SIDES
-            )
-            new = sorted(turns.keys() - self._turns.keys())
-            self._turns.update(zip(new, self.render(new) if new else [], strict=True))
+        self._render([self.table.rows[number] for number in numbers])
         for number in numbers:
             row = self.table.rows[number]
             with at(f"{self.table.source}, {row.place}"):
                 examples.append(self._example(number, row))
-            self._read.add(number)
         return examples
+
+    def has_long_answers(self) -> bool:
+        """Whether any row of the table has an answer of several tokens."""
+        self._render(self.table.rows)
+        for row in self.table.rows:
+            with suppress(InputError):  # a faulty row is refused where it is used
+                if self._answers(row).are_long:
+                    return True
+        return False
 
     def wrapping(self, number: int) -> str:
         """What the chat template puts round a row that has been read."""
@@ -76,8 +109,19 @@ class Encoder:
     def warnings(self) -> Iterator[str]:
         """Of all the rows that have been read, however often."""
         for what, rows in self._noticed.items():
-            count = f"{len(rows)} of {len(self._read)} rows"
+            count = f"{len(rows)} of {len(self.answers)} rows"
             yield f"{self.table.source}: {count} ({places(rows.values())}) {what}."
+
+    def _render(self, rows: Sequence[Row]) -> None:
+        """The chat template is applied to many turns at once."""
+        if not self.render:
+            return
+        turns: set[chat.Turn] = set()
+        for row in rows:
+            with at(f"{self.table.source}, {row.place}"):
+                turns.update(self._turn(row, side) for side in _SIDES if side in self.roles)
+        if new := sorted(turns - self._turns.keys()):
+            self._turns.update(zip(new, self.render(new), strict=True))
 
     def _cell(self, row: Row, column: str) -> Cell:
         cell = row.cells.get(column, "")
@@ -91,42 +135,49 @@ class Encoder:
             raise InputError(f"`{column}` holds {shown(cell)}, which is not text. {fix}")
         return cell
 
-    def _turn(self, row: Row, side: str) -> chat.Turn:
-        return chat.Turn(self._optional(row, "system"), str(row.cells.get(self.roles[side], "")))
-
     def _optional(self, row: Row, role: str) -> str:
         if not isinstance(cell := self._cell(row, self.roles.get(role, "")), str):
             raise InputError(f"`{self.roles[role]}` is a list. Give it as one text.")
         return cell
 
+    def _turn(self, row: Row, side: str) -> chat.Turn:
+        """The user's own words. A prompt of token ids is decoded."""
+        cell = self._cell(row, column := self.roles[side])
+        if columns.holds_ids(column):
+            words = "".join(map(self.tokens.text, columns.token_ids(cell, column, self.tokens.vocab)))
+        else:
+            words = columns.prompt_text(cell, column, self.literal_answers)
+        return chat.Turn(self._optional(row, "system"), words)
+
     def _text(self, row: Row, side: str) -> str:
-        """The prompt as the model reads it."""
-        turn = self._turn(row, side)
+        """The prompt as the model reads it, before any space is moved to the answer."""
+        turn, column = self._turn(row, side), self.roles[side]
+        if is_blank(row.cells.get(column, "")) or not (turn.user or columns.holds_ids(column)):
+            raise InputError(f"`{column}` is empty. Fill it in, or remove the row.")
         if not self.render:
             return turn.user
+        if columns.holds_ids(column):
+            raise InputError(f"`{column}` holds token ids, and a chat template takes text. Give the text.")
         rendered = self._turns[turn]
-        return rendered.text + rendered.reply(self._optional(row, "prefill"))
+        return rendered.text + rendered.reply(self._optional(row, "prefill"), self.literal_answers)
 
     def _example(self, number: int, row: Row) -> Example:
-        clean = self._prompt(row, "clean")
-        corrupt = self._prompt(row, "corrupt") if "corrupt" in self.roles else clean
-        if clean == corrupt and "corrupt" in self.roles:
-            self.notice(_IDENTICAL, row)
-        sides = [str(row.cells.get(self.roles.get(role, ""), "")) for role in ("clean", "corrupt")]
-        if "corrupt" in self.roles and sides[0].startswith(" ") != sides[1].startswith(" "):
-            self.notice(_ONE_SIDED, row)
-        correct: tuple[int, ...] = ()
-        incorrect: tuple[int, ...] = ()
-        if "year" in self.roles:
-            correct, incorrect = self._years(row)
-        elif "correct" in self.roles:
-            correct, incorrect = self._both_answers(number, row)
-            longest = max(len(correct), len(incorrect)) if self.whole_answers else 0
-            if max(len(clean), len(corrupt)) + longest > self.tokens.context + 1:
-                raise InputError(
-                    f"with its answer, the prompt is past the context of {self.tokens.context:,}. Shorten it."
-                )
+        spelled = self._answers(row)
+        texts = {side: self._text_before(spelled, row, side) for side in _SIDES if side in self.roles}
+        clean = self._prompt(row, "clean", texts["clean"])
+        corrupt = self._prompt(row, "corrupt", texts["corrupt"]) if "corrupt" in texts else clean
+        correct, incorrect = self._scored_tokens(row, spelled)
+        longest = max(len(correct), len(incorrect)) if self.whole_answers else 0
+        if max(len(clean), len(corrupt)) + longest > self.tokens.context + 1:
+            raise InputError(
+                f"with its answer, the prompt is past the context of {self.tokens.context:,}. Shorten it."
+            )
         start = int(clean[0] == self.tokens.bos)
+        positions = self._positions(number, texts["clean"], len(clean) - start)
+        if self.gives_diff and (index := last_difference(clean, corrupt)) is not None:
+            positions[DIFF] = max(index - start, 0)
+        self.answers[number] = spelled
+        self._notice_oddities(row, spelled, texts)
         return Example(
             clean,
             corrupt,
@@ -134,54 +185,70 @@ class Encoder:
             incorrect,
             number,
             start,
-            self._positions(row, len(clean) - start),
+            positions,
             whole=self.whole_answers,
             counterparts=counterparts(clean, corrupt) if self.align and len(clean) != len(corrupt) else (),
         )
 
-    def _positions(self, row: Row, length: int) -> dict[str, int]:
-        """`length` is the clean prompt's, without BOS."""
-        positions = {}
-        for role, column in self.roles.items():
-            if (
-                role.startswith("pos_")
-                and (index := columns.whole_number(row.cells.get(column, ""))) is not None
-            ):
-                positions[role.removeprefix("pos_")] = index
+    def _notice_oddities(self, row: Row, spelled: Answers, texts: Mapping[str, str]) -> None:
+        for repair in (spelling.repair for spelling in spelled.spellings if spelling.repair):
+            self.notice(f"{repair.value}; `task.literal_answers` turns this off", row)
+        if spelled.are_long and not self.whole_answers:
+            self.notice(_SEVERAL, row)
+        if "corrupt" not in texts:
+            return
+        if texts["clean"] == texts["corrupt"]:
+            self.notice(_IDENTICAL, row)
+        if len({(self._turn(row, side).user[:1] == " ", texts[side][-1:] == " ") for side in _SIDES}) > 1:
+            self.notice(_ONE_SIDED, row)
+        has_answers = self.roles.keys() & {"correct", UNSCORED_ANSWER}
+        if texts["clean"].endswith(" ") and not (has_answers or self.literal_answers):
+            self.notice(_TRAILING, row)
+
+    def _text_before(self, spelled: Answers, row: Row, side: str) -> str:
+        """The prompt without the spaces that begin the answer. A corrupt one gets the same answer."""
+        text, n_moved = self._text(row, side), spelled.n_moved
+        if self.literal_answers or not text.endswith(" "):
+            return text
+        if side == "corrupt" and not self._text(row, "clean").endswith(" "):
+            firsts = [self.tokens.text(spelling.tokens[0]) for spelling in spelled.spellings]
+            n_moved = n_dangling_spaces(self.tokens, text, self.possible_answers)
+            n_moved = int(firsts[0].startswith(" ")) if firsts else n_moved
+        return text[: len(text) - min(n_moved, len(text) - len(text.rstrip(" ")))]
+
+    def _positions(self, number: int, text: str, length: int) -> dict[str, int]:
+        """`text` is the clean prompt, and `length` its number of tokens without BOS."""
+        if not self.position_columns:
+            return {}
+        row, positions = self.table.rows[number], {}
+        turn = self._turn(row, "clean")
+        words = turn.user if self.render else self.tokens.without_bos(text)
+        n_tokens = len(self.tokens.encode(words)) if self.render else length
+        for name, column in self.position_columns.items():
+            try:
+                positions[name] = token_index(row.cells.get(column, ""), self.tokens, words, n_tokens)
+            except InputError as error:  # it matters only to a study that uses this position
+                self.position_faults[number, name] = f"`{column}` {error}"
         if not self.render:
             return positions
         positions.pop("end", None)  # the template decides where that is
-        turn, text = self._turn(row, "clean"), self._text(row, "clean")
         moved = {
             name: chat.moved(self.tokens, turn.user, self._turns[turn], text, i)
             for name, i in positions.items()
         }
         return {name: length + from_end for name, from_end in moved.items() if from_end is not None}
 
-    def _prompt(self, row: Row, role: str) -> tuple[int, ...]:
-        column = self.roles[role]
-        cell = self._cell(row, column)
-        if is_blank(cell):
-            raise InputError(f"`{column}` is empty. Fill it in, or remove the row.")
+    def _prompt(self, row: Row, side: str, text: str) -> tuple[int, ...]:
+        column = self.roles[side]
         if columns.holds_ids(column):
-            if self.render:
-                raise InputError(
-                    f"`{column}` holds token ids, and a chat template takes text. Give the text."
-                )
-            ids = self.tokens.prompt(
-                columns.token_ids(cell, column, self.tokens.vocab), bool(self.prepend_bos)
-            )
-        elif isinstance(cell, str):
-            text, turn = self._text(row, role), self._turn(row, role)
-            if self.render:
-                chat.check_not_wrapped(self.tokens, turn, self._turns[turn])
-                ids = chat.encoded(self.tokens, text, self.prepend_bos)
-            else:
-                ids = self.tokens.prompt(text, bool(self.prepend_bos))
-            if text.endswith((" ", "\xa0")):
-                self.notice(_TRAILING, row)
+            given = columns.token_ids(row.cells[column], column, self.tokens.vocab)
+            ids = self.tokens.prompt(given, bool(self.prepend_bos))
+        elif self.render:
+            turn = self._turn(row, side)
+            chat.check_not_wrapped(self.tokens, turn, self._turns[turn])
+            ids = chat.encoded(self.tokens, text, self.prepend_bos)
         else:
-            raise InputError(f"`{column}` is a list. Give the prompt as one text.")
+            ids = self.tokens.prompt(text, bool(self.prepend_bos))
         if len(ids) > self.tokens.context:
             raise InputError(
                 f"`{column}` has {len(ids):,} tokens, and the model's context is {self.tokens.context:,}. "
@@ -198,105 +265,59 @@ class Encoder:
             )
         return ids
 
-    def _both_answers(self, number: int, row: Row) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def _scored_tokens(self, row: Row, spelled: Answers) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The correct and the incorrect tokens: each one's whole answer, or its answers' first tokens."""
-        right = self._answers(row, "correct")
-        wrong = self._answers(row, "incorrect") if "incorrect" in self.roles else []
-        self.spellings[number] = right[0]
-        if any(spelling.space_added for spelling in (*right, *wrong)):
-            self.notice(_SPACE_ADDED, row)
-        if self.whole_answers:
-            correct, incorrect = right[0].tokens, wrong[0].tokens if wrong else ()
-            if correct == incorrect:
-                raise InputError("the correct and the incorrect answer are the same. Change one.")
-            return correct, incorrect
-        correct, incorrect = (tuple(spelling.tokens[0] for spelling in side) for side in (right, wrong))
-        for spelling in (*right, *wrong):
-            self._check_first_token(
-                row, spelling, shared=spelling.tokens[0] in correct and spelling.tokens[0] in incorrect
-            )
+        if column := self.roles.get("year"):
+            return later_and_other_years(self.tokens, row.cells.get(column, ""), column)
+        if not (self.whole_answers and spelled.correct):
+            return first_tokens(self.tokens, spelled.correct, spelled.incorrect)
+        for role, listed in (("correct", spelled.correct), ("incorrect", spelled.incorrect)):
+            if len(listed) > 1:
+                raise InputError(
+                    f"`{self.roles[role]}` lists several answers, and answers of several tokens are scored "
+                    "whole, one to a row. Keep one, or set `task.metric: logit_diff` to score first tokens."
+                )
+        correct, incorrect = (
+            spelled.correct[0].tokens,
+            spelled.incorrect[0].tokens if spelled.incorrect else (),
+        )
+        if correct == incorrect:
+            raise InputError("the correct and the incorrect answer are the same. Change one.")
         return correct, incorrect
 
-    def _check_first_token(self, row: Row, answer: Spelling, shared: bool) -> None:
-        """`shared` is whether a correct and an incorrect answer both begin with it."""
-        if len(answer.tokens) > 1:
-            self.notice(_SEVERAL, row)
-        if not (shared or answer.space_added):
-            return
-        first = self.tokens.text(answer.tokens[0])
-        if answer.space_added and first.isspace():
-            raise InputError(
-                f"an answer's first token, which is scored, is the space that we add. {_LONE_SPACE}"
-            )
-        if (
-            shared
-            and first.isspace()
-            and len(answer.tokens) > 1
-            and self.tokens.text(answer.tokens[1]).isdigit()
-        ):
-            raise InputError(
-                f"both answers begin with a space, and only the first token is scored. {_LONE_SPACE}"
-            )
-        if shared and not first.strip(' "'):
-            raise InputError(
-                f"both answers begin with {first!r}, as they do when a space follows each separator. Remove "
-                "the spaces that are not data."
-            )
-        if shared:
-            added = (
-                " We added its space, which `task.literal_answers` turns off." if answer.space_added else ""
-            )
-            raise InputError(
-                f"a correct and an incorrect answer begin with the same token, {first!r}, and only the first "
-                f"token is scored.{added} Use answers that begin differently, or the metric "
-                "`answer_logprob_diff` or `answer_logprob`, which score them whole."
-            )
-
-    def _answers(self, row: Row, role: str) -> list[Spelling]:
-        column = self.roles[role]
-        cell = self._cell(row, column)
-        if columns.holds_ids(column):
-            ids = self._in_vocabulary(columns.token_ids(cell, column, self.tokens.vocab), column)
-            return (
-                [Spelling(ids, False)] if self.whole_answers else [Spelling((token,), False) for token in ids]
-            )
-        texts = columns.answer_texts(cell) or ("",)
-        if len(texts) > 1 and self.whole_answers:
-            raise InputError(f"`{column}` lists several answers, and this metric scores one whole. Keep one.")
-        opens = (
-            self._turns[self._turn(row, "clean")]
-            if self.render and not self._optional(row, "prefill")
-            else None
-        )
+    def _answers(self, row: Row) -> Answers:
         prompt = self._text(row, "clean")
-        if columns.holds_ids(self.roles["clean"]):
-            prompt = "".join(map(self.tokens.text, self._prompt(row, "clean")))
-        spellings = [spell(self.tokens, prompt, text, self.literal_answers, opens) for text in texts]
-        for spelling in spellings:
-            self._in_vocabulary(spelling.tokens, column)
-        return spellings
+        is_fixed = self.literal_answers or (columns.holds_ids(self.roles["clean"]) and prompt[-1:] in " ")
+        given = {role: self._given(row, role) for role in ("correct", "incorrect") if role in self.roles}
+        if not (texts := [x for listed in given.values() for x in listed if isinstance(x, str)]):
+            n_moved = 0 if is_fixed else self._n_dangling_spaces(row, prompt, given.get("correct", []))
+            joined = Joined(n_moved, [])
+        else:
+            opens_reply = self.render and not self._optional(row, "prefill")
+            turn = self._turns[self._turn(row, "clean")] if opens_reply else None
+            joined = (as_typed if is_fixed else as_one_text)(self.tokens, prompt, texts, turn)
+        of_texts, spelled = iter(joined.spellings), {"correct": [], "incorrect": list[Spelling]()}
+        for role, listed in given.items():
+            spelled[role] = [next(of_texts) if isinstance(x, str) else x for x in listed]
+            for spelling in spelled[role]:
+                self._in_vocabulary(spelling.tokens, self.roles[role])
+        return Answers(spelled["correct"], spelled["incorrect"], joined.n_moved)
 
-    def _years(self, row: Row) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        column = self.roles["year"]
-        year = columns.whole_number(cell := row.cells.get(column, ""))
-        if year is None or not (year < 100 or 1000 <= year < 10000):
-            raise InputError(f"`{column}` is {shown(cell)}. Give the start year, or its last two digits.")
-        firsts = year_tokens(self.tokens)
-        above, others = set(firsts[year % 100 + 1 :]), set(firsts[: year % 100 + 1])
-        if above & others:
-            raise InputError(
-                "this tokenizer splits two-digit years, so one token cannot tell the years above "
-                f"{year % 100} from the others. Use start years that end in 9, or the built-in task "
-                "`greater-than`."
-            )
-        return tuple(sorted(above)), tuple(sorted(others))
+    def _given(self, row: Row, role: str) -> Sequence[str | Spelling]:
+        """A column's answers: texts, or token ids, which are spelled already."""
+        cell = self._cell(row, column := self.roles[role])
+        if not columns.holds_ids(column):
+            return columns.answer_texts(cell) or [""]
+        ids = self._in_vocabulary(columns.token_ids(cell, column, self.tokens.vocab), column)
+        return [Spelling(ids)] if self.whole_answers else [Spelling((token,)) for token in ids]
 
-
-def year_tokens(tokens: Tokens) -> list[int]:
-    """The first token of each of 00 to 99."""
-    years = [tokens.continuation(f"{year:02}") for year in range(100)]
-    if not all(years):
-        raise InputError(
-            "this tokenizer has no digits, so `greater_than` cannot be used. Choose another metric."
-        )
-    return [ids[0] for ids in years]
+    def _n_dangling_spaces(self, row: Row, prompt: str, correct: Sequence[str | Spelling]) -> int:
+        """For a row with no answer to spell: it has token ids, or its metric reads no answer."""
+        if not prompt.endswith(" "):
+            return 0
+        if not (correct or UNSCORED_ANSWER in self.roles):
+            return n_dangling_spaces(self.tokens, prompt, self.possible_answers)
+        first = (correct or self._given(row, UNSCORED_ANSWER))[0]
+        if isinstance(first, Spelling):
+            return int(self.tokens.text(first.tokens[0]).startswith(" "))
+        return as_one_text(self.tokens, prompt, [first], None).n_moved

@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterable
 
 from circuitkit.files import digest
 from circuitkit.prompts.encode import Encoder
+from circuitkit.prompts.table import Cell
 
 HALF = 12  # hexadecimal digits
 
 
 def marks_of(encoder: Encoder, rows: Iterable[int]) -> frozenset[str]:
     """Each is a hash of the clean prompt, and then one of the pair with its sides swapped."""
-    pairs = (_pair(encoder, row) for row in rows)
+    pairs = (pair_of(encoder, row) for row in rows)
     return frozenset(_hash(clean) + _hash(corrupt, clean) for clean, corrupt in pairs)
 
 
@@ -19,7 +20,7 @@ def unseen(encoder: Encoder, rows: Iterable[int], marks: Collection[str]) -> lis
     if not marks:
         return list(rows)
     cleans, swapped = {mark[:HALF] for mark in marks}, {mark[HALF:] for mark in marks}
-    pairs = ((row, *_pair(encoder, row)) for row in rows)
+    pairs = ((row, *pair_of(encoder, row)) for row in rows)
     return [
         row
         for row, clean, corrupt in pairs
@@ -27,9 +28,10 @@ def unseen(encoder: Encoder, rows: Iterable[int], marks: Collection[str]) -> lis
     ]
 
 
-def _pair(encoder: Encoder, row: int) -> tuple[object, object]:
+def pair_of(encoder: Encoder, row: int) -> tuple[Cell, Cell]:
+    """The clean and the corrupt prompt, as they are typed."""
     cells = encoder.table.rows[row].cells
-    return cells.get(encoder.roles["clean"]), cells.get(encoder.roles["corrupt"])
+    return cells.get(encoder.roles["clean"], ""), cells.get(encoder.roles["corrupt"], "")
 
 
 def _hash(*prompts: object) -> str:

@@ -8,6 +8,7 @@ _OPENING, _CLOSING = ("Ps", "Pi"), ("Pe", "Pf")  # Unicode's categories of brack
 _ATTACHED_TO_NEXT = "#@\\_\N{INVERTED QUESTION MARK}\N{INVERTED EXCLAMATION MARK}"
 _OPERATOR = re.compile(r"[-=+*/<>^~|&%\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}\N{EM DASH}\N{EN DASH}]+$")
 _SUFFIX = re.compile(r"[.,;:!?%_](?![0-9])|['\N{RIGHT SINGLE QUOTATION MARK}](s|t|d|m|re|ve|ll)\b")
+_SPACED_NUMBERS = re.compile(r"[0-9][,;]? [0-9]+$")
 _ACRONYM = re.compile(r"[(\[][A-Z]+$")
 
 
@@ -30,8 +31,8 @@ def takes_space(prompt: str, answer: str) -> bool:
         return prompt[: -len(operator[0])][-1:].isspace()
     if last in ".,:;":
         return _spaced_after_mark(prompt, answer)
-    if last.isdigit() and first.isdigit():
-        return False
+    if last.isdigit() and first.isdigit():  # 1 2 3 4 goes on with a space, and "from 1732 to 17" without
+        return bool(_SPACED_NUMBERS.search(prompt[-60:]))
     return not (_ACRONYM.search(prompt[-20:]) and answer.isupper())
 
 

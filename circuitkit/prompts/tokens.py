@@ -40,13 +40,13 @@ class Tokens:
         """With one BOS first if it is asked for or was typed, and never two."""
         typed = False
         if isinstance(prompt, str):
-            typed = (bare := self._without_bos(prompt)) != prompt
+            typed = (bare := self.without_bos(prompt)) != prompt
             prompt = self.encode(bare)
         while prompt and prompt[0] == self.bos:
             prompt, typed = prompt[1:], True
         return (self.bos, *prompt) if self.bos is not None and (prepend_bos or typed) else prompt
 
-    def _without_bos(self, text: str) -> str:
+    def without_bos(self, text: str) -> str:
         while self._bos_text and text.startswith(self._bos_text):
             text = text.removeprefix(self._bos_text)
         return text

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.report.paths import without_folders
-from circuitkit.store.statistics import MODERATE, STRONG
+from circuitkit.statistics import MODERATE, STRONG
 
 WIDTH, WIDE = 4.4, 8.6  # inches. The first is narrow enough to read on a phone.
 COLOURS = {name: one.colour for name, one in INTERVENTIONS.items()}

@@ -33,7 +33,7 @@ from circuitkit.report.details import Featured
 from circuitkit.report.map_plots import pattern_panels
 from circuitkit.report.picture import Picture
 from circuitkit.report.summary import ViewRow
-from circuitkit.store.statistics import STRONG
+from circuitkit.statistics import STRONG
 
 MAX_NODES = 12
 
@@ -133,7 +133,7 @@ def circuit_panels(stem: str, featured: Featured, model: ViewRow) -> CircuitPane
         add(panels.whole, "spread", "Examples", 1.1 + 0.3 * len(spread), partial(_spread, spread))
     for column in dict.fromkeys(row["name"] for row in featured.rows["by_column"]):
         found = [row for row in featured.rows["by_column"] if row["name"] == column]
-        if 2 * sum(words.has_f(row) and math.isfinite(row["ci_low"]) for row in found) < len(found):
+        if 2 * sum(words.has_f(row) for row in found) < len(found):
             continue  # its values have too few examples each
         height = 1.3 + len(found) * (0.08 + 0.12 / len(entry.scores))
         add(
@@ -217,17 +217,13 @@ def _intervals(rows: list[ViewRow], name: str, value: str, meaning: str, axes: A
 
 
 def _by_value(rows: list[ViewRow], axes: Axes) -> None:
-    """A value whose examples do not show the behaviour has no point."""
+    """A value on whose examples F means nothing has no point."""
     values, names = (
         list(dict.fromkeys(row["value"] for row in rows)),
         in_order(row["intervention"] for row in rows),
     )
     for number, name in enumerate(names):
-        own = [
-            row
-            for row in rows
-            if row["intervention"] == name and words.has_f(row) and math.isfinite(row["ci_low"])
-        ]
+        own = [row for row in rows if row["intervention"] == name and words.has_f(row)]
         ys = [values.index(row["value"]) + 0.7 * ((number + 0.5) / len(names) - 0.5) for row in own]
         axes.plot(
             [row["faithfulness"] for row in own], ys, "o", color=COLOURS[name], markersize=3, label=name
@@ -238,7 +234,7 @@ def _by_value(rows: list[ViewRow], axes: Axes) -> None:
     counts = {row["value"]: row["n_examples"] for row in rows}
     name_rows(axes, [f"{label(value, 16)} ({counts[value]})" for value in values])
     low, high = axes.get_xlim()
-    points = [row["faithfulness"] for row in rows if words.has_f(row) and math.isfinite(row["ci_low"])]
+    points = [row["faithfulness"] for row in rows if words.has_f(row)]
     axes.set(xlabel="F", xlim=(max(low, min([0, *points]) - 0.5), min(high, max([1, *points]) + 0.5)))
     shade_bands(axes)
     axes.figure.legend(loc="outside lower center", ncols=3, columnspacing=0.5, handletextpad=0)

@@ -10,7 +10,7 @@ from duckdb import DuckDBPyConnection
 
 from circuitkit.circuits.graph import Graph
 from circuitkit.report.mechanisms import setting_of
-from circuitkit.report.summary import KEY, Entry, Summary, ViewRow, names_of
+from circuitkit.report.summary import KEY, MAP_CELLS, Entry, Summary, ViewRow, names_of
 from circuitkit.store.store import rows
 
 N_FEATURED, N_WORST, N_RUNS, N_BINS, MAX_VALUES = 3, 5, 400, 40, 16
@@ -22,8 +22,9 @@ CREATE TEMP TABLE featured_rows AS FROM manifest_rows SEMI JOIN featured USING (
 WHERE intervention IN (FROM interventions) OR nodes IS NOT NULL OR role = 'unit';
 CREATE OR REPLACE VIEW _wanted WITH (defer_binding) AS FROM featured_rows;
 CREATE TEMP TABLE shares AS
-SELECT {KEY}, intervention, v.prompts, example, v.y_clean, v.y_corrupt, v.y_circuit, v.lower_is_better,
-    v.degenerate_below, s.y_clean - s.y_corrupt AS gap, (v.y_circuit - v.y_corrupt) / gap AS share,
+SELECT {KEY}, intervention, v.prompts, example, first_copy, v.y_clean, v.y_corrupt, v.y_circuit, v.metric,
+    v.lower_is_better, v.degenerate_below,
+    s.y_clean - s.y_corrupt AS gap, (v.y_circuit - v.y_corrupt) / gap AS share,
     (v.y_clean - v.y_circuit) / gap AS loss
 FROM (FROM _values WHERE role = 'circuit') v JOIN own_scores s USING ({KEY}, intervention) WHERE meaningful
 """
@@ -55,8 +56,8 @@ _QUERIES = {
     ),
     "by_column": (
         f"""WITH cells AS (
-            SELECT {KEY}, intervention, lower_is_better, degenerate_below, y_clean, y_corrupt, y_circuit,
-                unnest(map_keys(columns)) AS name, unnest(map_values(columns)) AS value
+            SELECT {KEY}, intervention, metric, lower_is_better, degenerate_below, first_copy, y_clean,
+                y_corrupt, y_circuit, unnest(map_keys(columns)) AS name, unnest(map_values(columns)) AS value
             FROM shares JOIN _stored_prompts USING (prompts, example)
         )
         FROM _scored_by('cells') WHERE NOT starts_with(name, 'pos_')
@@ -74,7 +75,6 @@ _QUERIES = {
     "history": (
         f"""FROM history SEMI JOIN featured USING ({KEY})
         WHERE started_at <= (SELECT max(started_at) FROM _stored_latest) AND status IN ('ok', 'inverted')
-            AND isfinite(ci_low)
         QUALIFY dense_rank() OVER (PARTITION BY {KEY} ORDER BY started_at DESC) <= {N_RUNS}
         ORDER BY started_at""",
         "circuit",
@@ -98,11 +98,10 @@ _TRAINING = f"""
 FROM training ANTI JOIN (FROM ranked ANTI JOIN shown USING ({KEY})) USING ({KEY})
 ORDER BY study, model, task, circuit, smallest, step
 """
-_MAPS = "FROM maps WHERE effect IS NOT NULL AND intervention IN (FROM interventions)"
 _POINTS = """
 SELECT intervention, list(patching_score) AS patching, list(ablation_score) AS ablation,
     histogram(verdict) AS counts
-FROM verdicts WHERE judged GROUP BY ALL
+FROM verdicts WHERE verdict IS NOT NULL GROUP BY ALL
 """
 _BINS = f"""
 WITH ranges AS (
@@ -189,7 +188,7 @@ class Details:
 def detail(database: DuckDBPyConnection, summary: Summary, all_shown: bool) -> Details:
     training = rows(database, _TRAINING)
     curves = rows(database, _CURVES) if summary.unmarked or any(e.areas for e in summary.entries) else []
-    maps = rows(database, _MAPS) if summary.strongest else []
+    maps = rows(database, MAP_CELLS) if summary.strongest else []
     points, bins, chosen, matrix, missed = (
         rows(database, q) for q in (_POINTS, _BINS, _CHOICES, _MATRIX, _MISSED)
     )
@@ -204,7 +203,9 @@ def detail(database: DuckDBPyConnection, summary: Summary, all_shown: bool) -> D
             featured[names_of(row)].rows[name].append(row)
     for names, one in featured.items():
         one.rows["heads"] = [row for row in summary.heads if setting_of(row) == names[:3]]
-        one.rows["paths"] = [row for row in maps if row["edge"] and setting_of(row) == names[:3]]
+        one.rows["paths"] = [
+            row for row in maps if row["edge"] and row["effect"] is not None and setting_of(row) == names[:3]
+        ]
     return Details(
         summary, points, bins, chosen, matrix, missed, curves, training, maps, list(featured.values())
     )

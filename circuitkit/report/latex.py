@@ -2,19 +2,20 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from string import ascii_lowercase
 from typing import TypeVar
 
 from circuitkit.report import card, tables, words
+from circuitkit.report.caveats import caveats
 from circuitkit.report.paths import without_folders
-from circuitkit.report.summary import Entry, Summary, ViewRow
+from circuitkit.report.summary import Entry, Summary
 
 T = TypeVar("T")
 
 # What fits on a page of the class `article`, whose text is the narrowest in common use.
 MOST_INTERVENTIONS, MOST_CIRCUITS, MOST_TESTS = 4, 10, 20
-_NUMERIC = ("n", "F", "p", "random", "empty", "above empty")
-_MARKS = {words.NO_BEHAVIOUR: "a", words.LIKE_EMPTY: "b", words.BELOW_EMPTY: "c"}
+_NUMERIC = ("n", "F", "p", "random", "empty", "above empty", "flipped")
 _WRAPPED = r"p{{{}\linewidth}}"
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -49,29 +50,40 @@ def _with_columns(summary: Summary, columns: Sequence[str]) -> str:
     header, *rows = tables.scores(summary, columns)
     sides = "".join("r" if name in _NUMERIC else "l" for name in header)
     lines = [_line(map(_cell, row)) for row in rows]
-    return _table(sides, [_cell(name) for name in header], lines, tables.settings(summary))
+    return _table(sides, [_cell(name) for name in header], lines, tables.below_table(summary, header))
 
 
 def _by_intervention(summary: Summary) -> Iterator[str]:
     """As many tables as it takes for each to fit a page."""
     for names in _chunks(summary.interventions, MOST_INTERVENTIONS) or [[]]:
         for entries in _chunks(summary.entries, MOST_CIRCUITS) or [[]]:
-            lines = [_circuit_line(entry, names) for entry in entries]
-            reasons = {_why_unjudged(e.scores[name]) for e in entries for name in names if name in e.scores}
-            notes = [*tables.settings(summary), "Each cell has F, and its 95% interval."]
-            notes += [f"({mark}) Not judged: {why}." for why, mark in _MARKS.items() if why in reasons]
+            scores = [entry.scores[name] for entry in entries for name in names if name in entry.scores]
+            reasons = dict.fromkeys(filter(None, map(words.why_unjudged, scores)))
+            marks = dict(zip(reasons, ascii_lowercase, strict=False))
+            lines = [_circuit_line(entry, names, marks) for entry in entries]
+            notes = [
+                *tables.settings(summary),
+                "Each cell has F, its 95% interval, and its number of examples.",
+            ]
+            notes += [f"({mark}) Not judged: {why}." for why, mark in marks.items()]
+            notes += caveats(entries)
             header = ["circuit", *(_stacked([_cell(name)]) for name in names)]
             yield _table(_WRAPPED.format(0.2) + "c" * len(names), header, lines, notes)
 
 
-def _circuit_line(entry: Entry, interventions: Sequence[str]) -> str:
+def _circuit_line(entry: Entry, interventions: Sequence[str], marks: Mapping[str, str]) -> str:
+    """`marks` has a letter for each reason why a score is not judged."""
+
     def cell(name: str) -> str:
         if (score := entry.scores.get(name)) is None:
             return "missing"
-        value, why = _cell(words.faithfulness(score)), _why_unjudged(score)
-        asides = [words.interval(score)]
+        value, why = _cell(words.shown_f(score)), words.why_unjudged(score)
+        asides = [
+            words.shown_interval(score) or words.change_in_metric(score),
+            f"n = {score['n_examples']:,}",
+        ]
         asides += [f"above empty {words.number(score['above_empty'])}"] * bool(words.beside_empty(score))
-        lines = [f"{value}$^{_MARKS[why]}$" if why else value]
+        lines = [f"{value}$^{marks[why]}$" if why else value]
         lines += [rf"{{\scriptsize {_cell(aside)}}}" for aside in asides]
         return _stacked(lines)
 
@@ -82,10 +94,6 @@ def _circuit_line(entry: Entry, interventions: Sequence[str]) -> str:
 def _stacked(lines: Sequence[str]) -> str:
     """A cell of fixed width, so that the table fits whatever it holds."""
     return r"\parbox[t]{0.17\linewidth}{\centering " + r"\\".join(lines) + r"\strut}"
-
-
-def _why_unjudged(score: ViewRow) -> str:
-    return text if (text := words.band(score)) in _MARKS else ""
 
 
 def _audits(summary: Summary) -> Iterator[str]:

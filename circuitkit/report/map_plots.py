@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 
 from circuitkit.report.canvas import EFFECTS, INK, Panel, file_stem, label, panel
-from circuitkit.report.mechanisms import effect_means, setting_of
+from circuitkit.report.mechanisms import cell_meaning, setting_of
 from circuitkit.report.summary import ViewRow
 
 N_MARKED = 8  # a map's strongest cells have their value written in
@@ -63,7 +63,7 @@ def _strongest_by_layer(rows: list[ViewRow]) -> list[ViewRow]:
     best: dict[tuple[object, ...], ViewRow] = {}
     for row in rows:
         place = row["intervention"], row["position"], _layer(row)
-        best[place] = max(best.get(place, row), row, key=lambda one: abs(one["effect"]))
+        best[place] = max(best.get(place, row), row, key=lambda one: abs(one["shown"]))
     return list(best.values())
 
 
@@ -86,15 +86,15 @@ def _heat_map(
 ) -> None:
     columns = {name: number for number, name in enumerate(dict.fromkeys(map(column, rows)))}
     layers = range(min(map(_layer, rows)), max(map(_layer, rows)) + 1)
-    scale = CenteredNorm(0, max(abs(row["effect"]) for row in rows) or 1)
+    scale = CenteredNorm(0, max(abs(row["shown"]) for row in rows) or 1)
     for axes, name in zip(panes, interventions, strict=True):
         grid = numpy.full((len(layers), len(columns)), numpy.nan)
         for row in (row for row in rows if row["intervention"] == name):
-            grid[layers.index(_layer(row)), columns[column(row)]] = row["effect"]
+            grid[layers.index(_layer(row)), columns[column(row)]] = row["shown"]
         image = axes.imshow(grid, EFFECTS, scale, aspect="auto", origin="lower", interpolation="none")
         if len(columns) <= 14:
             _mark_strongest(axes, grid, scale.halfrange or 1)
-        axes.set(title=f"{name}: {effect_means(name)}", xlabel=x_label)
+        axes.set(title=f"{name}: {cell_meaning(rows[0], name)}", xlabel=x_label)
         _ticks(
             axes.set_xticks, list(columns), 24, rotation=90 if x_label == "token" or len(columns) > 14 else 0
         )
@@ -103,7 +103,8 @@ def _heat_map(
         _ticks(axes.set_yticks, [str(layer) if layer >= 0 else "input" for layer in layers], 48)
         axes.tick_params(length=0)
     panes[0].set_ylabel("layer")
-    panes[0].figure.colorbar(image, ax=panes, label="helps above 0, hurts below", shrink=0.9, pad=0.02)
+    legend = "rises above 0, falls below" if rows[0]["effect"] is None else "helps above 0, hurts below"
+    panes[0].figure.colorbar(image, ax=panes, label=legend, shrink=0.9, pad=0.02)
 
 
 def _mark_strongest(axes: Axes, grid: Any, largest: float) -> None:

@@ -5,6 +5,7 @@ from itertools import groupby
 
 from circuitkit.interventions import NOISING
 from circuitkit.report.summary import ViewRow
+from circuitkit.report.words import amount
 
 LITTLE = 0.02  # of a head's attention
 _SUBJECTS = {"stream": "The stream", "heads": "Heads", "mlps": "MLPs"}
@@ -14,21 +15,28 @@ def setting_of(row: ViewRow) -> tuple[str, str, str]:
     return row["study"], row["model"], row["task"]
 
 
-def effect_means(intervention: str) -> str:
+def cell_meaning(cell: ViewRow, intervention: str) -> str:
+    if cell["effect"] is None:
+        return f"change in {cell['metric']}"
     return f"share of the behaviour {'destroyed' if intervention == NOISING.name else 'restored'}"
 
 
 def strongest(cells: list[ViewRow], setting: tuple[str, ...]) -> Iterator[str]:
     """A sentence for each map and intervention."""
-    own = (row for row in cells if setting_of(row) == setting)
-    for (kind, reader, name), rows in groupby(
+    own = [row for row in cells if setting_of(row) == setting]
+    if why := next((row["why_no_effect"] for row in own if row["why_no_effect"]), None):
+        yield f"The maps give the change in the metric, and no share of the behaviour: {why}."
+    for (kind, reader, name), group in groupby(
         own, lambda row: (row["map"], row["reader"], row["intervention"])
     ):
-        listed = (
-            f"{row['node']}{'' if reader else '@' + row['position']} {row['effect']:+z.2f}" for row in rows
-        )
+        rows = list(group)
+        listed = (f"{row['node']}{'' if reader else '@' + row['position']} {_cell(row)}" for row in rows)
         subject = f"Edges into {reader}" if reader else _SUBJECTS[kind]
-        yield f"{subject}, under {name} ({effect_means(name)}): {', '.join(listed)}."
+        yield f"{subject}, under {name} ({cell_meaning(rows[0], name)}): {', '.join(listed)}."
+
+
+def _cell(row: ViewRow) -> str:
+    return amount(row["change"], signed=True) if row["effect"] is None else f"{row['effect']:+z.2f}"
 
 
 def head_line(head: ViewRow, kept_at: list[str]) -> str:

@@ -1,10 +1,13 @@
 """The methods paragraph: every choice that a paper must state."""
 
+from collections.abc import Sequence
+
 from circuitkit.audit import ASKING_KEYS
 from circuitkit.interventions import INTERVENTIONS, SPLICES, in_order
 from circuitkit.metrics.spec import BUILT_IN
-from circuitkit.report import words
-from circuitkit.report.summary import ViewRow
+from circuitkit.report import tables, words
+from circuitkit.report.caveats import caveats
+from circuitkit.report.summary import Entry, ViewRow
 
 _KINDS = {
     "nodes": "sets of heads and MLPs, with every edge among them kept",
@@ -12,7 +15,9 @@ _KINDS = {
 }
 
 
-def paragraph(run: ViewRow, choices: ViewRow) -> str:
+def paragraph(run: ViewRow, choices: ViewRow, shown: Sequence[Entry]) -> str:
+    """It is for one task of a study, and for those of the `shown` circuits that were scored on it."""
+    entries = [x for x in shown if (x.names.study, x.names.task) == (choices["study"], choices["task"])]
     study, fewest, most = run["resolved"], choices["fewest"], choices["most"]
     n = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
     used = in_order(choices["interventions"])
@@ -22,6 +27,8 @@ def paragraph(run: ViewRow, choices: ViewRow) -> str:
     sentences = [
         f"We evaluated {words.listed(map(_model, run['models']))} on {n} prompt pairs of the task "
         f"{choices['task']} (seed {study['seed']}), with the metric {choices['metric']} {where}.",
+        *(tables.example_counts(entries) if fewest != most else []),
+        *caveats(entries),
         *(f"For {name}, each prompt is the user's turn of its chat template." for name in chats),
         f"Circuits are {', or '.join(_KINDS[kind] for kind in choices['kinds'])}.",
         "A node or edge listed with a position is kept only there, and any other at every position."

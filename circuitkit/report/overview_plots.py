@@ -23,7 +23,7 @@ from circuitkit.report.canvas import (
 )
 from circuitkit.report.details import Details
 from circuitkit.report.summary import Entry, Summary, ViewRow, names_of
-from circuitkit.store.statistics import STRONG
+from circuitkit.statistics import STRONG
 
 MAX_ROWS = 12
 _CORNERS = {
@@ -63,7 +63,7 @@ def _side_by_side(summary: Summary, row: Sequence[Axes]) -> None:
         axes.set_title(name.replace("-", "-\n") if len(row) > 5 else name)
         for y, (entry, score) in enumerate((entry, entry.scores.get(name)) for entry in entries):
             if not (score and score["meaningful"]):
-                text = "missing" if not score else "no behaviour" if words.has_f(score) else score["status"]
+                text = words.change_in_metric(score, briefly=True) if score else "missing"
                 axes.text(
                     0.03, y, text, size=7, color=GREY, va="center", transform=axes.get_yaxis_transform()
                 )
@@ -116,6 +116,8 @@ def _verdicts(points: ViewRow, named: list[Entry], axes: Axes) -> None:
     axes.axhline(STRONG, color=GREY, linewidth=0.8)
     for verdict, (right, top) in _CORNERS.items():
         text = verdict.replace(" under", "\nunder") + f": {points['counts'].get(verdict, 0):,}"
+        if verdict == "faithful" and (n_over := points["counts"].get("overshoots")):
+            text += f"\novershoots: {n_over:,}"
         place = {"ha": "right" if right else "left", "va": "top" if top else "bottom"}
         axes.text(
             0.01 + 0.98 * right,

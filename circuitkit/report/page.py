@@ -11,6 +11,7 @@ from markupsafe import Markup
 from circuitkit.audit import AUDIT
 from circuitkit.report import card, mechanisms, methods, words
 from circuitkit.report.canvas import Panel, file_stem
+from circuitkit.report.caveats import caveats
 from circuitkit.report.circuit_plots import CircuitPanels, circuit_panels
 from circuitkit.report.details import Details
 from circuitkit.report.explorer import explorer_data
@@ -41,7 +42,10 @@ class Page:
         """A whole document, or the part that a notebook embeds."""
         details, script = self.details, (FOLDER / "explorer.js").read_text("utf-8")
         runs = {run["study"]: run for run in details.summary.runs}
-        paragraphs = [methods.paragraph(runs[choices["study"]], choices) for choices in details.choices]
+        paragraphs = [
+            methods.paragraph(runs[choices["study"]], choices, details.summary.entries)
+            for choices in details.choices
+        ]
         environment = Environment(
             loader=FileSystemLoader(FOLDER),
             autoescape=True,
@@ -55,6 +59,7 @@ class Page:
             methods=paragraphs,
             words=words,
             card=card,
+            caveats=caveats,
             mechanisms=mechanisms,
             explorer_data=explorer_data,
             tests=AUDIT,

@@ -29,7 +29,7 @@ FORMATS = ("svg", "pdf", "png")
 class Report:
     """The latest finished run of every study in a store, of one `study`, or the run `run_id`.
 
-    It shows the `circuits` and `interventions` named, or all; of more than `limit`, those with the highest F.
+    It shows the `circuits` and `interventions` named, or all; of more than `limit`, those with F nearest 1.
     """
 
     def __init__(

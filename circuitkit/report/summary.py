@@ -27,10 +27,8 @@ class Names(NamedTuple):
 
 KEY = ", ".join(Names._fields)
 
-# A circuit ranks by F under patching or, in a study without it, by its mean over the ablations.
-# An F with an unbounded interval means nothing, and ranks last.
-# A score that cannot be told from the empty circuit's is not `judged`: it gets no band or verdict. But a
-# low one is, if the circuit does something under another intervention: that it fails here is a finding.
+# A circuit ranks by how far F is from 1: under patching or, in a study without it, on average over the
+# ablations. One whose F means nothing ranks last.
 _TABLES = f"""
 CREATE TEMP TABLE manifest_rows AS FROM _wanted WHERE study IN (FROM studies);
 CREATE OR REPLACE VIEW _wanted WITH (defer_binding) AS FROM manifest_rows;
@@ -38,41 +36,34 @@ CREATE TEMP TABLE block_sums AS FROM _blocks;
 CREATE OR REPLACE VIEW _blocks WITH (defer_binding) AS FROM block_sums;
 CREATE TEMP TABLE score_rows AS FROM _scores;
 CREATE OR REPLACE VIEW _scores WITH (defer_binding) AS FROM score_rows;
+CREATE TEMP TABLE own_score_rows AS FROM _own_scores;
+CREATE OR REPLACE VIEW _own_scores WITH (defer_binding) AS FROM own_score_rows;
 CREATE TEMP TABLE own_scores AS
-WITH marked AS (
-    SELECT s.*, coalesce(status IN ('ok', 'inverted') AND isfinite(ci_low), false) AS meaningful,
-        meaningful AND e.run_id IS NOT NULL AS like_empty, e.below_empty
-    FROM _score_columns('_scores') s
-    LEFT JOIN _like_empty e USING (run_id, ordinal)
-), with_inert AS (
-    SELECT *, bool_and(like_empty OR NOT meaningful OR band IS NULL) OVER (PARTITION BY {KEY}) AS inert
-    FROM marked
-)
-SELECT *, meaningful AND band IS NOT NULL AND NOT (like_empty AND (band <> 'low' OR inert)) AS judged
-FROM with_inert WHERE intervention IN (FROM interventions);
-CREATE TEMP TABLE verdicts AS
-SELECT v.*, coalesce(a.judged AND NOT v.unbounded AND (p.judged OR p.judged IS NULL), false) AS judged
-FROM pillars v JOIN own_scores a USING ({KEY}, intervention)
-LEFT JOIN (FROM own_scores WHERE intervention = '{PATCHING.name}') p USING ({KEY});
+SELECT *, status IN ('ok', 'inverted') AS meaningful FROM _score_columns('_own_scores')
+WHERE intervention IN (FROM interventions);
+CREATE TEMP TABLE verdicts AS FROM pillars WHERE intervention IN (FROM interventions);
 CREATE TEMP TABLE ranked AS
-SELECT *, row_number() OVER (ORDER BY meaningful DESC, score DESC NULLS LAST, study, ordinal) AS rank FROM (
+SELECT *, row_number() OVER (ORDER BY meaningful DESC, distance NULLS LAST, study, ordinal) AS rank FROM (
     SELECT {KEY}, min(ordinal) AS ordinal,
-        bool_and(judged AND band = 'strong') FILTER (NOT _is_splice(intervention)) AS always_strong,
+        bool_and(band IS NOT DISTINCT FROM 'strong') FILTER (NOT _is_splice(intervention)) AS always_strong,
         bool_or(meaningful) AS meaningful,
-        coalesce(max(faithfulness) FILTER (intervention = '{PATCHING.name}'),
-            avg(faithfulness) FILTER (NOT _is_splice(intervention)),
-            avg(if(intervention = '{NOISING.name}', 1 - faithfulness, faithfulness))) AS score
+        coalesce(min(abs(1 - faithfulness)) FILTER (intervention = '{PATCHING.name}'),
+            avg(abs(1 - faithfulness)) FILTER (NOT _is_splice(intervention)),
+            avg(abs(if(intervention = '{NOISING.name}', 0, 1) - faithfulness))) AS distance
     FROM own_scores GROUP BY ALL
 )
 """
 
-
-_STRONGEST = """
-FROM maps WHERE effect IS NOT NULL AND intervention IN (FROM interventions)
-    AND try_cast(position AS INTEGER) IS NULL
+# A cell of a map shows its effect or, where F means nothing, the change in the metric.
+MAP_CELLS = """
+SELECT *, coalesce(effect, change) AS shown FROM maps
+WHERE shown IS NOT NULL AND intervention IN (FROM interventions)
+"""
+_STRONGEST = f"""
+FROM ({MAP_CELLS}) WHERE try_cast(position AS INTEGER) IS NULL
 QUALIFY row_number() OVER (
-    PARTITION BY study, model, task, intervention, map, reader ORDER BY abs(effect) DESC, node, position) <= 6
-ORDER BY study, model, task, map, reader, intervention, abs(effect) DESC
+    PARTITION BY study, model, task, intervention, map, reader ORDER BY abs(shown) DESC, node, position) <= 6
+ORDER BY study, model, task, map, reader, intervention, abs(shown) DESC
 """
 
 
@@ -114,7 +105,7 @@ class Entry:
             key=lambda name: (
                 not self.scores[name]["meaningful"],
                 INTERVENTIONS[name].is_splice,
-                self.scores[name]["faithfulness"] or 0,
+                -abs(1 - (self.scores[name]["faithfulness"] or 0)),
             ),
         )
 
@@ -173,7 +164,7 @@ def summarize(database: DuckDBPyConnection, choice: Choice) -> Summary:
     )
     totals = "SELECT count(*), count(*) FILTER (always_strong), count(*) FILTER (NOT meaningful) FROM ranked"
     [(n_circuits, n_always_strong, n_meaningless)] = database.execute(totals).fetchall()
-    strong = "SELECT intervention, count(*) FILTER (judged AND band = 'strong') FROM own_scores GROUP BY ALL"
+    strong = "SELECT intervention, count(*) FILTER (band = 'strong') FROM own_scores GROUP BY ALL"
     roles = {role for (role,) in database.execute("SELECT DISTINCT role FROM _wanted").fetchall()}
     ours = "WHERE study IN (FROM studies)"
     return Summary(

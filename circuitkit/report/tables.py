@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from circuitkit.errors import InputError, choices, shown
 from circuitkit.report import card, words
+from circuitkit.report.caveats import caveats
 from circuitkit.report.summary import Entry, Summary, ViewRow
 
 Table = list[list[str]]  # the header first
@@ -30,10 +31,15 @@ COLUMNS: dict[str, tuple[str, Callable[[Entry, ViewRow], str]]] = {
     "size": ("size", lambda entry, score: words.size(score)),
     "intervention": ("intervention", lambda entry, score: score["intervention"]),
     "n": ("n", lambda entry, score: str(score["n_examples"])),
-    "f": ("F", lambda entry, score: words.faithfulness(score)),
-    "interval": ("95% interval", lambda entry, score: words.interval(score)),
+    "f": ("F", lambda entry, score: words.shown_f(score)),
+    "interval": ("95% interval", lambda entry, score: words.shown_interval(score)),
     "band": ("band", lambda entry, score: words.band(score)),
     "verdict": ("verdict", _verdict),
+    "change": ("change in metric", lambda entry, score: words.change_amount(score)),
+    "flipped": (
+        "flipped",
+        lambda entry, score: "" if score["n_flipped"] is None else str(score["n_flipped"]),
+    ),
     "empty": ("empty", lambda entry, score: words.number(score["empty_score"])),
     "above_empty": ("above empty", lambda entry, score: words.number(score["above_empty"])),
     "random": ("random", lambda entry, score: _control(entry, score, "random_mean", "z.2f")),
@@ -55,6 +61,7 @@ def scores(summary: Summary, columns: Sequence[str]) -> Table:
         empty = ["empty", "above_empty"] if any(words.beside_empty(score) for _, score in pairs) else []
         names = [
             *_ALWAYS,
+            *([] if all(words.has_f(score) for _, score in pairs) else ["change", "flipped"]),
             *empty,
             *(name for name in _IF_ANY if any(COLUMNS[name][1](*pair) for pair in pairs)),
         ]
@@ -83,6 +90,39 @@ def settings(summary: Summary) -> list[str]:
     return list(dict.fromkeys(named if summary.entries else alone))
 
 
+def example_counts(entries: Sequence[Entry]) -> list[str]:
+    """For a table that has no column of them."""
+    counts: dict[int, list[str]] = {}
+    for entry in entries:
+        for name, score in entry.scores.items():
+            counts.setdefault(score["n_examples"], []).append(f"{entry.label} under {name}")
+    if len(counts) == 1:
+        return [f"Each score is over {words.counted(next(iter(counts)), 'example')}."]
+    usual = max(counts, key=lambda n: len(counts[n]), default=0)
+    others = [f"n = {n:,} for {words.listed(scores)}" for n, scores in counts.items() if n != usual]
+    return [f"Each score is over {words.counted(usual, 'example')}, except: {'; '.join(others)}."] * bool(
+        counts
+    )
+
+
+def instead_of_f(entries: Sequence[Entry]) -> list[str]:
+    """For a table that has no column for the change, or for the reason."""
+    return [
+        f"Under {name}, {entry.label} {words.change_in_metric(score)}: {score['why_no_band']}."
+        for entry in entries
+        for name, score in entry.scores.items()
+        if not words.has_f(score) and score["change"] is not None
+    ]
+
+
+def below_table(summary: Summary, header: Sequence[str]) -> list[str]:
+    """What must go wherever the table goes."""
+    entries = summary.entries
+    counts = [] if COLUMNS["n"][0] in header else example_counts(entries)
+    changes = [] if COLUMNS["change"][0] in header else instead_of_f(entries)
+    return [*settings(summary), *counts, *changes, *caveats(entries)]
+
+
 def notes(summary: Summary) -> list[str]:
     edits = [f"{entry.label}: {words.edit(entry)}" for entry in summary.entries if entry.edits]
     edits += [f"{entry.label}: {text}" for entry in summary.entries for text in words.remarks(entry)]
@@ -103,8 +143,6 @@ def markdown(summary: Summary, columns: Sequence[str] = ()) -> str:
         lines = [header, ["---"] * len(header), *(map(text, row) for row in cells)]
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
-    said = " ".join(map(text, [*settings(summary), *notes(summary)]))
-    return (
-        "\n\n".join([table(*scores(summary, columns)), said, *(table(*cards) for cards in _audit(summary))])
-        + "\n"
-    )
+    header, *rows = scores(summary, columns)
+    said = " ".join(map(text, [*below_table(summary, header), *notes(summary)]))
+    return "\n\n".join([table(header, *rows), said, *(table(*cards) for cards in _audit(summary))]) + "\n"

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from circuitkit.report import card, mechanisms, words
+from circuitkit.report.caveats import caveats
 from circuitkit.report.summary import Entry, Summary
 
 _COLOURS = {"strong": "green", "moderate": "yellow", "low": "red", "fail": "red"}
@@ -62,6 +63,8 @@ def show(summary: Summary, screen: Console) -> None:
                 screen.print(plain(f"{entry.names.circuit}: {words.edit(entry)}"))
             for remark in words.remarks(entry):
                 screen.print(plain(f"{entry.names.circuit}: {remark}"))
+        for sentence in caveats(entries):
+            screen.print(plain(sentence))
         for sentence in mechanisms.strongest(summary.strongest, (study, model, task)):
             screen.print(plain(sentence))
         heads = [head for head in summary.heads if mechanisms.setting_of(head) == (study, model, task)]
@@ -129,6 +132,7 @@ def _cell(entry: Entry, intervention: str, with_count: bool) -> Text:
     if (score := entry.scores.get(intervention)) is None:
         return Text("missing")
     lines = [
+        words.change_in_metric(score).replace(", and ", "; "),
         words.verdict(entry, intervention),
         words.verdict_basis(entry, intervention),
         words.beside_empty(score),
@@ -145,7 +149,6 @@ def _cell(entry: Entry, intervention: str, with_count: bool) -> Text:
         lines.append(words.at_empty(control))
     if area := entry.areas.get(intervention):
         lines.append(f"CPR {words.number(area['cpr'])}, CMD {words.number(area['cmd'])}")
-    first = Text.assemble((words.faithfulness(score), "bold"), " ", words.interval(score))
-    unjudged = "" if score["meaningful"] and not score["band"] else "magenta"
-    band = Text(words.band(score), _COLOURS[score["band"]] if score["judged"] else unjudged)
-    return Text("\n").join([first, band, *map(Text, filter(None, lines))])
+    first = Text.assemble((words.shown_f(score), "bold"), " ", words.shown_interval(score))
+    band = Text(words.band(score), _COLOURS.get(score["band"], "magenta" * bool(words.why_unjudged(score))))
+    return Text("\n").join([first, band, *map(plain, filter(None, lines))])

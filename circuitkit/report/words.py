@@ -5,19 +5,24 @@ from collections.abc import Iterable
 
 from circuitkit.interventions import DENOISING, NOISING, SPLICES
 from circuitkit.report.summary import Entry, Summary, ViewRow
-from circuitkit.store.statistics import EMPTY_MATTERS, MODERATE, STRONG
+from circuitkit.statistics import EMPTY_MATTERS, MODERATE, STRONG
 
 HIGH, MIDDLING = f"{STRONG:.2f}", f"{MODERATE:.2f}"
-UNCERTAIN = f"? marks a band or verdict with an interval on both sides of {HIGH}."
-NO_BEHAVIOUR = "these prompts do not show the behaviour"
-LIKE_EMPTY = "cannot be told from the empty circuit"
-BELOW_EMPTY = "does worse than the empty circuit"
+UNCERTAIN = f"? marks an interval that reaches into another band. Bands begin at {MIDDLING} and {HIGH}."
 NEAR_ZERO, OVERSHOOTS = 0.2, 1.05
 NOTABLE = 0.02  # a change in F worth a sentence
 
 
 def number(value: float | None, digits: int = 2) -> str:
     return "none" if value is None else f"{value:z.{digits}f}"
+
+
+def amount(value: float | None, digits: int = 2, signed: bool = False) -> str:
+    """A value of the metric. A small one keeps its leading digits, since a KL of 0.004 is not 0."""
+    if value is None:
+        return "none"
+    sign = "+" * signed
+    return f"{value:{sign}z.2g}" if 0 < abs(value) < 10 ** (1 - digits) else f"{value:{sign}z.{digits}f}"
 
 
 def interval(row: ViewRow, digits: int = 2) -> str:
@@ -47,39 +52,82 @@ def has_f(score: ViewRow) -> bool:
     return score["status"] in ("ok", "inverted")
 
 
+def is_shown_f(score: ViewRow) -> bool:
+    """The F of one pair is that pair's own, though it has no interval."""
+    return has_f(score) or (score["status"] == "noisy" and score["n_distinct"] == 1)
+
+
+def shown_f(score: ViewRow) -> str:
+    return faithfulness(score) if is_shown_f(score) else "no F"
+
+
+def shown_interval(score: ViewRow) -> str:
+    return interval(score) if has_f(score) else ""
+
+
+def change_amount(score: ViewRow) -> str:
+    """With its interval, if it has one."""
+    text = amount(score["change"], signed=True)
+    if score["change_low"] is None or math.isinf(score["change_low"]):
+        return text
+    return f"{text} [{amount(score['change_low'])}, {amount(score['change_high'])}]"
+
+
+def change_in_metric(score: ViewRow, briefly: bool = False) -> str:
+    """What stands in the place of an F that means nothing. It is empty where F has a meaning."""
+    if has_f(score):
+        return ""
+    if score["change"] is None:
+        return score["status"]
+    if briefly:
+        return f"change {amount(score['change'], signed=True)}"
+    flips = (
+        f", and flips {score['n_flipped']:,} of {counted(score['n_examples'], 'answer')}"
+        if score["n_flipped"]
+        else ""
+    )
+    return f"changes {score['metric']} by {change_amount(score)}{flips}"
+
+
 def _spliced(score: ViewRow) -> str:
     if score["intervention"] == NOISING.name:
         return f"destroys {1 - score['faithfulness']:z.0%}"
     return f"restores {score['faithfulness']:z.0%}"
 
 
+def why_unjudged(score: ViewRow) -> str:
+    """A splice that is `ok` needs no reason, since it never has a band."""
+    is_plain_splice = score["status"] == "ok" and score["intervention"] in SPLICES
+    return "" if is_plain_splice else score["why_no_band"] or ""
+
+
 def band(score: ViewRow) -> str:
-    if has_f(score) and not score["meaningful"]:
-        return NO_BEHAVIOUR
-    if score["status"] == "ok" and score["intervention"] in SPLICES:
-        return _spliced(score)
-    if score["band"] and not score["judged"]:
-        return BELOW_EMPTY if score["below_empty"] else LIKE_EMPTY
-    status = [] if score["status"] == "ok" else [score["status"]]
-    return ", ".join([score["band"] + "?" * score["uncertain"], *status] if score["band"] else status)
+    """Or what stands in its place."""
+    if score["band"]:
+        return score["band"] + "?" * score["uncertain"]
+    return why_unjudged(score) or _spliced(score)
 
 
 def verdict(entry: Entry, intervention: str) -> str:
     """The tables and the headline both take it from here."""
     row = entry.verdicts.get(intervention)
-    return row["verdict"] + "?" * row["uncertain"] if row and row["judged"] else ""
+    return row["verdict"] + "?" * row["uncertain"] if row and row["verdict"] else ""
 
 
 def verdict_basis(entry: Entry, intervention: str) -> str:
     """Says so if the verdict rests on fewer examples than the ablation's score does."""
     row, score = entry.verdicts.get(intervention), entry.scores[intervention]
-    if not (row and row["judged"]) or row["n_ablation"] == score["n_examples"]:
+    if not (row and row["verdict"]) or row["n_ablation"] == score["n_examples"]:
         return ""
     return f"by {number(row['ablation_score'])} on the {row['n_ablation']:,} patched"
 
 
 def beside_empty(score: ViewRow) -> str:
-    if not (score["meaningful"] and score["band"]) or (score["empty_score"] or 0) < EMPTY_MATTERS:
+    if (
+        not score["meaningful"]
+        or score["intervention"] in SPLICES
+        or (score["empty_score"] or 0) < EMPTY_MATTERS
+    ):
         return ""
     return f"empty circuit {number(score['empty_score'])}, above it {number(score['above_empty'])}"
 
@@ -125,7 +173,7 @@ def shortened(summary: Summary) -> str:
 
 
 def performance(row: ViewRow) -> str:
-    means = f"{number(row['y_clean'], 3)} clean, {number(row['y_corrupt'], 3)} corrupt"
+    means = f"{amount(row['y_clean'], 3)} clean, {amount(row['y_corrupt'], 3)} corrupt"
     text = f"{row['metric']}: {means}, over {counted(row['n_examples'], 'example')}"
     if row.get("median_rank") is not None:
         text += f". The answer is the top token on {row['top_1']:.0%} of them"
@@ -177,7 +225,7 @@ def remarks(entry: Entry) -> list[str]:
 
 
 def _overshoots(entry: Entry) -> str:
-    over = [name for name, score in entry.scores.items() if score["judged"] and score["ci_low"] > OVERSHOOTS]
+    over = [name for name, score in entry.scores.items() if score["band"] and score["ci_low"] > OVERSHOOTS]
     if not over:
         return ""
     return (
@@ -260,31 +308,39 @@ def finding(summary: Summary) -> list[str]:
         f"Of {summary.n_circuits:,} circuits, {summary.n_always_strong:,} "
         f"{'is' if summary.n_always_strong == 1 else 'are'} strong under every intervention tried.",
         f"Circuits with F of at least {HIGH}: {counts}.",
-        ("The highest score: " if best.rank == 1 else "") + _account(best),
+        ("Nearest to the model: " if best.rank == 1 else "") + _account(best),
     ]
 
 
 def _judgement(entry: Entry) -> str:
     """Its verdicts; or, with one pillar only, its bands."""
     if not any(score["meaningful"] for score in entry.scores.values()):
-        return "not judged: " + (
-            NO_BEHAVIOUR if has_f(entry.main) else f"the status is {entry.main['status']}"
-        )
-    if not any(score["judged"] for score in entry.scores.values()):
-        return f"not judged: it {band(next(score for score in entry.scores.values() if score['meaningful']))}"
+        return f"not judged: {entry.main['why_no_band']}"
+    if not any(score["band"] for score in entry.scores.values()):
+        return f"not judged: {band(next(score for score in entry.scores.values() if score['meaningful']))}"
     verdicts = {name: text for name in entry.scores if (text := verdict(entry, name))}
-    bands = {name: band(score) for name, score in entry.scores.items() if score["judged"]}
+    bands = {name: band(score) for name, score in entry.scores.items() if score["band"]}
     alike: dict[str, list[str]] = {}
     for name, text in (verdicts or bands).items():
         alike.setdefault(text, []).append(name)
     return listed(f"{text} ({', '.join(names)})" for text, names in alike.items())
 
 
+def _account_without_f(entry: Entry) -> str:
+    main = entry.main
+    means = f"{amount(main['y_clean'], 3)} clean and {amount(main['y_corrupt'], 3)} corrupt"
+    sentences = [f"The model's own values are {means}, and {main['why_no_band']}."]
+    for name, score in entry.scores.items():
+        if score["change"] is not None:
+            own_f = f" has F = {faithfulness(score)} and" if is_shown_f(score) else ""
+            sentences.append(f"Under {name}, {entry.label}{own_f} {change_in_metric(score)}.")
+    return " ".join(sentences)
+
+
 def _account(entry: Entry) -> str:
     scores = {name: score for name, score in entry.scores.items() if score["meaningful"]}
     if not scores:
-        means = f"{number(entry.main['y_clean'], 3)} clean and {number(entry.main['y_corrupt'], 3)} corrupt"
-        return f"{entry.label} has no meaningful F: the model's own values are {means}."
+        return _account_without_f(entry)
     mixed = len({score["n_examples"] for score in scores.values()}) > 1
     parts = (
         f"{faithfulness(score)} {interval(score)} under {name}" + f" (n = {score['n_examples']})" * mixed
@@ -292,11 +348,12 @@ def _account(entry: Entry) -> str:
     )
     sentences = [f"{entry.label}, with {size(entry.main)}, has F = {listed(parts)}.", edit(entry)]
     sentences += remarks(entry)
-    if close := [name for name, score in scores.items() if score["uncertain"] and score["judged"]]:
-        sentences.append(f"Under {listed(close)} the interval includes {HIGH}, so the verdict is uncertain.")
-    for reason in (LIKE_EMPTY, BELOW_EMPTY):
-        if alike := [name for name, score in scores.items() if band(score) == reason]:
-            sentences.append(f"Under {listed(alike)} it {reason}.")
+    if close := [name for name, score in scores.items() if score["uncertain"]]:
+        sentences.append(f"Under {listed(close)} the interval reaches into another band.")
+    for reason in dict.fromkeys(why_unjudged(score) for score in scores.values() if score["status"] == "ok"):
+        if reason:
+            alike = [name for name, score in scores.items() if why_unjudged(score) == reason]
+            sentences.append(f"Under {listed(alike)} {reason}.")
     for name, score in scores.items():
         if basis := verdict_basis(entry, name):
             sentences.append(f"Under {name} its verdict goes {basis} examples.")

@@ -12,13 +12,13 @@ from circuitkit.store.store import read, rows
 from circuitkit.study.expectations import ScoreName, matches, view_needs, views_read
 from circuitkit.study.schema import Expectation
 
-Scores = Mapping[ScoreName, float | None]  # None where it is degenerate or missing
+Scores = Mapping[ScoreName, float | None]  # None where it is missing, or its status is not `ok`
 
 # A run with failures never had its missing scores. One that finished has lost them since.
 _EARLIER = """
 SELECT w.run_id, w.model, w.task, w.circuit, w.intervention, s.faithfulness
 FROM _wanted w JOIN _stored_latest r USING (run_id) LEFT JOIN _scores s USING (run_id, ordinal)
-WHERE w.role = 'circuit' AND (s.status IN ('ok', 'inverted') OR (s.status IS NULL AND r.status = 'finished'))
+WHERE w.role = 'circuit' AND (s.status = 'ok' OR (s.status IS NULL AND r.status = 'finished'))
 """
 
 
@@ -33,7 +33,7 @@ class Before(NamedTuple):
 def alerts(run: Run, database: duckdb.DuckDBPyConnection) -> list[Fields]:
     """The rows of the view `alerts`. `database` shows this run."""
     now: dict[ScoreName, float | None] = dict.fromkeys(run.plan.score_names)
-    for row in rows(database, "FROM scores WHERE status IN ('ok', 'inverted')"):
+    for row in rows(database, "FROM scores WHERE status = 'ok'"):
         now[_name_in(row)] = row["faithfulness"]
     drops = [expectation for expectation in run.study.expect if expectation.max_drop is not None]
     before = _before(run, now, drops) if drops else Before({}, set(), [])

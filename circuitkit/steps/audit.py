@@ -140,6 +140,5 @@ def stored_values(run: Run, asked: Sequence[WantedResult]) -> dict[str, Values]:
         grid = results.read_grid(run.folder, keys, rows, stored.files_with(keys))
         for key, columns in zip(keys, grid, strict=True):
             if numpy.isfinite(columns).all():
-                clean, corrupt, circuit = columns.T
-                values[key] = Values(numpy.array(rows), clean, corrupt, circuit)
+                values[key] = Values.of(setting.first_copies(rows), *columns.T)
     return values

@@ -8,7 +8,8 @@ from circuitkit.files import digest
 from circuitkit.progress import advance
 from circuitkit.prompts.example import Example
 from circuitkit.steps.job import SAVE_SECONDS, Done, Job, in_shares
-from circuitkit.steps.missing import Missing, unknown_baselines
+from circuitkit.steps.missing import Missing, unknown_baselines, unknown_examples
+from circuitkit.steps.performance import without_bos
 from circuitkit.steps.run import Run
 from circuitkit.store import results
 from circuitkit.store.folder import Folder
@@ -46,3 +47,10 @@ def jobs(run: Run, missing: Missing) -> Iterator[Baselines]:
             yield Baselines(
                 context, "baselines", digest(share), len(share), {key: examples[key] for key in share}
             )
+
+
+def jobs_without_bos(run: Run, missing: Missing) -> Iterator[Baselines]:
+    for setting in missing.settings:
+        if examples := unknown_examples(run, without_bos(run, setting)):
+            context = run.context(missing.model, setting.task)
+            yield Baselines(context, "without BOS", digest([*examples]), len(examples), examples)

@@ -22,10 +22,10 @@ from circuitkit.errors import InputError
 from circuitkit.files import digest
 from circuitkit.progress import advance
 from circuitkit.prompts.example import Example
+from circuitkit.statistics import arrays
 from circuitkit.steps.graphs import needs_norms
 from circuitkit.steps.job import Done, Job, in_shares
 from circuitkit.steps.run import Run
-from circuitkit.store import statistics
 from circuitkit.store.folder import Folder
 from circuitkit.study.discovery import Discovery
 from circuitkit.study.models import Model
@@ -135,7 +135,8 @@ class WeightNorms(Job):
 
 
 def checked_faithfulness(task: str, baselines: Floats, values: Floats) -> list[float]:
-    scores = statistics.scores(*numpy.broadcast_arrays(*baselines, values))
+    clean, corrupt, values = numpy.broadcast_arrays(*baselines, values)
+    scores = arrays.scores(clean, corrupt, values, first_copies=range(values.shape[1]))
     if any(score["status"] in ("degenerate", "error") for score in scores):
         clean, corrupt = baselines.mean(1)
         raise InputError(

@@ -73,5 +73,13 @@ def candidates(run: Run, model: Model) -> list[Candidate]:
             for name, graph in found_graphs(run, discovery).items():
                 candidate = fit(discovery.scored_on, name, graph, curves=not graph.marks_circuit)
                 folds = Folds([found[name] for found in by_fold], len(discovery.examples))
-                known.append(replace(candidate, found=discovery.description, folds=folds, training=training))
+                known.append(
+                    replace(
+                        candidate,
+                        found=discovery.description,
+                        is_discovered=True,
+                        folds=folds,
+                        training=training,
+                    )
+                )
     return with_edits(run.study, run.log, known)

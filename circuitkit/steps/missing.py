@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from circuitkit.models.memory import Needs, needs
 from circuitkit.prompts.example import Example
-from circuitkit.steps import graphs, heads, units
+from circuitkit.steps import graphs, heads, performance, units
 from circuitkit.steps.audit import audits_of, stored_values
 from circuitkit.steps.job import Job
 from circuitkit.steps.run import Run
@@ -135,26 +135,23 @@ def unknown_baselines(run: Run, missing: Missing) -> dict[Setting, dict[str, Exa
     return unknown
 
 
-def unknown_spellings(run: Run, setting: Setting) -> dict[str, Example]:
-    """By key, the examples of its doubts whose values the store lacks."""
-    known = results.baseline_files(run.folder.survey("baselines")) if setting.doubts else {}
-    examples = {key: example for doubt in setting.doubts for key, example in doubt.examples.items()}
-    return {key: example for key, example in examples.items() if run.fresh or key not in known}
+def unknown_examples(run: Run, examples: dict[str, Example]) -> dict[str, Example]:
+    """Of examples that are only put to the model, by key, those whose baselines the store lacks."""
+    known = results.baseline_files(run.folder.survey("baselines")) if examples and not run.fresh else {}
+    return {key: example for key, example in examples.items() if key not in known}
 
 
 def stored_baselines(run: Run, setting: Setting) -> dict[int, Fields] | None:
     """By row, as the store now has them, each with its `file`. None if it lacks some."""
-    files, rows = results.baseline_files(run.folder.survey("baselines")), setting.keys.rows
-    if not all(row.key in files for row in rows):
-        return None
-    values = results.read_baselines(run.folder, {files[row.key] for row in rows})
-    return {row.number: values[row.key] | {"file": files[row.key]} for row in rows}
+    rows = setting.keys.rows
+    values = results.baselines_of(run.folder, [row.key for row in rows])
+    return {row.number: values[row.key] for row in rows} if all(row.key in values for row in rows) else None
 
 
 def has_work(run: Run, missing: Missing) -> bool:
     if any(group.results for group in missing.lacking) or any(unknown_baselines(run, missing).values()):
         return True
-    return any(unknown_spellings(run, setting) for setting in missing.settings)
+    return any(unknown_examples(run, performance.without_bos(run, setting)) for setting in missing.settings)
 
 
 def models_to_load(run: Run) -> list[Model]:
@@ -162,6 +159,8 @@ def models_to_load(run: Run) -> list[Model]:
 
     def is_needed(model: Model) -> bool:
         if not graphs.has_all_graphs(run, model):
+            return True
+        if any(unknown_examples(run, doubts.examples) for doubts in run.plan.doubts_on(model)):
             return True
         wants = Wants(run, model)
         if any(job.size for job in wants.observing):

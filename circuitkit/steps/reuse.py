@@ -58,7 +58,7 @@ def _prefix(setting: Setting) -> str:
 def keep_inputs(folder: Folder, setting: Setting) -> str:
     """What a later run needs to work out this setting's keys. Returns `kind/key`."""
     keys = setting.keys
-    content = {"examples": keys.examples, "means": keys.means, "rows": keys.rows}
+    content = {"examples": keys.examples, "means": keys.means, "rows": keys.rows, "from_end": keys.from_end}
     if not folder.has("inputs", key := _prefix(setting) + digest(content)[:16]):
         folder.write_json("inputs", key, content)
     return f"inputs/{key}"
@@ -81,6 +81,7 @@ class EarlierRows:
             stored = self._folder.read_json("inputs", name)
             rows = [RowFacts(*row) for row in stored["rows"]]
             keys = replace(ours, examples=stored["examples"], means=stored["means"], rows=rows)
+            keys = replace(keys, from_end=stored.get("from_end", False))
             if keys != ours and any(row.key in examples for row in rows):
                 inputs.append(keys)
         return inputs
@@ -118,6 +119,8 @@ class EarlierRows:
     def _find_overlap(self, inputs: int, intervention: str, positions: frozenset[Position]) -> Overlap:
         how, theirs = INTERVENTIONS[intervention], self._inputs[inputs].rows
         if not all(position.name in row.anchors for row in theirs for position in positions):
+            return Overlap({}, 0)
+        if how.positional and self._inputs[inputs].from_end != self._setting.keys.from_end:
             return Overlap({}, 0)
 
         def scored(rows: Sequence[RowFacts]) -> list[RowFacts]:

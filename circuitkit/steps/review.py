@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import duckdb
 
-from circuitkit.metrics.spec import BUILT_IN
+from circuitkit.statistics import EMPTY_MATTERS
+from circuitkit.steps import performance
 from circuitkit.steps.alerts import alerts
 from circuitkit.steps.causes import warn_of_identical_models, why_empty_scores
 from circuitkit.steps.log import Log
@@ -12,14 +13,12 @@ from circuitkit.steps.missing import Wants
 from circuitkit.steps.run import Run
 from circuitkit.store import results
 from circuitkit.store.records import Fields
-from circuitkit.store.statistics import EMPTY_MATTERS
 from circuitkit.store.store import read, rows
 
-FAR_RANK = 10
 FAR_BELOW = 0.1  # in F
 _SCORES = f"""
 SELECT model, task, status, any_value(metric) AS metric, any_value(y_clean ORDER BY ordinal) AS y_clean,
-    any_value(y_corrupt ORDER BY ordinal) AS y_corrupt, bool_or(isinf(ci_low)) AS unbounded,
+    any_value(y_corrupt ORDER BY ordinal) AS y_corrupt, any_value(why_not_ok ORDER BY ordinal) AS why,
     list({{'circuit': circuit, 'intervention': intervention}}) FILTER (status = 'error') AS broken,
     list(DISTINCT format('{{:.2f}} under {{}}', faithfulness, intervention))
         FILTER (role = 'empty' AND isfinite(ci_low) AND faithfulness >= {EMPTY_MATTERS}) AS empties
@@ -50,12 +49,12 @@ def review(run: Run, all_wants: Sequence[Wants], record: Fields) -> list[Fields]
     def queries(database: duckdb.DuckDBPyConnection) -> list[Fields]:
         _note_unusual(run, all_wants, rows(database, _SCORES))
         warn_of_identical_models(run, all_wants)
-        _note_performance(run.log, database)
+        _note_performance(run, all_wants)
         if any(discovery.trained_on for discovery in run.plan.discoveries):
             _note_overfitting(run.log, database)
         return alerts(run, database) if run.study.expect else []
 
-    names = " ".join([_SCORES, "performance scores", *(expected.sql or "" for expected in run.study.expect)])
+    names = " ".join([_SCORES, "scores", *(expected.sql or "" for expected in run.study.expect)])
     return read(run.folder.location, queries, [run.run_id], record, names)
 
 
@@ -80,10 +79,8 @@ def _note_unusual(run: Run, all_wants: Sequence[Wants], groups: list[Fields]) ->
             run.log.warn(f"{means} The baselines are degenerate: F is set to 0, with no band or verdict.")
         elif row["status"] == "inverted":
             run.log.warn(f"{means} The baselines are inverted: check that the columns are not swapped.")
-        if row["unbounded"] and row["status"] != "degenerate":
-            run.log.warn(
-                f"{means} That is within noise: these prompts do not show the behaviour, so F means nothing."
-            )
+        elif row["status"] == "noisy":
+            run.log.warn(f"{means} F has no finite interval, and no band: {row['why']}. Read `change`.")
         if row["empties"]:
             scores = ", ".join(sorted(row["empties"]))
             found = f"{where} the empty circuit, which does nothing, has F = {scores}."
@@ -100,18 +97,9 @@ def _note_overfitting(log: Log, database: duckdb.DuckDBPyConnection) -> None:
         )
 
 
-def _note_performance(log: Log, database: duckdb.DuckDBPyConnection) -> None:
-    for row in rows(database, "FROM performance"):
-        where, spec = f"{row['model']}, {row['task']}:", BUILT_IN.get(row["metric"])
-        if spec and spec.chance is not None and row["y_clean"] < spec.chance:
-            log.warn(
-                f"{where} on the clean prompts the model prefers the incorrect answer ({spec.name} is "
-                f"{row['y_clean']:.3g}). Token ids made for another model, such as GPT-2's on Pythia, are a "
-                "usual cause."
-            )
-        elif (row["median_rank"] or 0) > FAR_RANK:
-            log.warn(
-                f"{where} the model may not do this task. The correct answer's median rank is "
-                f"{row['median_rank']:,.0f}, and it is the top token on {row['top_1']:.0%} of the clean "
-                "prompts."
-            )
+def _note_performance(run: Run, all_wants: Sequence[Wants]) -> None:
+    """Once for each model and task, on the first rows of it that were scored."""
+    own = [setting for wants in all_wants for setting in wants.settings if setting in run.plan.own_settings]
+    for setting in {(setting.model, setting.task): setting for setting in reversed(own)}.values():
+        for warning in performance.warnings(run, setting):
+            run.log.warn(warning)

@@ -3,58 +3,70 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
+from circuitkit.errors import InputError
 from circuitkit.files import digest
 from circuitkit.prompts.table import places
 from circuitkit.steps.baselines import Baselines
-from circuitkit.steps.missing import Missing, unknown_spellings
+from circuitkit.steps.missing import unknown_examples
 from circuitkit.steps.run import Run
 from circuitkit.store import results
-from circuitkit.study.setting import SPELLING_METRIC, Setting
+from circuitkit.study.doubts import SPELLING_METRIC, Doubt, Doubts
+from circuitkit.study.models import Model
 
 FAR_LIKELIER = 10
 NEGLIGIBLE = 1e-3  # between two spellings that are both so unlikely, the model has no opinion
 
 
-def jobs(run: Run, missing: Missing) -> Iterator[Baselines]:
+class _Opinion(NamedTuple):
+    """The model's probability of each spelling of one answer."""
+
+    doubt: Doubt
+    scored: float
+    other: float
+
+    @property
+    def prefers_other(self) -> bool:
+        return self.other > max(FAR_LIKELIER * self.scored, NEGLIGIBLE)
+
+
+def jobs(run: Run, model: Model) -> Iterator[Baselines]:
     """A spelling's log-probability is the baseline of an example that has it as its whole answer."""
-    for setting in missing.settings:
-        if examples := unknown_spellings(run, setting):
-            context = replace(run.context(missing.model, setting.task), metric=SPELLING_METRIC)
+    for doubts in run.plan.doubts_on(model):
+        if examples := unknown_examples(run, doubts.examples):
+            context = replace(run.context(model, doubts.task), metric=SPELLING_METRIC)
             yield Baselines(context, "spellings", digest([*examples]), len(examples), examples)
 
 
-def warn_of_spellings(run: Run, setting: Setting) -> set[str]:
-    """Returns the keys of the files of baselines that it has read."""
-    if not setting.doubts:
-        return set()
-    files = results.baseline_files(run.folder.survey("baselines"))
-    doubts = [doubt for doubt in setting.doubts if doubt.examples.keys() <= files.keys()]  # a job may fail
-    used = {files[key] for doubt in doubts for key in doubt.examples}
-    values = results.read_baselines(run.folder, used)
-    for space_added in (True, False):
-        found = {}  # by row: the probabilities of the spelling that is scored, and of the other
-        for doubt in doubts:
-            scored, other = (math.exp(values[key]["y_clean"]) for key in doubt.examples)
-            if doubt.space_added == space_added and other > max(FAR_LIKELIER * scored, NEGLIGIBLE):
-                found[doubt.row] = scored, other
-        if found:
-            run.log.warn(_warning(setting, found, space_added))
-    return used
+def check(run: Run, model: Model) -> None:
+    """Stop the run if the model shows that most of a task's doubtful answers were meant the other way."""
+    for doubts in run.plan.doubts_on(model):
+        values = results.baselines_of(run.folder, doubts.examples)
+        opinions = [
+            _Opinion(doubt, *(math.exp(values[key]["y_clean"]) for key in doubt.examples))
+            for doubt in doubts.rows
+            if doubt.examples.keys() <= values.keys()  # a job may have failed
+        ]
+        against = [opinion for opinion in opinions if opinion.prefers_other]
+        if 2 * len(against) > len(opinions):
+            raise InputError(_message(doubts, against, len(opinions)))
+        if against:
+            run.log.warn(_message(doubts, against, len(opinions)))
 
 
-def _warning(setting: Setting, found: dict[int, tuple[float, float]], space_added: bool) -> str:
-    table, text = setting.encoder.table, setting.model.card.tokens.text
-    first, (scored, other) = next(iter(found.items()))
-    spelling = setting.encoder.spellings[first]
+def _message(doubts: Doubts, against: list[_Opinion], n_checked: int) -> str:
+    table, first, text = doubts.table, against[0], doubts.model.card.tokens.text
+    spelling = first.doubt.spelling
     ours, theirs = ("".join(map(text, tokens)) for tokens in (spelling.tokens, spelling.other))
-    if space_added:
-        fix = "The space is ours: set `task.literal_answers: true`, and type a space where one is meant."
+    literal = "set `task.literal_answers: true`"
+    if spelling.repair:  # the other spelling is the typed one
+        fixes = f"To score {theirs!r}, {literal}. To score {ours!r}, type it so and {literal}."
     else:
-        fix = "If that is meant, type the answers so; `task.literal_answers: true` keeps them as they are."
+        fixes = f"To score {theirs!r}, type the answers with that space. To score {ours!r}, {literal}."
+    rows = places(table.rows[opinion.doubt.row] for opinion in against)
     return (
-        f"{table.source}: in {len(found)} of {len(setting.doubts)} rows checked "
-        f"({places(table.rows[row] for row in found)}), {setting.model.label} finds another spelling of the "
-        f"answer far likelier, such as {theirs!r} ({other:.2g}) for the {ours!r} that is scored "
-        f"({scored:.2g}). {fix}"
+        f"{table.source}: in {len(against)} of {n_checked} rows checked ({rows}), {doubts.model.label} finds "
+        f"another spelling of the answer far likelier, such as {theirs!r} (p = {first.other:.2g}) for the "
+        f"{ours!r} that is scored (p = {first.scored:.2g}). {fixes}"
     )

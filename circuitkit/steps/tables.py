@@ -11,9 +11,10 @@ from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.files import digest
 from circuitkit.steps.graphs import found_graphs, needs_norms
 from circuitkit.steps.missing import Wants, stored_baselines
+from circuitkit.steps.performance import without_bos
 from circuitkit.steps.reuse import keep_inputs
 from circuitkit.steps.run import Run
-from circuitkit.steps.spellings import warn_of_spellings
+from circuitkit.store import results
 from circuitkit.store.records import Fields
 from circuitkit.study.setting import Setting
 from circuitkit.study.wanted import found_on_key
@@ -29,10 +30,12 @@ def tables(run: Run, all_wants: Sequence[Wants]) -> Fields:
         for setting in wants.settings:
             uses.add(run.folder.keep("prompts", setting.texts_key, setting.texts.copy))
             uses.add(keep_inputs(run.folder, setting))
-            uses.update(f"baselines/{name}" for name in warn_of_spellings(run, setting))
             predictions = _keep_predictions(run, setting, uses)
             if setting in own:
                 settings.append(_described(setting) | {"predictions": predictions})
+        probes = [key for doubts in run.plan.doubts_on(model) for key in doubts.examples]
+        probes += [key for setting in wants.settings for key in without_bos(run, setting)]
+        uses.update(f"baselines/{row['file']}" for row in results.baselines_of(run.folder, probes).values())
         scored += _keep_attributions(run, wants, uses)
         for discovery in run.plan.discoveries_on(model):
             uses.update(f"graphs/{key}" for key in discovery.graph_keys(run.study))

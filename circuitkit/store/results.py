@@ -193,3 +193,11 @@ def baseline_files(files: Mapping[str, Facts], finite: bool = False) -> dict[str
 def read_baselines(folder: Folder, files: Iterable[str]) -> dict[str, dict[str, Any]]:
     tables = (folder.read_table("baselines", name) for name in sorted(files))
     return {row.pop("key"): row for table in tables for row in table.to_pylist()}
+
+
+def baselines_of(folder: Folder, keys: Collection[str]) -> dict[str, dict[str, Any]]:
+    """By key, those of these baselines that the store has, each with the name of its `file`."""
+    files = baseline_files(folder.survey("baselines")) if keys else {}
+    stored = [key for key in keys if key in files]
+    values = read_baselines(folder, {files[key] for key in stored})
+    return {key: values[key] | {"file": files[key]} for key in stored}

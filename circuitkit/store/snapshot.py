@@ -82,7 +82,12 @@ def _files(folder: Folder, chosen: list[Fields], history: list[Fields]) -> _File
             )
     n_blocks: dict[str, int] = {}  # by result
     for name in {run["manifest"] for run in chosen if "manifests" not in faults}:
-        rows = read_manifest(folder, name, "key", "n_examples")
+        rows = read_manifest(folder, name, "key", "n_examples", "prompts")
+        for lost in {row["prompts"] for row in rows if row["prompts"]} - set(keys["prompts"]):
+            faults["prompts"] = (
+                f"{folder.location}/{folder.name('prompts', lost)} is missing, and an interval needs it to "
+                f"tell which rows are repeated. {_REPAIR}"
+            )
         n_blocks |= {row["key"]: -(-row["n_examples"] // schemas.BLOCK) for row in rows if row["key"]}
     keys["results"] = stored.files_with(n_blocks)
     keys["all_results"] = [file.name for file in stored.files]

@@ -1,6 +1,6 @@
 """Connecting DuckDB to a store's files.
 
-The views are in `sql/`, which loads in name order, and in the analyses.
+The views are in `sql/`, which loads in name order after the statistics' macros, and in the analyses.
 """
 
 import glob
@@ -16,12 +16,11 @@ import duckdb
 import pyarrow
 
 from circuitkit.analyses import ANALYSES
-from circuitkit.interventions import ABLATIONS, SPLICES
+from circuitkit.statistics import macros
 from circuitkit.store import schemas
 from circuitkit.store.folder import Folder
 from circuitkit.store.records import Fields, has_died
 from circuitkit.store.snapshot import SOURCES, Snapshot, snapshot
-from circuitkit.store.statistics import BANDS, SQL
 
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
@@ -123,17 +122,9 @@ def _needed(query: str | None) -> tuple[str, frozenset[str]]:
 
 @cache
 def _views() -> str:
-    ablations = f"CREATE MACRO _is_ablation(name) AS name IN {_listed(ABLATIONS)};"
-    splices = f"CREATE MACRO _is_splice(name) AS name IN {_listed(SPLICES)};"
-    return "\n".join(
-        [
-            BANDS,
-            ablations,
-            splices,
-            *(path.read_text("utf-8") for path in sorted(SQL.glob("*.sql"))),
-            *(analysis.sql for analysis in ANALYSES.values()),
-        ]
-    )
+    files = sorted((Path(__file__).parent / "sql").glob("*.sql"))
+    views = [*(path.read_text("utf-8") for path in files), *(analysis.sql for analysis in ANALYSES.values())]
+    return "\n".join([macros(), *views])
 
 
 def _quoted(text: str) -> str:

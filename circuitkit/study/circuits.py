@@ -85,8 +85,11 @@ def find_files(request: Request, text: str, warn: Warn) -> list[Path]:
     """A built-in name, a file, a folder or a glob."""
     built_in, path = data.files("circuits"), request.path(text)
     if (name := text.casefold().replace("_", "-")) in built_in:
-        if path.exists():
-            warn(f"`{text}` is taken as the built-in circuit. For {path}, write `./{text}`.")
+        if path.is_dir() and any(file.suffix.lower() in READERS for file in path.iterdir()):
+            raise InputError(
+                f"`{text}` is both a built-in circuit and the folder {path}. Write `./{text}` for the "
+                "folder, or rename the folder to use the built-in circuit."
+            )
         return [built_in[name]]
     if path.is_file():
         return [path]

@@ -40,6 +40,7 @@ class Discovery:
     entry: CircuitEntry
     model: Model
     task: Task
+    encoder: Encoder = field(repr=False)
     catalog: Catalog
     examples: list[Example] = field(repr=False)
     seen: frozenset[str] = field(repr=False)  # the marks of its rows, and of its other circuit's
@@ -174,11 +175,16 @@ def plan_entry(
         raise InputError(f"`{task.metric.name}` has no gradient. Use the method `exact`, or another metric.")
     if why := method.refuses.get(task.metric.name):
         raise InputError(why)
+    if method.needs_float32 and model.entry.dtype != "float32":
+        raise InputError(
+            f"`{method.name}` measures one edge's or node's effect at a time, and {model.entry.dtype}'s "
+            "rounding is larger than most of those. Load the model in float32, or use the method `eap-ig`."
+        )
     catalog = _catalog(request, entry, model, task, encoder, rows, warn)
     _check_sizes(entry, model, catalog)
     if not method.trains:
         examples = aligned(encoder.examples(rows), encoder, "discovery")
-        return Discovery(entry, model, task, catalog, examples, marks_of(encoder, rows))
+        return Discovery(entry, model, task, encoder, catalog, examples, marks_of(encoder, rows))
 
     usual = PATCHING.name if PATCHING.name in study.interventions else study.interventions[0]
     name = entry.intervention or usual
@@ -187,7 +193,9 @@ def plan_entry(
     needs_pairs = INTERVENTIONS[name].paired or entry.target
     examples = aligned(setting.examples, encoder, "discovery") if needs_pairs else setting.examples
     entry = entry.model_copy(update={"intervention": name})
-    return Discovery(entry, model, task, catalog, examples, marks_of(encoder, rows), trained_on=setting)
+    return Discovery(
+        entry, model, task, encoder, catalog, examples, marks_of(encoder, rows), trained_on=setting
+    )
 
 
 def _catalog(

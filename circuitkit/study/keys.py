@@ -12,6 +12,7 @@ from circuitkit.interventions import INTERVENTIONS
 from circuitkit.interventions.intervention import Options
 from circuitkit.metrics.spec import MetricSpec
 from circuitkit.prompts.example import Example
+from circuitkit.prompts.named_positions import DIFF
 from circuitkit.study.models import Model
 from circuitkit.study.tasks import Task
 
@@ -63,6 +64,8 @@ class Keys:
     seed: int
     draws: int
     unscored: str | None = None
+    from_end: bool = False  # whether positional means count from the last token
+    unscored_diffs: str | None = None  # a hash of where `diff` is in those unscored prompts
     _hashes: dict[str | Position, str] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -74,13 +77,20 @@ class Keys:
             self.seed,
             self.draws,
             self.unscored,
+            self.from_end,
         )
 
     def result(self, circuit: Circuit, intervention: str) -> str:
         if intervention not in self._hashes:
             self._hashes[intervention] = digest(intervention, INTERVENTIONS[intervention].key(self.options))
         positions = [self.position(position) for position in sorted(circuit.anchors)]
+        positions += self.trained_positions(circuit) if INTERVENTIONS[intervention].trained else []
         return digest(self.examples, self._hashes[intervention], circuit.key, positions)
+
+    def trained_positions(self, circuit: Circuit) -> list[str]:
+        """What a circuit's constants depend on besides `unscored`, which has the positions of columns."""
+        uses_diff = any(position.name == DIFF for position in circuit.anchors)
+        return [self.unscored_diffs] if uses_diff and self.unscored_diffs else []
 
     def position(self, position: Position) -> str:
         if position not in self._hashes:

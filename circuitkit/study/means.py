@@ -11,7 +11,7 @@ from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.prompts import chat
 from circuitkit.prompts.columns import find_columns, names_for
-from circuitkit.prompts.encode import Encoder
+from circuitkit.prompts.encode import A_WORD, Encoder
 from circuitkit.prompts.example import Example
 from circuitkit.prompts.formats import read_table
 from circuitkit.prompts.table import Cell, Table, as_text, column_name, is_blank, places
@@ -27,25 +27,23 @@ class MeanPrompts:
     prompts: list[Example]  # each with its tokens as `clean`
     description: str
     texts: list[tuple[str, str]]  # each prompt's group and text, in order
-    from_end: bool = False  # whether positions are counted from each prompt's last token
-
-    @property
-    def _rule(self) -> list[str]:
-        """For a key. The usual way of counting adds nothing to it."""
-        return ["from the end"] if self.from_end else []
+    mixed_lengths: bool  # whether a group's prompts and examples have several token lengths
+    from_end: bool  # whether positions count back from the last token. With one length, that changes nothing.
 
     @cached_property
     def key(self) -> str:
-        return digest(sorted((prompt.group, prompt.clean) for prompt in self.prompts), *self._rule)
+        return digest(sorted((prompt.group, prompt.clean) for prompt in self.prompts))
 
     @cached_property
     def groups(self) -> dict[str, str]:
         """A hash of each group's prompts."""
         ordered = sorted(self.prompts, key=lambda prompt: (prompt.group, prompt.clean))
-        return {
-            name: digest([p.clean for p in group], *self._rule)
-            for name, group in groupby(ordered, lambda p: p.group)
-        }
+        return {name: digest([p.clean for p in group]) for name, group in groupby(ordered, lambda p: p.group)}
+
+    def described(self, positional: bool) -> str:
+        if not (positional and self.mixed_lengths):
+            return self.description
+        return f"{self.description}, aligned at their {'ends' if self.from_end else 'starts'}"
 
     def replaces_nothing(self, examples: Sequence[Example], encoder: Encoder, name: str) -> str | None:
         """Why a positional mean would give an example its own activations back, if it would."""
@@ -76,10 +74,8 @@ class MeanPrompts:
         return distinct
 
 
-def for_means(examples: Sequence[Example], table: Table, mean: MeanSet) -> list[Example]:
-    """Each with its group, and its way of counting positions."""
-    if mean.align == "end":
-        examples = [replace(example, from_end=True) for example in examples]
+def with_groups(examples: Sequence[Example], table: Table, mean: MeanSet) -> list[Example]:
+    """Each with the group that its means are taken in."""
     if (group_by := mean.group_by) is None:
         return list(examples)
     column = column_name(group_by)
@@ -105,13 +101,11 @@ def plan_means(
     mean = request.study.mean
     if mean.path is None:
         sides = ((e.clean if mean.over == "clean" else e.corrupt, e) for e in examples)
-        prompts = [
-            Example(tokens, tokens, row=e.row, group=e.group, from_end=e.from_end) for tokens, e in sides
-        ]
+        prompts = [Example(tokens, tokens, row=e.row, group=e.group) for tokens, e in sides]
         cells = [encoder.table.rows[example.row].cells[encoder.roles[mean.over]] for example in examples]
         description = f"the {len(prompts)} evaluated {mean.over} prompts"
     else:
-        prompts, cells = prompts_of_file(request, mean.path, task, encoder, warn)
+        prompts, cells = prompts_of_file(request, mean.path, task, encoder, examples, warn)
         description = f"the {len(prompts)} {mean.over} prompts of {mean.path}"
     positional = [name for name in request.study.interventions if INTERVENTIONS[name].positional]
     reaches: dict[str, int] = {}
@@ -139,30 +133,23 @@ def plan_means(
             "prompts "
             f"({listed}), so their means keep much of each prompt. Use more examples, or larger groups."
         )
-    if positional and mean.align == "start":
-        _warn_of_mixed_lengths(encoder, examples, prompts, positional[0], warn)
     description += f", within each `{mean.group_by}`" if mean.group_by else ""
-    description += ", aligned at their ends" if mean.align == "end" else ""
     texts = sorted((prompt.group, as_text(cell)) for prompt, cell in zip(prompts, cells, strict=True))
-    return MeanPrompts(prompts, description, texts, mean.align == "end")
+    mixed_lengths = _has_mixed_lengths(examples, prompts)
+    from_end = mixed_lengths and mean.align == "end"
+    prompts = [replace(prompt, from_end=from_end) for prompt in prompts]
+    return MeanPrompts(prompts, description, texts, mixed_lengths, from_end)
 
 
-def _warn_of_mixed_lengths(
-    encoder: Encoder, examples: list[Example], prompts: list[Example], name: str, warn: Warn
-) -> None:
+def _has_mixed_lengths(examples: list[Example], prompts: list[Example]) -> bool:
     lengths: dict[str, set[int]] = {example.group: set() for example in examples}
     for prompt in (*examples, *prompts):
         lengths.get(prompt.group, set()).add(len(prompt.clean))
-    if mixed := [length for some in lengths.values() if len(some) > 1 for length in some]:
-        warn(
-            f"{encoder.table.source}: {name} averages prompts of {min(mixed)} to {max(mixed)} tokens, so "
-            "one's last token is averaged with another's middle. Set `mean: {align: end}`, or "
-            "`mean.group_by` to a column whose groups have one length each."
-        )
+    return any(len(some) > 1 for some in lengths.values())
 
 
 def prompts_of_file(
-    request: Request, path: str, task: Task, encoder: Encoder, warn: Warn
+    request: Request, path: str, task: Task, encoder: Encoder, scored: Sequence[Example], warn: Warn
 ) -> tuple[list[Example], list[Cell]]:
     """The file may name its columns as the task does, or in any of the usual ways."""
     over, mapping = request.study.mean.over, task.entry.columns
@@ -174,13 +161,23 @@ def prompts_of_file(
     own: dict[str, str] = {}
     if over in mapping and column_name(mapping[over]) in table.columns:
         own[over] = mapping[over]
-    found = find_columns(table, [over], own, warn)
+    found = find_columns(table, [over], own)
     roles = {"clean": found[over]}
     if any(INTERVENTIONS[name].trained for name in request.study.interventions):
         roles |= {role: column for role, column in found.items() if role.startswith("pos_")}
     roles |= {role: role for role in chat.ROLES if encoder.render and role in table.columns}
-    reader = Encoder(table, roles, encoder.tokens, encoder.prepend_bos, render=encoder.render)
-    prompts = for_means(reader.examples(range(len(table.rows))), table, request.study.mean)
+    # Its prompts must end as the scored ones do, or means that count from the end would be a token off.
+    keeps_spaces = any(encoder.tokens.text(example.clean[-1]).endswith(" ") for example in scored)
+    reader = Encoder(
+        table,
+        roles,
+        encoder.tokens,
+        encoder.prepend_bos,
+        encoder.literal_answers,
+        render=encoder.render,
+        possible_answers=() if keeps_spaces else [A_WORD],
+    )
+    prompts = with_groups(reader.examples(range(len(table.rows))), table, request.study.mean)
     for warning in reader.warnings():
         warn(warning)
     return prompts, [row.cells[roles["clean"]] for row in table.rows]

@@ -6,6 +6,7 @@ from itertools import pairwise
 from circuitkit.circuits.positions import Position, Span
 from circuitkit.errors import InputError
 from circuitkit.prompts.example import Example
+from circuitkit.prompts.named_positions import DIFF
 from circuitkit.study.setting import Setting
 
 
@@ -13,7 +14,10 @@ def places_in(setting: Setting) -> tuple[str, ...]:
     """Every token, if the prompts have one length; else the named ones and the stretches."""
     if setting.token_positions:
         return tuple(setting.token_positions)
-    named, examples = setting.named_positions, setting.examples
+    named, examples = dict(setting.named_positions), setting.examples
+    has_diff = setting.encoder.gives_diff and DIFF in named
+    if has_diff and any(example.index(named[DIFF]) == example.length - 1 for example in examples):
+        del named[DIFF]  # it is not a token apart from `end`
     spellings = {position.name: name for name, position in named.items()}
     places: list[Position | Span] = []
     start, waiting = Position(""), list[Position]()

@@ -23,7 +23,7 @@ from circuitkit.study.related import plan_related
 from circuitkit.study.request import Request
 from circuitkit.study.schema import CircuitEntry, MeanSet, Split, Study
 from circuitkit.study.setting import Setting, make_setting
-from circuitkit.study.tasks import Task, plan_tasks, related_tasks
+from circuitkit.study.tasks import Task, plan_tasks, read_tasks, related_tasks
 from circuitkit.study.wanted import Candidate, fit
 
 
@@ -50,21 +50,25 @@ class _Draft:
 
 def make_plan(request: Request, keep_going: bool = False) -> Plan:
     study, notes = request.study, Notes(keep_going)
-    _check_keys_are_used(study, notes)
-    tasks, models = plan_tasks(request, study.task), plan_models(request)
-    other_tasks = {task: related_tasks(request, task) for task in tasks}
+    _check_analyses_have_circuits(study)
+    read, models = read_tasks(request, study.task), plan_models(request)
+    tasks = plan_tasks(read, models)
+    other_tasks = {task: related_tasks(request, task, models) for task in tasks}
     given = list(given_graphs(request, notes))
+    _check_keys_are_used(study, given, notes)
     if request.together:
         request = replace(request, seen=request.seen.union(*(circuit.avoids for circuit in given)))
     draft = _Draft(request, notes, models)
     settings = {(model, task): _add_settings(draft, model, task, given) for model in models for task in tasks}
-    seen = frozenset[str]().union(
-        *(circuit.graph.found_on for circuit in given), *(discovery.seen for discovery in draft.discoveries)
+    avoided = frozenset[str]().union(
+        request.seen,
+        *(circuit.avoids for circuit in given),
+        *(discovery.seen for discovery in draft.discoveries if discovery.entry.held_out),
     )
     related = {}
     for model, task in settings:
         related[model, task] = {
-            test: [plan_related(request, notes, model, other, test, seen) for other in others]
+            test: [plan_related(request, notes, model, other, test, avoided) for other in others]
             for test, others in other_tasks[task].items()
         }
     for setting in draft.settings:
@@ -91,19 +95,22 @@ def make_plan(request: Request, keep_going: bool = False) -> Plan:
     return replace(plan, warnings=list(notes.warnings))
 
 
-def _check_keys_are_used(study: Study, notes: Notes) -> None:
+def _check_keys_are_used(study: Study, given: Sequence[Given], notes: Notes) -> None:
     interventions = [INTERVENTIONS[name] for name in study.interventions]
     interventions += [INTERVENTIONS[entry.intervention] for entry in study.circuits if entry.intervention]
     unused = MeanSet(path=study.mean.path if any(how.trained for how in interventions) else None)
     if study.mean.model_dump() != unused.model_dump() and not any(how.uses_mean_set for how in interventions):
         notes.warn("`mean` is not used: the study has no mean intervention.")
-    elif study.mean.align == "end" and not any(how.positional for how in interventions):
+    elif "align" in study.mean.model_fields_set and not any(how.positional for how in interventions):
         notes.warn("`mean.align` is not used: the study has no positional mean.")
     elif "draws" in study.mean.model_fields_set and not any(how.donors for how in interventions):
         notes.warn("`mean.draws` is not used: the study has no `resample`.")
     holds_out = study.held_out or any(entry.discover and entry.held_out for entry in study.circuits)
-    if study.split != Split() and not holds_out:
+    if study.split != Split() and not (holds_out or any(circuit.avoids for circuit in given)):
         notes.warn("`split` is not used in a run: nothing is held out. Set `held_out: true`.")
+
+
+def _check_analyses_have_circuits(study: Study) -> None:
     if (asked := study.analyses + study.tests + ["attention"] * study.attention) and not study.circuits:
         raise InputError(f"`{asked[0]}` tests circuits, and the study has no `circuits`. List some.")
 
@@ -111,7 +118,8 @@ def _check_keys_are_used(study: Study, notes: Notes) -> None:
 def plan_discovery(request: Request, entry: CircuitEntry, for_evaluation: bool = False) -> Plan:
     """Discovery alone, on the study's model and task. `for_evaluation` leaves examples to hold out."""
     study, notes = request.study, Notes(keep_going=False)
-    tasks, models = plan_tasks(request, study.task), plan_models(request)
+    read, models = read_tasks(request, study.task), plan_models(request)
+    tasks = plan_tasks(read, models)
     if len(tasks) * len(models) > 1:
         raise InputError("one file holds one graph, and this study is a grid. Name one model and one task.")
     if len(entry.picks) > 1:
@@ -121,19 +129,21 @@ def plan_discovery(request: Request, entry: CircuitEntry, for_evaluation: bool =
             "with `held_out: true`, the study decides which rows are for discovery. Use `split.n_examples`."
         )
     [task], [model] = tasks, models
-    holds_out = (for_evaluation and entry.held_out) or study.held_out or bool(study.split.column)
-    count = entry.n_examples or (None if holds_out else study.n_examples)
     drawn = isinstance(task.prompts, str)
+    study_splits = (for_evaluation and entry.held_out) or study.held_out or bool(study.split.column)
+    count = entry.n_examples or (None if study_splits else study.n_examples)
     usual = count or task.spared_for_discovery(model, entry.method.n_examples, study.seed)
     n_drawn = count or study.split.n_examples or max(DEFAULT_EXAMPLES, usual)
     encoder = task.encoder(model, n_drawn, study.seed, notes.warn)
-    rows = split.RowChooser(study, encoder, drawn, notes.warn)
-    found_on = rows.to_find_on(count or (None if holds_out else len(encoder.table.rows)), usual)
+    rows, n_rows = split.RowChooser(study, encoder, drawn, notes.warn), len(encoder.table.rows)
+    if study_splits or entry.n_examples:
+        found_on = rows.to_find_on(count, usual)
+    elif drawn or not entry.held_out:
+        found_on = rows.to_find_on(count or n_rows, usual)
+    else:  # some of a file's rows are left to score the circuit on
+        found_on = rows.to_find_on(count if count and count < n_rows else None, most=n_rows)
     if for_evaluation:
-        spare = drawn or bool(rows.unseen(rows.marks(found_on)))
-        if entry.held_out and not spare:
-            notes.warn("Discovery uses every example, so the circuit is evaluated on those it was found on.")
-        entry = entry.model_copy(update={"n_examples": len(found_on), "held_out": entry.held_out and spare})
+        entry = entry.model_copy(update={"n_examples": len(found_on)})
     discovery = plan_entry(request, entry, model, task, encoder, found_on, notes.warn)
     discovery = with_other_circuit(discovery, [], [], request, notes.warn)
     for warning in encoder.warnings():
@@ -147,10 +157,8 @@ def _first_rows(draft: _Draft, wanted: int | None, available: int, source: str) 
     return range(min(wanted or available, available))
 
 
-def _add_settings(
-    draft: _Draft, model: Model, task: Task, given: Sequence[Given]
-) -> dict[frozenset[str], Setting]:
-    """Returns, for each set of marks that a given circuit avoids, the setting that it is scored on."""
+def _add_settings(draft: _Draft, model: Model, task: Task, given: Sequence[Given]) -> dict[str, Setting]:
+    """Returns the setting that each given circuit is scored on, by its name."""
     request, study, drawn = draft.request, draft.request.study, isinstance(task.prompts, str)
     entries = [entry for entry in study.circuits if entry.discover]
     spared = cache(lambda usual: task.spared_for_discovery(model, usual, study.seed))
@@ -186,13 +194,17 @@ def _add_settings(
         held_out = entry.held_out and not study.held_out
         scored = rows.held_out(found_on, wanted, discovery.seen | request.seen) if held_out else usual
         draft.discoveries.append(replace(discovery, scored_on=setting(scored)))
-    found_settings = {marks: setting(rows.avoiding(usual, marks, wanted)) for marks in avoided}
+    avoiding = cache(lambda marks: setting(rows.avoiding(usual, marks, wanted)))
+    of_given = {}
+    for circuit in given:
+        with draft.notes.attempt(circuit.name, setting(usual)), at(circuit.origin):
+            of_given[circuit.name] = avoiding(circuit.avoids)
     for warning in encoder.warnings():
         draft.notes.warn(warning)
-    return found_settings
+    return of_given
 
 
-def _add_circuits(draft: _Draft, given: list[Given], settings: list[dict[frozenset[str], Setting]]) -> None:
+def _add_circuits(draft: _Draft, given: list[Given], settings: list[dict[str, Setting]]) -> None:
     study = draft.request.study
     for discovery in draft.discoveries[: len(draft.discoveries) // len(draft.settings)]:
         if not (discovery.entry.marks_circuit or study.curves):
@@ -211,8 +223,8 @@ def _add_circuits(draft: _Draft, given: list[Given], settings: list[dict[frozens
     for circuit in given:
         with draft.notes.attempt(circuit.name):
             draft.claim(circuit.name, circuit.origin)
-            for by_marks in settings:
-                _add_candidate(draft, circuit, by_marks[circuit.avoids])
+            for by_name in (by_name for by_name in settings if circuit.name in by_name):
+                _add_candidate(draft, circuit, by_name[circuit.name])
 
 
 def _add_edits(draft: _Draft) -> None:
@@ -243,11 +255,5 @@ def _add_candidate(draft: _Draft, circuit: Given, setting: Setting) -> None:
         if marks:
             candidate = replace(
                 candidate, found=f"found on {len(marks)} pairs, {scored_where(setting, marks)}"
-            )
-        if setting.n_seen(circuit.avoids):
-            draft.notes.warn(
-                f"`{circuit.name}` was found on every pair of {setting.encoder.table.source} that it could "
-                "be scored on, so its F is not held out. Add other pairs, or give its entry `held_out: "
-                "false`."
             )
         draft.candidates.append(candidate)

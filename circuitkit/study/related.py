@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.data.tasks import DEFAULT_EXAMPLES
-from circuitkit.errors import at
+from circuitkit.errors import InputError, at
 from circuitkit.prompts.marks import unseen
 from circuitkit.prompts.table import column_name
 from circuitkit.study.circuits import one_graph
@@ -28,7 +28,7 @@ class RelatedTask(NamedTuple):
 def plan_related(
     request: Request, notes: Notes, model: Model, task: Task, test: str, seen: frozenset[str]
 ) -> RelatedTask:
-    """Without the pairs that any circuit of the study was found on, unless that is all of them."""
+    """Without the pairs that any circuit of the study was found on."""
     study, drawn, graph = request.study, isinstance(task.prompts, str), None
     name = task.entry.circuit if isinstance(task.entry, RelatedTaskEntry) else None
     if name:
@@ -41,7 +41,16 @@ def plan_related(
     encoder = task.encoder(model, wanted or 0, study.seed, notes.warn)
     every_row = range(len(encoder.table.rows))
     rows = unseen(encoder, every_row, seen)
-    if 0 < len(rows) < len(every_row):
+    if drawn and not rows:  # a larger draw extends a smaller one
+        encoder = task.encoder(model, (wanted or 0) + len(seen), study.seed, notes.warn)
+        every_row = range(len(encoder.table.rows))
+        rows = unseen(encoder, every_row, seen)
+    if not rows:
+        raise InputError(
+            f"{encoder.table.source}: a circuit of the study was found on every pair here, so the test "
+            f"`{test}` has none to score it on. Add other pairs, or give its entry `held_out: false`."
+        )
+    if len(rows) < len(every_row):
         notes.warn(
             f"{encoder.table.source}: {len(every_row) - len(rows)} of {len(every_row)} rows are pairs that a "
             "circuit was found on, and are left out."
@@ -52,7 +61,7 @@ def plan_related(
         has_groups = column_name(study.mean.group_by or "") in encoder.table.columns
         mean = study.mean.model_copy(update={"path": None} | ({} if has_groups else {"group_by": None}))
         request = replace(request, study=study.model_copy(update={"mean": mean}))
-    setting = make_setting(request, model, task, encoder, (rows or every_row)[:wanted], notes.warn)
+    setting = make_setting(request, model, task, encoder, rows[:wanted], notes.warn)
     for warning in encoder.warnings():
         notes.warn(warning)
     with at(f"`circuit: {name}` of {task.label} on {model.label}"):

@@ -25,7 +25,7 @@ from circuitkit.interventions.intervention import DRAWS
 from circuitkit.prompts.columns import check_mapping
 from circuitkit.prompts.table import column_name
 from circuitkit.sections import Count, Many, Section, Text, Word, one_of, word
-from circuitkit.store.statistics import DEGENERATE_BELOW
+from circuitkit.statistics import DEGENERATE_BELOW
 
 MAPS = ("stream", "heads", "mlps")
 InterventionName = Annotated[Word[str], one_of("intervention", INTERVENTIONS)]
@@ -81,7 +81,7 @@ class TaskEntry(Section):
     columns: dict[str, Text] = {}
     encoding: Text = "utf-8"
     literal_answers: bool = False
-    align: bool = False
+    align: bool = True
 
     @field_validator("columns")
     @classmethod
@@ -135,9 +135,9 @@ class CircuitEntry(Options):
 
 
 class Split(Section):
-    """Unless told otherwise, discovery takes a task's first rows."""
+    """Discovery draws its rows of a file by a seeded hash of each. Unshuffled, it takes the first rows."""
 
-    shuffle: bool = False
+    shuffle: bool = True
     column: Text | None = None
     n_examples: Count | None = None  # for discovery, unless its entry says
 
@@ -175,7 +175,7 @@ class MeanSet(Section):
     over: Word[Literal["clean", "corrupt"]] = "clean"
     group_by: Text | None = None
     path: Text | None = None
-    align: Word[Literal["start", "end"]] = "start"
+    align: Word[Literal["start", "end"]] = "end"
     draws: Annotated[int, Field(ge=1, le=1000)] = DRAWS
 
 

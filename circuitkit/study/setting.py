@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
-from typing import NamedTuple
 
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.names import places_of
@@ -16,29 +15,21 @@ from circuitkit.errors import InputError, shown
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.interventions.intervention import Options
-from circuitkit.metrics.spec import BUILT_IN
 from circuitkit.prompts.columns import ROLES, names_for
 from circuitkit.prompts.donors import with_donors
 from circuitkit.prompts.encode import Encoder
 from circuitkit.prompts.example import Example
 from circuitkit.prompts.marks import unseen
+from circuitkit.prompts.named_positions import DIFF
 from circuitkit.prompts.table import as_text, as_typed, places
 from circuitkit.store.schemas import BLOCK
 from circuitkit.study.keys import Keys, RowFacts, example_key, examples_key
-from circuitkit.study.means import MeanPrompts, for_means, plan_means
+from circuitkit.study.means import MeanPrompts, plan_means, with_groups
 from circuitkit.study.models import Model
 from circuitkit.study.request import Request
 from circuitkit.study.schema import MeanSet
 from circuitkit.study.tasks import Task, Warn
 from circuitkit.study.unscored import check_position, unscored_prompts
-
-MOST_DOUBTS, SPELLING_METRIC = 128, BUILT_IN["answer_logprob"]
-
-
-class Doubt(NamedTuple):
-    row: int
-    space_added: bool
-    examples: dict[str, Example]  # by key: the clean prompt with the spelling that is scored, then the other
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +64,11 @@ class Setting:
                 )
             )
         means = digest(ENGINE_VERSION, model.key, self.means.key) if self.means else None
+        computed = {DIFF} if self.encoder.gives_diff else set()
+        unscored = [
+            (prompt.clean, sorted(x for x in prompt.positions.items() if x[0] not in computed))
+            for prompt in self.unscored
+        ]
         return Keys(
             examples_key(model, self.task, self.examples),
             means,
@@ -80,40 +76,24 @@ class Setting:
             rows,
             self.seed,
             self.draws,
-            digest([(prompt.clean, sorted(prompt.positions.items())) for prompt in self.unscored]),
+            digest(unscored),
+            from_end=bool(self.means and self.means.from_end),
+            unscored_diffs=digest([prompt.positions.get(DIFF) for prompt in self.unscored])
+            if computed
+            else None,
         )
 
     def constants_file(self, circuit: Circuit, intervention: str) -> str:
         """The key of what is trained for a circuit."""
-        return digest(
-            ENGINE_VERSION, self.model.key, INTERVENTIONS[intervention].key(self.keys.options), circuit.key
+        options, positions = (
+            INTERVENTIONS[intervention].key(self.keys.options),
+            self.keys.trained_positions(circuit),
         )
+        return digest(ENGINE_VERSION, self.model.key, options, circuit.key, *positions)
 
     def n_seen(self, marks: Collection[str]) -> int:
         """How many of its examples a graph with these marks was found on."""
         return len(self.examples) - len(unseen(self.encoder, (e.row for e in self.examples), marks))
-
-    @cached_property
-    def doubts(self) -> list[Doubt]:
-        """The first rows whose correct answer might have been meant with a space, or without."""
-        found = []
-        for example in self.examples:
-            spelling = self.encoder.spellings.get(example.row)
-            if not spelling or not spelling.other or spelling.other == spelling.tokens:
-                continue
-            both = [
-                Example(example.clean, example.clean, x, whole=True)
-                for x in (spelling.tokens, spelling.other)
-            ]
-            if all(
-                len(spelled.clean) + len(spelled.correct) <= self.model.card.tokens.context
-                for spelled in both
-            ):
-                keyed = {example_key(self.model, SPELLING_METRIC, spelled): spelled for spelled in both}
-                found.append(Doubt(example.row, spelling.space_added, keyed))
-            if len(found) == MOST_DOUBTS:
-                break
-        return found
 
     @property
     def positional(self) -> bool:
@@ -123,7 +103,9 @@ class Setting:
     def means_file(self) -> str:
         """The key of its mean activations, which are by position only if an intervention needs that."""
         assert self.keys.means
-        return self.keys.means if self.positional else digest(self.keys.means, "without positions")
+        if not self.positional:
+            return digest(self.keys.means, "without positions")
+        return digest(self.keys.means, "from the end") if self.keys.from_end else self.keys.means
 
     def blocks(self, intervention: str) -> list[list[Example]]:
         """The examples that an intervention scores, with like ones together."""
@@ -138,6 +120,16 @@ class Setting:
     def rows(self, intervention: str) -> list[int]:
         """Those that an intervention scores, in order."""
         return sorted(example.row for block in self.blocks(intervention) for example in block)
+
+    def first_copies(self, rows: Sequence[int]) -> list[int]:
+        """For each of these rows, the first that is identical to it. A sample's are those of the whole."""
+        numbers = (self.whole or self)._first_copies
+        return [numbers[row] for row in rows]
+
+    @cached_property
+    def _first_copies(self) -> dict[int, int]:
+        firsts: dict[str, int] = {}
+        return {row.number: firsts.setdefault(row.key, row.number) for row in self.keys.rows}
 
     def n_examples(self, intervention: str) -> int:
         return sum(map(len, self.blocks(intervention)))
@@ -161,6 +153,8 @@ class Setting:
             causes["model"] += "u"
         if not how.uses_mean_set:
             causes["mean"] = causes["groups"] = ""
+        elif how.positional and self.keys.from_end:
+            causes["groups"] = self._groups_from_end
         elif how.donors:
             causes["mean"] = digest(causes["mean"], self.seed, self.draws)[:12]
         if how.trained:
@@ -184,15 +178,21 @@ class Setting:
             "tokens": [(e.clean, e.corrupt, e.correct, e.incorrect, e.counterparts) for e in self.examples],
             "metric": [metric.definition, metric.lower_is_better],
             "mean": self.means and self.means.texts,
-            "groups": [(example.group, example.from_end) for example in self.examples],
+            "groups": [(example.group, False) for example in self.examples],
         }
         return {name: digest(part)[:12] for name, part in inputs.items()}
 
     @cached_property
+    def _groups_from_end(self) -> str:
+        return digest([(example.group, True) for example in self.examples])[:12]
+
+    @cached_property
     def named_positions(self) -> dict[str, Position]:
-        """The task's and `end`, as its columns spell them, in the order in which they come on average."""
+        """The task's own or else `diff`, and `end`, by their typed names, in their average order."""
         columns = [role for role in self.encoder.roles if role.startswith("pos_") and role != "pos_end"]
         named = {as_typed(role)[4:]: Position(role[4:]) for role in columns} | {"end": Position("end")}
+        if self.encoder.gives_diff and all(DIFF in example.positions for example in self.examples):
+            named = {DIFF: Position(DIFF)} | named
         self.check_positions(set(named.values()))
         return dict(sorted(named.items(), key=lambda item: sum(e.index(item[1]) for e in self.examples)))
 
@@ -236,14 +236,7 @@ class Setting:
         table, name = self.encoder.table, position.name
         place, length = f"{table.source}, {table.rows[example.row].place}", len(example.clean) - example.start
         if name not in ("", "end") and name not in example.positions:
-            if (column := self.encoder.roles.get(f"pos_{name}")) is None:
-                known = [role[4:] for role in self.encoder.roles if role.startswith("pos_")]
-                raise InputError(
-                    f"the position `{name}` is unknown: {table.source} has no column `pos_{name}`. Add it, "
-                    f"or use a token index or one of: {', '.join(['end', *known])}."
-                )
-            cell = table.rows[example.row].cells.get(column, "")
-            raise InputError(f"{place}: `{column}` is {shown(cell)}. Give a token index, counting from 0.")
+            raise InputError(self._why_unknown(name, example.row))
         if name == "end" and example.positions.get("end", length - 1) != length - 1:
             raise InputError(
                 f"{place}: `end` is given as {example.positions['end']}, but with this model's tokenizer the "
@@ -254,6 +247,22 @@ class Setting:
                 f"{place}: the position `{position}` is token {example.index(position) - example.start}, and "
                 f"the prompt has tokens 0 to {length - 1}. Correct the position; indices leave BOS out."
             )
+
+    def _why_unknown(self, name: str, number: int) -> str:
+        encoder, table = self.encoder, self.encoder.table
+        place = f"{table.source}, {table.rows[number].place}"
+        if fault := encoder.position_faults.get((number, name)):
+            return f"{place}: {fault}"
+        if column := encoder.position_columns.get(name):
+            cell = table.rows[number].cells.get(column, "")
+            return f"{place}: `{column}` is {shown(cell)}, past the prompt's end. Count tokens from 0."
+        if name == DIFF and encoder.gives_diff:
+            return f"{place}: the two prompts are the same, so the row has no position `{DIFF}`. Remove it."
+        known = ["end", *encoder.position_columns, *[DIFF] * encoder.gives_diff]
+        return (
+            f"the position `{name}` is unknown: {table.source} has no column `pos_{name}`. Add it, "
+            f"or use a token index or one of: {', '.join(dict.fromkeys(known))}."
+        )
 
     @cached_property
     def texts(self) -> list[dict[str, object]]:
@@ -282,8 +291,9 @@ def make_setting(
         if how.paired:
             aligned(how.prepare(examples, request.study.seed), encoder, how.name)
     if any(how.uses_mean_set for how in interventions):
-        examples = for_means(examples, encoder.table, request.study.mean)
+        examples = with_groups(examples, encoder.table, request.study.mean)
         means = plan_means(request, task, encoder, examples, warn)
+        examples = [replace(example, from_end=means.from_end) for example in examples]
         if any(how.donors for how in interventions):
             examples = with_donors(examples, means.prompts, request.study.mean.draws, request.study.seed)
             _check_donors(examples, encoder, request.study.mean)
@@ -315,8 +325,8 @@ def aligned(examples: Sequence[Example], encoder: Encoder, user: str) -> list[Ex
     """The pairs of equal token length or with counterparts, which is all that `user` can work on."""
     for example in (example for example in examples if not example.aligned):
         encoder.notice(
-            "differ in token length, so patching, discovery and verdicts leave them out; `task.align: "
-            "true` pairs them up",
+            "differ in token length, so with `task.align: false` patching, discovery and verdicts leave "
+            "them out",
             encoder.table.rows[example.row],
         )
     if not (equal := [example for example in examples if example.aligned]):
@@ -325,6 +335,6 @@ def aligned(examples: Sequence[Example], encoder: Encoder, user: str) -> list[Ex
             f"{encoder.table.source}: no pair has a clean and a corrupt prompt of equal token length "
             f"({encoder.table.rows[first.row].place} has {len(first.clean)} and {len(first.corrupt)} "
             "tokens), and "
-            f"{user} needs that. Set `task.align: true`, reword the pairs, or ask only for ablations."
+            f"{user} needs that. Remove `task.align: false`, reword the pairs, or ask only for ablations."
         )
     return equal

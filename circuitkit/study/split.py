@@ -1,69 +1,96 @@
 """Which of a task's rows a circuit is found on, and which are held out to score it."""
 
-import random
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Sequence
-from itertools import groupby
+from functools import cached_property
 
 from circuitkit.errors import InputError, choices, shown
+from circuitkit.files import digest
 from circuitkit.prompts.encode import Encoder
-from circuitkit.prompts.marks import marks_of, unseen
+from circuitkit.prompts.marks import marks_of, pair_of, unseen
 from circuitkit.prompts.table import as_text, column_name
 from circuitkit.study.schema import Study
 from circuitkit.study.tasks import Warn
 
 _SIDES = dict.fromkeys(("train", "discover", "discovery"), True)
 _SIDES |= dict.fromkeys(("test", "validation", "val", "dev", "eval"), False)
+DISCOVERY_SHARE = 0.5
 
 
 class RowChooser:
     def __init__(self, study: Study, encoder: Encoder, drawn: bool, warn: Warn) -> None:
-        """A `drawn` task has as many rows as discovery needs, in no order."""
-        self._split, self._encoder, self._drawn, self._warn = study.split, encoder, drawn, warn
+        """A `drawn` task has as many rows as discovery needs, in a random order already."""
+        self._split, self._seed, self._encoder, self._drawn = study.split, study.seed, encoder, drawn
+        self._shuffled, self._warn = study.split.shuffle and not drawn, warn
         self._to_find = self._to_score = list(range(len(encoder.table.rows)))
         if study.split.column:
             sides = self._sides(column_name(study.split.column))
             self._to_find, self._to_score = (
                 [n for n, side in enumerate(sides) if side is x] for x in (True, False)
             )
-        if study.split.shuffle:
-            rng = random.Random(study.seed)
-            self._to_find, self._to_score = (
-                rng.sample(rows, len(rows)) for rows in (self._to_find, self._to_score)
-            )
 
-    def to_find_on(self, n: int | None, usual: int) -> list[int]:
-        available = len(self._to_find)
+    def to_find_on(self, n: int | None, most: int) -> list[int]:
+        """Exactly `n` rows. With no number given, about half of a file's, and no more than `most`."""
         if (n := n or self._split.n_examples) is None:
-            n = max(1, min(usual, available // (1 if self._split.column or self._drawn else 2)))
-        if n > available:
+            n = max(1, min(most, self._n_spared()))
+        if n > (available := len(self._to_find)):
             self._warn(f"Discovery asks for {n} examples, and the task has {available} for it: all are used.")
-        return sorted(self._to_find[:n])
-
-    def marks(self, rows: Sequence[int]) -> frozenset[str]:
-        return marks_of(self._encoder, rows)
-
-    def unseen(self, marks: Collection[str]) -> list[int]:
-        """Of the rows that are for scoring."""
-        return unseen(self._encoder, self._to_score, marks)
+        rows = sorted(self._to_find, key=self._draws.__getitem__) if self._shuffled else self._to_find
+        return sorted(rows[:n])
 
     def held_out(self, found_on: Sequence[int], n: int | None, also: Collection[str] = ()) -> list[int]:
         """Up to `n` that discovery on these rows has not seen, nor a graph with the marks `also`."""
-        if not (rows := sorted(self.unseen(self.marks(found_on).union(also))[:n])):
+        if not (rows := self._unseen(marks_of(self._encoder, found_on).union(also), n)):
             raise InputError(
                 f"{self._encoder.table.source}: discovery on {len(found_on)} examples leaves none to "
                 "evaluate on, since a pair that it saw, either way round, is not held out. Lower its "
                 "`n_examples`, or set `held_out: false`."
             )
-        if not (self._drawn or self._split.column or self._split.shuffle):
-            self._warn_if_sorted(found_on, rows)
         return rows
 
     def avoiding(self, usual: Sequence[int], marks: Collection[str], n: int | None) -> Sequence[int]:
-        """For a graph with these marks: the `usual` rows, unless it has seen some and there are others."""
+        """For a graph with these marks: the `usual` rows, or others if it has seen some of those."""
         if len(unseen(self._encoder, usual, marks)) == len(usual):
             return usual
-        return sorted(self.unseen(marks)[:n]) or usual
+        if not (rows := self._unseen(marks, n)):
+            raise InputError(
+                f"the circuit was found on every pair of {self._encoder.table.source}, and a score on those "
+                "would flatter it. Add other pairs, or give its entry `held_out: false` to score it on these."
+            )
+        return rows
+
+    def _unseen(self, marks: Collection[str], n: int | None) -> list[int]:
+        rows = unseen(self._encoder, self._to_score, marks)
+        if self._shuffled and n:
+            rows.sort(key=self._draws.__getitem__, reverse=True)
+        return sorted(rows[:n])
+
+    def _n_spared(self) -> int:
+        available = len(self._to_find)
+        if self._split.column or self._drawn:
+            return available
+        if not self._shuffled:
+            return available // 2
+        below = sum(draw < DISCOVERY_SHARE for draw in self._draws)
+        return below if below < available else sum(draw < max(self._draws) for draw in self._draws)
+
+    @cached_property
+    def _draws(self) -> list[float]:
+        """A number from 0 to 1 for each row, which depends on its prompt and the seed, and not on its place.
+
+        Discovery takes the lowest. Rows with one clean prompt draw alike, and so do the two ways round of a
+        pair, since a circuit that has seen one of them is not scored on the others.
+        """
+        pairs = [pair_of(self._encoder, row) for row in range(len(self._encoder.table.rows))]
+        partners = defaultdict(set)
+        for clean, corrupt in pairs:
+            partners[clean].add(corrupt)
+        draws = []
+        for clean, corrupt in pairs:
+            both_ways = partners[clean] == {corrupt} and partners.get(corrupt) == {clean}
+            prompt = min(as_text(clean), as_text(corrupt)) if both_ways else as_text(clean)
+            draws.append(int(digest("split", self._seed, prompt)[:12], 16) / 16**12)
+        return draws
 
     def _sides(self, column: str) -> list[bool]:
         table, sides = self._encoder.table, []
@@ -82,19 +109,3 @@ class RowChooser:
                 f"{table.source}: `{column}` puts every row on one side. Mark some train, some test."
             )
         return sides
-
-    def _warn_if_sorted(self, found_on: Sequence[int], scored: Sequence[int]) -> None:
-        """A column whose values come in long runs, and whose mix differs between the two sides."""
-        table = self._encoder.table
-        for column in table.columns:
-            values = [row.cells.get(column, "") for row in table.rows]
-            first, second = (Counter(values[n] for n in rows) for rows in (found_on, scored))
-            shared = sum(min(first[value] / len(found_on), second[value] / len(scored)) for value in first)
-            if shared <= 0.6 and 3 * sum(1 for _ in groupby(values)) <= len(values):
-                self._warn(
-                    f"{table.source} looks sorted by `{column}`: the circuit is found mostly on "
-                    f"{shown(first.most_common(1)[0][0])} and scored mostly on "
-                    f"{shown(second.most_common(1)[0][0])}. "
-                    "Set `split: {shuffle: true}`, or name a `split.column`."
-                )
-                return

@@ -8,10 +8,10 @@ from pathlib import Path
 from circuitkit.audit import AUDIT
 from circuitkit.data import tasks as built_in
 from circuitkit.errors import InputError, at, choices, shown
-from circuitkit.metrics.spec import ANSWERS, MetricSpec, find_metric
+from circuitkit.metrics.spec import ANSWERS, BUILT_IN, MetricSpec, find_metric
 from circuitkit.prompts import chat
 from circuitkit.prompts.columns import find_columns, names_for
-from circuitkit.prompts.encode import Encoder
+from circuitkit.prompts.encode import UNSCORED_ANSWER, Encoder
 from circuitkit.prompts.formats import read_table
 from circuitkit.prompts.table import Table, column_name
 from circuitkit.store.folder import Folder
@@ -21,6 +21,8 @@ from circuitkit.study.request import Request
 from circuitkit.study.schema import TaskEntry
 
 Warn = Callable[[str], None]
+# With no metric named: for answers of one token, and for longer ones. On one token the two are equal.
+ONE_TOKEN_METRIC, WHOLE_METRIC = BUILT_IN["logit_diff"], BUILT_IN["answer_logprob_diff"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +62,10 @@ class Task:
                     f"`task.columns.{role}` is not used: neither the metric `{self.metric.name}` nor the "
                     "model reads it."
                 )
-        columns = find_columns(table, roles, mapping, warn)
+        columns = find_columns(table, roles, mapping)
+        if "correct" not in roles and "year" not in roles:
+            present = [name for name in names_for("correct", mapping) if name in table.columns]
+            columns |= {UNSCORED_ANSWER: present[0]} if present else {}
         encoder = Encoder(
             table,
             columns,
@@ -84,9 +89,14 @@ def built_in_task(text: str) -> str | None:
     return name if name in built_in.TASKS else None
 
 
-def plan_tasks(request: Request, entries: Sequence[TaskEntry], main: Task | None = None) -> list[Task]:
+def read_tasks(request: Request, entries: Sequence[TaskEntry], main: Task | None = None) -> list[Task]:
     """With `main`, each takes from that task the settings that it does not state."""
-    tasks = [_task(request, entry, main) for entry in entries]
+    return [_task(request, entry, main) for entry in entries]
+
+
+def plan_tasks(read: Sequence[Task], models: Sequence[Model]) -> list[Task]:
+    """Each gets the metric that its answers need, if it names none, and a label of its own."""
+    tasks = [_fitted_to_answers(task, models) for task in read]
     counts = Counter(task.label for task in tasks)
     named: dict[str, Task] = {}
     for task in tasks:
@@ -101,7 +111,15 @@ def plan_tasks(request: Request, entries: Sequence[TaskEntry], main: Task | None
     return list(named.values())
 
 
-def related_tasks(request: Request, task: Task) -> dict[str, list[Task]]:
+def _fitted_to_answers(task: Task, models: Sequence[Model]) -> Task:
+    """All the models of a grid get one metric, so that their scores can be compared."""
+    if task.entry.metric or isinstance(task.prompts, str):
+        return task
+    encoders = (task.encoder(model, n_drawn=0, seed=0, warn=lambda warning: None) for model in models)
+    return replace(task, metric=WHOLE_METRIC) if any(x.has_long_answers() for x in encoders) else task
+
+
+def related_tasks(request: Request, task: Task, models: Sequence[Model]) -> dict[str, list[Task]]:
     """For each test that scores circuits on other tasks. A built-in task brings its own."""
     related, drawn = {}, built_in.TASKS[task.prompts] if isinstance(task.prompts, str) else None
     for test in request.study.tests:
@@ -109,7 +127,8 @@ def related_tasks(request: Request, task: Task) -> dict[str, list[Task]]:
             related[test] = getattr(request.study, key) or [
                 TaskEntry(path=x) for x in getattr(drawn, key, ())
             ]
-    planned = iter(plan_tasks(request, [entry for entries in related.values() for entry in entries], task))
+    read = read_tasks(request, [entry for entries in related.values() for entry in entries], task)
+    planned = iter(plan_tasks(read, models))
     return {test: [next(planned) for _ in entries] for test, entries in related.items()}
 
 
@@ -118,7 +137,7 @@ def _task(request: Request, entry: TaskEntry, main: Task | None) -> Task:
     if text is None:
         raise InputError(f"`task` needs a `path`, or a built-in `name`: {', '.join(built_in.TASKS)}.")
     prompts: Table | str
-    metric, label = "logit_diff", Path(text).stem
+    metric, label = ONE_TOKEN_METRIC.name, Path(text).stem
     if text in request.tables:
         prompts = request.tables[text]
     elif name := built_in_task(text):
@@ -172,6 +191,7 @@ def _inheriting(entry: TaskEntry, prompts: Table | str, main: Task) -> TaskEntry
         readable = all(_has(prompts, role, entry.columns) for role in main.metric.needs)
         if "year" in main.metric.needs and _has(prompts, "incorrect", entry.columns):
             readable = "year" in prompts.columns or "label" in prompts.columns  # `correct` is then no year
-    if readable and entry.metric in (None, main.metric.name):
+    is_default = not main.entry.metric and main.metric in (ONE_TOKEN_METRIC, WHOLE_METRIC)
+    if readable and not is_default and entry.metric in (None, main.metric.name):
         entry = _taking(entry, metric=main.metric.name, lower_is_better=main.entry.lower_is_better)
     return entry

@@ -21,7 +21,7 @@ def unscored_prompts(
 ) -> list[Example]:
     """Those of `mean.path`, or else the task's other rows. A built-in task has as many as it takes."""
     if path := request.study.mean.path:
-        others = iter(prompts_of_file(request, path, task, encoder, warn)[0])
+        others = iter(prompts_of_file(request, path, task, encoder, scored, warn)[0])
     else:
         if isinstance(task.prompts, str):
             encoder = task.encoder(model, len(scored) + MOST_PROMPTS, request.study.seed, warn)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from circuitkit.analyses import ANALYSES
@@ -20,6 +20,8 @@ from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.circuits.units import UnitSpace
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS, PATCHING
+from circuitkit.study.coverage import coverage
+from circuitkit.study.defaults import of_circuit, of_setting
 from circuitkit.study.schema import Study
 from circuitkit.study.setting import Setting
 
@@ -43,6 +45,7 @@ class Candidate:
     circuit: Circuit
     graph: Graph = field(repr=False)
     found: str | None = None  # how and where, if the study discovered it
+    is_discovered: bool = False  # by this study
     base: str | None = None  # the circuit that it is an edit of
     folds: Folds = field(default_factory=Folds, repr=False)
     training: Training | None = field(default=None, repr=False)
@@ -182,9 +185,12 @@ def manifest_rows(study: Study, wanted: list[WantedResult]) -> Iterator[dict[str
         for result in wanted
         if result.variant.role == "background"
     }
+    rows_of = cache(coverage)
+    changed_defaults = cache(lambda setting, name: list(of_setting(study, setting, name)))
     for result in wanted:
         candidate, setting, variant = result.candidate, result.setting, result.variant
-        means = setting.means if INTERVENTIONS[result.intervention].uses_mean_set else None
+        how = INTERVENTIONS[result.intervention]
+        means = setting.means if how.uses_mean_set else None
         tags, listed, circuit = dict(variant.tags), (None, variant.n_selected), variant.circuit
         row = {
             "model": setting.model.label,
@@ -202,6 +208,9 @@ def manifest_rows(study: Study, wanted: list[WantedResult]) -> Iterator[dict[str
             if groups := candidate.graph.groups:
                 tags["node_groups"] = json.dumps({name: sorted(nodes) for name, nodes in groups.items()})
             tags |= setting.causes(own := result.circuit, result.intervention) | _fine_tags(result)
+            tags |= rows_of(setting, result.intervention, candidate.graph.found_on) | _mlp_tags(result)
+            changed = of_circuit(study, setting, candidate.graph, candidate.is_discovered)
+            tags["defaults"] = " and ".join([*changed_defaults(setting, result.intervention), *changed])
             listed = (own.n_parts, own.n_edges) if own.as_listed else candidate.listed  # type: ignore[assignment]
         scored = circuit and {
             "key": result.key,
@@ -210,7 +219,7 @@ def manifest_rows(study: Study, wanted: list[WantedResult]) -> Iterator[dict[str
             "metric": setting.task.metric.name,
             "lower_is_better": setting.task.metric.lower_is_better,
             "degenerate_below": study.degenerate_below,
-            "mean_set": means.description if means else None,
+            "mean_set": means.described(how.positional) if means else None,
             "kind": circuit.kind,
             "n_nodes": circuit.n_parts,
             "n_edges": circuit.n_edges,
@@ -220,6 +229,17 @@ def manifest_rows(study: Study, wanted: list[WantedResult]) -> Iterator[dict[str
         }
         texts = {name: str(tag) for name, tag in tags.items() if tag is not None}
         yield {**row, "variant": variant.name, **(scored or {}), "tags": texts}
+
+
+def _mlp_tags(result: WantedResult) -> dict[str, object]:
+    """A splice changes only what is listed, so it leaves every MLP running."""
+    circuit, shape = result.circuit, result.circuit.shape
+    if circuit.as_listed or not shape.mlps:
+        return {}
+    if result.candidate.graph.mlps_assumed:
+        return {"mlps": "assumed"}
+    keeps_one = any(circuit.nodes >> shape.mlp(layer) & 1 for layer in range(shape.n_layers))
+    return {} if keeps_one or not circuit.n_nodes else {"mlps": "none"}
 
 
 def _fine_tags(result: WantedResult) -> dict[str, object]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from circuitkit.data.tasks._words import Drawn, single_tokens
-from circuitkit.prompts.encode import year_tokens
 from circuitkit.prompts.tokens import Tokens
+from circuitkit.prompts.years import year_tokens
 
 TEMPLATE = "The {event} lasted from the year {start} to the year {century}"
 REWORDED = "Records show that the {event} ran from the year {start} to the year {century}"

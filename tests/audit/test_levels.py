@@ -13,7 +13,7 @@ from circuitkit.audit.subject import Audited, Folds, OtherTask
 from circuitkit.audit.values import Values
 from circuitkit.circuits.claims import claim_of
 from circuitkit.circuits.shape import Shape
-from circuitkit.store import statistics
+from circuitkit.statistics import arrays
 
 SHAPE = Shape(4, 8)
 GRAPH = Graph(nodes=["a0.h0", "m1"])
@@ -25,7 +25,7 @@ def findings(test, clean, corrupt, values_of, graph=GRAPH, metric="logit_diff", 
     subject = Audited(claim, graph, 0, 0, n, metric, 1e-6, norms=[1.0] * 36, **given)
 
     def score(variants):
-        whole = [Values(numpy.arange(n), clean, corrupt, values_of(variant)) for variant in variants]
+        whole = [Values.of(range(n), clean, corrupt, values_of(variant)) for variant in variants]
         return [x.on(range(v.n_examples or n)) for x, v in zip(whole, variants, strict=True)]
 
     return {finding.detail: finding.tags for finding in AUDIT[test].findings(subject, score)}
@@ -201,6 +201,6 @@ def test_stability_is_not_passed_by_noise_or_by_size(signal, size, outcome):
 def test_the_audits_interval_is_the_views(n):
     rng, clean, corrupt = baselines(n)
     circuit = clean / 2 + rng.normal(size=n)
-    [row] = statistics.scores(clean[None], corrupt[None], circuit[None])
+    [row] = arrays.scores(clean[None], corrupt[None], circuit[None], range(n))
     ours = intervals.ratio(circuit - corrupt, clean - corrupt)
     assert ours[:3] == pytest.approx((row["faithfulness"], row["ci_low"], row["ci_high"]), rel=1e-4)

@@ -17,7 +17,7 @@ from circuitkit.study.yaml_text import parse_yaml
 from tests.support.lab import EDGES, HEADS, ROOT
 from tests.support.models import pretrained, tiny
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):

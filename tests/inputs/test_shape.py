@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from circuitkit.circuits.names import edges_among
 from circuitkit.circuits.shape import Shape, node_of
-from circuitkit.store.statistics import SQL
+from tests.support.lab import ROOT
 
 shapes = st.builds(Shape, st.integers(1, 4), st.integers(1, 4), st.booleans(), st.booleans())
 
@@ -32,7 +32,7 @@ def test_names_alone_give_the_same_edges(shape):
 @given(shapes)
 def test_sql_counts_as_many(shape):
     """A store's views must work in plain DuckDB, so they cannot ask the table."""
-    database = duckdb.connect().execute((SQL / "0_shape.sql").read_text())
+    database = duckdb.connect().execute((ROOT / "circuitkit/store/sql/0_shape.sql").read_text())
     sizes = [shape.n_layers, shape.n_heads, shape.parallel, shape.mlps]
     counts = database.execute("SELECT _n_nodes($1, $2, $4), _n_edges($1, $2, $3, $4)", sizes).fetchone()
     assert counts == (len(shape.names(nodes=True)), shape.n_edges)

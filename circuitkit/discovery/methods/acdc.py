@@ -7,5 +7,6 @@ ACDC = Method(
     "acdc",
     schedule=lambda goal, sizes: Rule(goal.amount) if len(sizes) == 1 else None,
     goal="threshold",
+    needs_float32=True,
     levels=("edge",),
 )

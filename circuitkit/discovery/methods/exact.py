@@ -24,5 +24,10 @@ def _score(session: "Session", part: Part) -> Floats:
 
 
 EXACT = Method(
-    "exact", _score, levels=("node", "edge"), examples_a_part=64, names_a_part={"node": 32, "edge": 256}
+    "exact",
+    _score,
+    needs_float32=True,
+    levels=("node", "edge"),
+    examples_a_part=64,
+    names_a_part={"node": 32, "edge": 256},
 )

@@ -6,97 +6,107 @@ SELECT study, model, task, circuit, intervention, example, y_clean, y_corrupt, y
 FROM _values WHERE role = 'circuit'
 ORDER BY study, ordinal, example;
 
--- Under an ablation, the tag `empty` is the empty circuit's key. Under the others, it is one of the baselines.
--- The tag `background` is the key of its background alone.
-CREATE MACRO _score_columns(scored) AS TABLE
-WITH wanted_roles AS MATERIALIZED (
-    SELECT * EXCLUDE (nodes, edges, tags), tags['empty'] AS empty_key, tags['background'] AS background_key,
-        coalesce(tags['n_background']::INTEGER, 0) AS n_background, tags['n_tokens']::DOUBLE AS n_tokens,
-        coalesce(tags['level'], rtrim(kind, 's')) AS level
-    FROM query_table(scored) WHERE role IN ('circuit', 'empty', 'background')
-), backgrounds AS (
-    SELECT run_id, key AS background_key, any_value(faithfulness) AS f_background
-    FROM wanted_roles WHERE role = 'background' GROUP BY ALL
-), empties AS (
-    SELECT run_id, key AS empty_key, any_value(y_circuit) AS y_empty, any_value(faithfulness) AS f_empty
-    FROM wanted_roles WHERE role = 'empty' GROUP BY ALL
+-- A score's tags name its floors: the empty circuit under an ablation, and its background alone.
+CREATE MACRO _floors(tags) AS list_filter(
+    [{floor_name: 'its background alone', floor_key: tags['background']},
+     {floor_name: 'the empty circuit', floor_key: tags['empty']}],
+    lambda floor: floor.floor_key IS NOT NULL);
+
+-- The circuits' own scores, with their bands.
+CREATE MACRO _own_scores_of(scored, results) AS TABLE
+WITH in_roles AS MATERIALIZED (
+    SELECT * EXCLUDE (nodes, edges) FROM query_table(scored) WHERE role IN ('circuit', 'empty', 'background')
+), praised AS MATERIALIZED (
+    SELECT DISTINCT key, prompts, tags['background'] AS background_key, degenerate_below,
+        unnest(_floors(tags), recursive := true)
+    FROM in_roles WHERE role = 'circuit' AND band_of_f IN ('strong', 'moderate')
+), numbered AS MATERIALIZED (SELECT *, row_number() OVER () AS pair FROM praised),
+floor_keys AS (SELECT floor_key AS key FROM praised),
+beside_floor AS (
+    SELECT pair, degenerate_below, coalesce(first_copy, own.example) AS first_copy, own.y_circuit AS y_first,
+        floor.y_circuit AS y_second, own.y_clean, own.y_corrupt
+    FROM numbered p JOIN _values_of('praised', results) own ON own.key = p.key
+    JOIN _values_of('floor_keys', results) floor ON floor.key = p.floor_key AND floor.example = own.example
+    LEFT JOIN _copies_of('praised') c ON c.prompts = p.prompts AND c.example = own.example
+), checked AS (
+    SELECT key, prompts, background_key,
+        arg_max(_why_not_above(floor_name, second_score, ci_low, ci_high), floor_name = 'the empty circuit')
+            AS why_not_above_floor
+    FROM _differences('beside_floor') JOIN numbered USING (pair) GROUP BY ALL
+), floor_scores AS (
+    SELECT run_id, key, any_value(y_circuit) AS y_circuit, any_value(faithfulness) AS faithfulness
+    FROM in_roles WHERE role <> 'circuit' GROUP BY ALL
+), with_floors AS (
+    SELECT s.*, e.y_circuit AS y_empty, e.faithfulness AS f_empty, b.faithfulness AS f_background,
+        checked.why_not_above_floor
+    FROM (FROM in_roles WHERE role = 'circuit') s
+    LEFT JOIN floor_scores e ON e.run_id = s.run_id AND e.key = s.tags['empty']
+    LEFT JOIN floor_scores b ON b.run_id = s.run_id AND b.key = s.tags['background']
+    LEFT JOIN checked ON checked.key = s.key AND checked.prompts IS NOT DISTINCT FROM s.prompts
+        AND checked.background_key IS NOT DISTINCT FROM s.tags['background']
 )
+FROM _judged('with_floors');
+
+CREATE VIEW _own_scores AS FROM _own_scores_of('_scores', '_stored_results');
+
+CREATE VIEW _every_own_score AS FROM _own_scores_of('_every_score', '_stored_all_results');
+
+-- A run that did not record a count has NULL for it.
+CREATE MACRO _score_columns(own_scores) AS TABLE
 SELECT study, model, task, circuit, intervention, n_examples, y_clean, y_corrupt, y_circuit, faithfulness,
-    ci_low, ci_high, status, if(_is_splice(intervention), NULL, band) AS band, recovered,
-    if(_is_splice(intervention), NULL, uncertain) AS uncertain, metric, mean_set, kind, n_nodes, n_edges,
+    ci_low, ci_high, status, band, recovered, uncertain, metric, mean_set, kind, n_nodes, n_edges,
     n_nodes_listed, n_edges_listed, found,
     CASE WHEN status IN ('ok', 'inverted') THEN
         CASE WHEN intervention IN ('patching', 'denoising') THEN 0 WHEN intervention = 'noising' THEN 1 ELSE f_empty END
     END AS empty_score,
     _above(y_circuit, if(intervention IN ('patching', 'denoising'), y_corrupt, y_empty), y_clean, status, degenerate_below)
         AS above_empty,
-    n_background, CASE WHEN status IN ('ok', 'inverted') THEN f_background END AS background_score,
-    level, n_tokens, run_id, ordinal
-FROM wanted_roles LEFT JOIN empties USING (run_id, empty_key) LEFT JOIN backgrounds USING (run_id, background_key)
-WHERE role = 'circuit';
+    coalesce(tags['n_background']::INTEGER, 0) AS n_background,
+    CASE WHEN status IN ('ok', 'inverted') THEN f_background END AS background_score,
+    coalesce(tags['level'], rtrim(kind, 's')) AS level, tags['n_tokens']::DOUBLE AS n_tokens,
+    why_no_band, change, change_low, change_high, n_flipped, n_distinct, tags['n_aligned']::INTEGER AS n_aligned,
+    tags['n_first_token']::INTEGER AS n_first_token, tags['n_left_out']::INTEGER AS n_left_out, run_id, ordinal, tags
+FROM query_table(own_scores);
 
 CREATE VIEW scores AS
-SELECT * EXCLUDE (run_id, ordinal) FROM _score_columns('_scores') ORDER BY study, ordinal;
+SELECT * EXCLUDE (run_id, ordinal, tags) FROM _score_columns('_own_scores') ORDER BY study, ordinal;
 
 -- Where patching leaves out pairs of unequal length, the ablation is scored again without them.
 CREATE VIEW pillars AS
 WITH own AS MATERIALIZED (
-    SELECT run_id, ordinal, study, model, task, circuit, intervention, key, n_examples, faithfulness, band,
-        uncertain, ci_low, lower_is_better, degenerate_below
-    FROM _scores WHERE role = 'circuit'
+    SELECT run_id, ordinal, study, model, task, circuit, intervention, key, prompts, metric, n_examples, faithfulness,
+        band, why_no_band, uncertain, ci_low, why_not_above_floor, lower_is_better, degenerate_below
+    FROM _own_scores
 ), patched AS (FROM own WHERE intervention = 'patching'),
 uneven AS MATERIALIZED (
-    SELECT a.run_id, a.ordinal, a.key, p.key AS patching_key, a.lower_is_better, a.degenerate_below
+    SELECT a.*, p.key AS patching_key
     FROM own a JOIN patched p USING (run_id, model, task, circuit)
     WHERE _is_ablation(a.intervention) AND a.n_examples <> p.n_examples
-), uneven_values AS MATERIALIZED (
-    FROM _stored_results WHERE key IN (SELECT unnest([key, patching_key]) FROM uneven)
-    QUALIFY file = min(file) OVER (PARTITION BY key, block)
-), shared_examples AS (
-    SELECT run_id, ordinal, lower_is_better, degenerate_below, a.y_clean, a.y_corrupt, a.y_circuit
+), uneven_keys AS (SELECT unnest([key, patching_key]) AS key FROM uneven),
+uneven_values AS MATERIALIZED (FROM _values_of('uneven_keys', '_stored_results')),
+shared_examples AS (
+    SELECT run_id, ordinal, study, model, task, circuit, intervention, metric, why_not_above_floor, lower_is_better,
+        degenerate_below, coalesce(first_copy, a.example) AS first_copy, a.y_clean, a.y_corrupt, a.y_circuit
     FROM uneven u JOIN uneven_values a ON a.key = u.key
     JOIN uneven_values p ON p.key = u.patching_key AND p.example = a.example
-), ablated AS (
+    LEFT JOIN _copies c ON c.prompts = u.prompts AND c.example = a.example
+), scored_again AS (FROM _scored_by('shared_examples')),
+ablated AS (
     FROM (FROM own WHERE _is_ablation(intervention)) ANTI JOIN uneven USING (run_id, ordinal)
-    UNION ALL BY NAME
-    SELECT s.*, study, model, task, circuit, intervention
-    FROM _scored_by('shared_examples') s JOIN own USING (run_id, ordinal)
+    UNION ALL BY NAME FROM _judged('scored_again')
 )
 SELECT a.study, model, task, circuit, a.intervention,
     p.faithfulness AS patching_score, a.faithfulness AS ablation_score,
-    _verdict(p.band, a.band) AS verdict,
+    _verdict(p.band, a.band, greatest(p.ci_low, a.ci_low)) AS verdict,
     CASE WHEN verdict IS NOT NULL THEN p.uncertain OR a.uncertain END AS uncertain,
     p.n_examples AS n_patching, a.n_examples AS n_ablation,
-    CASE WHEN verdict IS NOT NULL THEN isinf(p.ci_low) OR isinf(a.ci_low) END AS unbounded
+    isinf(p.ci_low) OR isinf(a.ci_low) AS unbounded, coalesce(p.why_no_band, a.why_no_band) AS why_no_band
 FROM ablated a LEFT JOIN patched p USING (run_id, model, task, circuit)
 ORDER BY a.study, a.ordinal;
 
--- The scores that are not clearly nearer the model's than the empty circuit's is, by the paired interval of
--- their difference. The margin is 0.02 of F or, for a band that praises, a tenth of the way to the model.
-CREATE VIEW _like_empty AS
-WITH own AS MATERIALIZED (SELECT * EXCLUDE (nodes, edges) FROM _scores WHERE role = 'circuit' AND band IS NOT NULL),
-first_copies AS (FROM _stored_results SEMI JOIN _blocks USING (key, block, file)),
-with_empty AS (
-    SELECT run_id, ordinal, band, degenerate_below, c.y_circuit AS y_first, e.y_circuit AS y_second,
-        c.y_clean, c.y_corrupt
-    FROM own JOIN first_copies c USING (key)
-    JOIN (FROM first_copies WHERE key IN (SELECT tags['empty'] FROM own)) e
-        ON e.key = own.tags['empty'] AND e.example = c.example
-), differences AS (
-    SELECT run_id, ordinal, band, ci_low, ci_high, second_score AS empty_score FROM _differences('with_empty')
-    UNION ALL SELECT run_id, ordinal, band, ci_low, ci_high, 0 FROM own WHERE intervention = 'patching'
-), gains AS (
-    SELECT run_id, ordinal, band,
-        if(empty_score > 1, -ci_high, ci_low) AS least_gain, if(empty_score > 1, -ci_low, ci_high) AS most_gain,
-        if(band = 'low', 0.02, greatest(0.02, 0.1 * abs(1 - empty_score))) AS margin
-    FROM differences
-)
-SELECT run_id, ordinal, most_gain <= -margin AS below_empty
-FROM gains WHERE least_gain < margin AND NOT (below_empty AND band = 'low');
-
 CREATE VIEW history AS
-SELECT run_id, r.started_at, s.* EXCLUDE (run_id, ordinal)
-FROM _score_columns('_every_score') s JOIN _stored_runs r USING (run_id)
+SELECT run_id, r.started_at, s.* EXCLUDE (run_id, ordinal, tags)
+FROM _score_columns('_every_own_score') s JOIN _stored_runs r USING (run_id)
 ORDER BY r.started_at, ordinal;
 
 -- A circuit's first row lists its nodes and edges.
@@ -131,18 +141,34 @@ WHERE key IS NOT NULL AND role <> 'empty' AND s.n IS DISTINCT FROM w.n_wanted;
 
 -- F within each value of a column of the task: FROM scores_by('template').
 CREATE MACRO scores_by(column_name, _of := '_values') AS TABLE
-WITH by_value AS (
-    SELECT study, model, task, circuit, intervention, ordinal, lower_is_better, degenerate_below,
+WITH with_value AS MATERIALIZED (
+    SELECT study, model, task, circuit, intervention, ordinal, metric, lower_is_better, degenerate_below,
         p.columns[regexp_replace(lower(trim(column_name)), '[\s-]+', '_', 'g')] AS value,
-        y_clean, y_corrupt, y_circuit
+        first_copy, y_clean, y_corrupt, y_circuit, example, _floors(tags) AS floors
     FROM query_table(_of) JOIN _stored_prompts p USING (prompts, example)
     WHERE role = 'circuit'
+), by_value AS (SELECT * EXCLUDE (example, floors) FROM with_value),
+beside_floor AS (
+    SELECT study, ordinal, value, floor_name, degenerate_below, first_copy, y_circuit AS y_first, y_second, y_clean,
+        y_corrupt
+    FROM (SELECT *, unnest(floors, recursive := true) FROM with_value) JOIN (
+        SELECT DISTINCT key AS floor_key, example, y_circuit AS y_second
+        FROM query_table(_of) WHERE role IN ('empty', 'background')
+    ) USING (floor_key, example)
+), checked AS (
+    SELECT study, ordinal, value,
+        arg_max(_why_not_above(floor_name, second_score, ci_low, ci_high), floor_name = 'the empty circuit')
+            AS why_not_above_floor
+    FROM _differences('beside_floor') GROUP BY ALL
+), with_floors AS (
+    SELECT s.*, why_not_above_floor FROM _scored_by('by_value') s
+    LEFT JOIN checked c ON (c.study, c.ordinal) = (s.study, s.ordinal) AND c.value IS NOT DISTINCT FROM s.value
 )
 SELECT study, model, task, circuit, intervention,
     if(count(value) OVER () = 0, error('no task has a column ' || column_name), value) AS value,
-    n_examples, y_clean, y_corrupt, y_circuit, faithfulness, ci_low, ci_high, status,
-    if(_is_splice(intervention), NULL, band) AS band, recovered
-FROM _scored_by('by_value')
+    n_examples, y_clean, y_corrupt, y_circuit, faithfulness, ci_low, ci_high, status, band, recovered, why_no_band,
+    change, change_low, change_high
+FROM _judged('with_floors')
 ORDER BY study, ordinal, try_cast(value AS DOUBLE), value;
 
 -- The score of every circuit that an analysis derives.
@@ -154,7 +180,7 @@ ORDER BY study, ordinal;
 
 -- Each example of each derived circuit in a role, beside the circuit's own value.
 CREATE MACRO _beside_own(wanted_role, _of := '_values') AS TABLE
-SELECT study, model, task, circuit, intervention, k.ordinal, k.variant, k.degenerate_below, example,
+SELECT study, model, task, circuit, intervention, k.ordinal, k.variant, k.degenerate_below, example, own.first_copy,
     k.y_circuit AS y_first, own.y_circuit AS y_second, own.y_clean, own.y_corrupt
 FROM (FROM query_table(_of) WHERE role = wanted_role) k
 JOIN (FROM query_table(_of) WHERE role = 'circuit') own USING (study, model, task, circuit, intervention, example);

@@ -6,7 +6,7 @@ WITH own AS (
     SELECT *, if(mean_set IS NULL, '', coalesce(tags['mean'], prompts)) AS means FROM _values WHERE role = 'circuit'
 )
 SELECT study, model, task, intervention, a.circuit AS circuit_a, b.circuit AS circuit_b, a.degenerate_below,
-    a.means = b.means AS alike, a.y_circuit AS y_first, b.y_circuit AS y_second, a.y_clean, a.y_corrupt
+    a.means = b.means AS alike, a.first_copy, a.y_circuit AS y_first, b.y_circuit AS y_second, a.y_clean, a.y_corrupt
 FROM own a JOIN own b USING (study, model, task, intervention, example)
 WHERE a.circuit <> b.circuit;
 
@@ -25,7 +25,7 @@ SELECT * FROM query_table(_of) WHERE circuit_a = first_circuit AND circuit_b = s
 CREATE VIEW edits AS
 WITH own AS MATERIALIZED (FROM _values WHERE role = 'circuit'),
 edit_pairs AS (
-    SELECT study, model, task, intervention, e.circuit, e.ordinal, b.circuit AS base, e.degenerate_below,
+    SELECT study, model, task, intervention, e.circuit, e.ordinal, b.circuit AS base, e.degenerate_below, e.first_copy,
         e.y_circuit AS y_first, b.y_circuit AS y_second, e.y_clean, e.y_corrupt
     FROM own e JOIN own b USING (study, model, task, intervention, example) WHERE b.circuit = e.tags['base']
 )

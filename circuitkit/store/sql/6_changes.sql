@@ -3,6 +3,10 @@
 -- A score's tags hash each of its inputs. A run of format 1 has none, so what it does record is compared.
 CREATE MACRO _differs(a, b, cause, otherwise) AS if(coalesce(a[cause] <> b[cause], otherwise), cause, NULL);
 
+-- The tag `defaults` names those that decide a score and were once otherwise. A run from that time lacks it.
+CREATE MACRO _changed_defaults(a, b) AS CASE WHEN (a['defaults'] IS NULL) <> (b['defaults'] IS NULL)
+    THEN 'changed default of ' || nullif(coalesce(a['defaults'], b['defaults']), '') END;
+
 -- Where each run has one model, or one task, the two are paired whatever their names.
 -- The interval is for a difference of two ratios on the same examples, by the delta method.
 CREATE MACRO _diff(run_a, run_b, _of := '_scores') AS TABLE
@@ -19,9 +23,11 @@ WITH own AS MATERIALIZED (
     SELECT coalesce(b.model, a.model) AS model, coalesce(b.task, a.task) AS task,
         coalesce(b.circuit, a.circuit) AS circuit, coalesce(b.intervention, a.intervention) AS intervention,
         CASE WHEN a.key IS NULL THEN 'added' WHEN b.key IS NULL THEN 'removed' ELSE 'changed' END AS kind,
-        if(a.band IS NULL, NULL, a.faithfulness) AS before, if(b.band IS NULL, NULL, b.faithfulness) AS after,
+        if(a.status = 'degenerate', NULL, a.faithfulness) AS before,
+        if(b.status = 'degenerate', NULL, b.faithfulness) AS after,
         _differs(a.tags, b.tags, 'prompts', a.prompts <> b.prompts) AS other_prompts,
         coalesce(nullif(concat_ws(', ',
+            _changed_defaults(a.tags, b.tags),
             _differs(a.tags, b.tags, 'model', a.weights <> b.weights),
             _differs(a.tags, b.tags, 'template', false),
             coalesce(other_prompts, if(a.tags['circuit'] = b.tags['circuit']
@@ -35,18 +41,24 @@ WITH own AS MATERIALIZED (
             _differs(a.tags, b.tags, 'tokens', false)) AS cause,
         isfinite(a.ci_low) AND isfinite(b.ci_low) AND other_prompts IS NULL AND a.n_examples = b.n_examples AS paired,
         a.key AS key_a, b.key AS key_b, a.y_clean - a.y_corrupt AS gap_a, b.y_clean - b.y_corrupt AS gap_b,
-        a.n_examples, coalesce(b.ordinal, a.ordinal) AS ordinal
+        a.n_examples, b.prompts, coalesce(b.ordinal, a.ordinal) AS ordinal
     FROM (FROM placed WHERE run_id = run_a) a FULL JOIN (FROM placed WHERE run_id = run_b) b USING (place)
     WHERE a.key IS NULL OR b.key IS NULL OR a.status <> b.status OR abs(a.faithfulness - b.faithfulness) > 1e-12
 ), valued AS MATERIALIZED (
     FROM _stored_results SEMI JOIN _blocks USING (key, block, file)
     WHERE key IN (SELECT unnest([key_a, key_b]) FROM changed WHERE paired)
-), reaches AS (
-    SELECT c.model, c.task, c.circuit, c.intervention, _t975(count(*) - 1) / sqrt(count(*)) * stddev_samp(
+), residuals AS (
+    SELECT c.model, c.task, c.circuit, c.intervention, c.n_examples, count(*) AS n_copies, sum(
         (b.y_circuit - b.y_corrupt - after * (b.y_clean - b.y_corrupt)) / gap_b
-        - (a.y_circuit - a.y_corrupt - before * (a.y_clean - a.y_corrupt)) / gap_a) AS reach
+        - (a.y_circuit - a.y_corrupt - before * (a.y_clean - a.y_corrupt)) / gap_a) AS residual
     FROM changed c JOIN valued a ON a.key = key_a JOIN valued b ON b.key = key_b AND b.example = a.example
-    WHERE paired GROUP BY ALL HAVING count(*) = any_value(c.n_examples)
+    LEFT JOIN _copies copy ON copy.prompts = c.prompts AND copy.example = b.example
+    WHERE paired
+    GROUP BY c.model, c.task, c.circuit, c.intervention, c.n_examples, coalesce(first_copy, b.example), b.y_clean, b.y_corrupt
+), reaches AS (
+    SELECT model, task, circuit, intervention,
+        _t975(count(*) - 1) * sqrt(count(*)) * stddev_samp(residual) / sum(n_copies) AS reach
+    FROM residuals GROUP BY ALL HAVING sum(n_copies) = any_value(n_examples)
 )
 SELECT model, task, circuit, intervention, kind, before, after, after - before AS change,
     change - reach AS ci_low, change + reach AS ci_high, if(kind = 'changed', cause, NULL) AS cause

@@ -7,7 +7,10 @@ CREATE MACRO _earlier_tests() AS ['necessity', 'completeness', 'minimality', 'eq
 CREATE VIEW _earlier_audit AS
 WITH earlier AS MATERIALIZED (
     SELECT run_id FROM _wanted GROUP BY run_id HAVING bool_or(role IN _earlier_tests()) AND count(tags['outcome']) = 0
-), scored AS MATERIALIZED (SELECT * EXCLUDE (nodes, edges) FROM _scores SEMI JOIN earlier USING (run_id)),
+), scored AS MATERIALIZED (
+    SELECT * EXCLUDE (nodes, edges), status NOT IN ('error', 'degenerate') AS has_f
+    FROM _scores SEMI JOIN earlier USING (run_id)
+),
 valued AS MATERIALIZED (
     SELECT study, model, task, circuit, intervention, role, variant, ordinal, degenerate_below, example, y_clean, y_corrupt,
         y_circuit FROM _values SEMI JOIN earlier USING (run_id)
@@ -43,6 +46,7 @@ FROM drawn
 UNION ALL BY NAME SELECT 'completeness' AS test, * FROM (
 WITH group_pairs AS (
     SELECT study, model, task, circuit, intervention, c.variant, c.ordinal, c.degenerate_below, c.y_circuit AS y_first,
+        example AS first_copy,
         m.y_circuit AS y_second,
         c.y_clean, c.y_corrupt
     FROM (FROM valued WHERE role = 'completeness') c
@@ -65,6 +69,7 @@ QUALIFY row_number() OVER (PARTITION BY study, model, task, circuit, interventio
 UNION ALL BY NAME SELECT 'minimality' AS test, * FROM (
 WITH removal_pairs AS (
     SELECT study, model, task, circuit, intervention, k.variant, k.ordinal, k.degenerate_below, k.y_circuit AS y_first,
+        example AS first_copy,
         c.y_circuit AS y_second,
         c.y_clean, c.y_corrupt
     FROM (FROM valued WHERE role = 'minimality') k
@@ -139,7 +144,8 @@ WITH others AS (
     SELECT study, model, task, circuit, intervention, example, if(variant = 'weight norms', variant, '') AS other, avg(y_circuit) AS y_second
     FROM valued WHERE role = 'baselines' GROUP BY ALL
 ), baseline_pairs AS (
-    SELECT study, model, task, circuit, intervention, other, degenerate_below, y_circuit AS y_first, y_second, y_clean, y_corrupt
+    SELECT study, model, task, circuit, intervention, other, degenerate_below, y_circuit AS y_first, y_second, y_clean, y_corrupt,
+        example AS first_copy
     FROM others JOIN (FROM valued WHERE role = 'circuit') USING (study, model, task, circuit, intervention, example)
 ), ranks AS (
     SELECT study, model, task, circuit, intervention, '' AS other, count(*) AS n_random,
@@ -167,13 +173,13 @@ FROM facts WHERE role = 'stability' AND tags['why'] IS NULL
 )
 UNION ALL BY NAME SELECT 'robustness' AS test, * FROM (
 WITH shares AS (
-    SELECT study, model, task, circuit, intervention, o.variant AS detail, o.ordinal, o.band IS NULL OR NULL AS exempt,
-        own.ci_low > 0 AND o.band IS NOT NULL AND isfinite(o.ci_low) AS clear,
-        if(own.ci_low > 0 AND o.band IS NOT NULL, o.faithfulness / own.faithfulness, NULL) AS score,
+    SELECT study, model, task, circuit, intervention, o.variant AS detail, o.ordinal, NOT o.has_f OR NULL AS exempt,
+        own.ci_low > 0 AND o.has_f AND isfinite(o.ci_low) AS clear,
+        if(own.ci_low > 0 AND o.has_f, o.faithfulness / own.faithfulness, NULL) AS score,
         if(clear, sqrt(pow(o.ci_high - o.ci_low, 2) + pow(score * (own.ci_high - own.ci_low), 2))
             / (2 * own.faithfulness), NULL) AS reach,
         if(clear, score >= _strong(), NULL) AS passed,
-        CASE WHEN o.band IS NULL THEN format('On {} the status is {}.', o.variant, o.status)
+        CASE WHEN NOT o.has_f THEN format('On {} the status is {}.', o.variant, o.status)
             ELSE format('F is {:.2f} on {}, against {:.2f} here.', o.faithfulness, o.variant,
             own.faithfulness)
             || CASE WHEN isinf(o.ci_low) THEN ' Those prompts do not show the behaviour.'
@@ -191,13 +197,13 @@ FROM (FROM facts WHERE role = 'robustness' AND variant IS NULL) ANTI JOIN by_tas
 )
 UNION ALL BY NAME SELECT 'generalization' AS test, * FROM (
 WITH shares AS (
-    SELECT study, model, task, circuit, intervention, o.variant AS detail, o.ordinal, o.band IS NULL OR NULL AS exempt,
-        own.ci_low > 0 AND o.band IS NOT NULL AND isfinite(o.ci_low) AS clear,
-        if(own.ci_low > 0 AND o.band IS NOT NULL, o.faithfulness / own.faithfulness, NULL) AS score,
+    SELECT study, model, task, circuit, intervention, o.variant AS detail, o.ordinal, NOT o.has_f OR NULL AS exempt,
+        own.ci_low > 0 AND o.has_f AND isfinite(o.ci_low) AS clear,
+        if(own.ci_low > 0 AND o.has_f, o.faithfulness / own.faithfulness, NULL) AS score,
         if(clear, sqrt(pow(o.ci_high - o.ci_low, 2) + pow(score * (own.ci_high - own.ci_low), 2))
             / (2 * own.faithfulness), NULL) AS reach,
         if(clear, score >= _strong(), NULL) AS passed,
-        CASE WHEN o.band IS NULL THEN format('On {} the status is {}.', o.variant, o.status)
+        CASE WHEN NOT o.has_f THEN format('On {} the status is {}.', o.variant, o.status)
             ELSE format('F is {:.2f} on {}, against {:.2f} here.', o.faithfulness, o.variant,
             own.faithfulness)
             || CASE WHEN isinf(o.ci_low) THEN ' Those prompts do not show the behaviour.'
@@ -215,13 +221,13 @@ FROM (FROM facts WHERE role = 'generalization' AND variant IS NULL) ANTI JOIN by
 )
 ), judged AS (
     SELECT t.*, own.ordinal AS place, isinf(own.ci_low) AS unbounded FROM tested t
-    JOIN asked USING (study, model, task, circuit, intervention, test) JOIN own USING (study, model, task, circuit, intervention) WHERE own.band IS NOT NULL AND n_unscored
+    JOIN asked USING (study, model, task, circuit, intervention, test) JOIN own USING (study, model, task, circuit, intervention) WHERE own.has_f AND n_unscored
         = 0
     UNION ALL BY NAME
     SELECT study, model, task, circuit, intervention, test, true AS exempt, own.ordinal AS place, CASE
         WHEN own.status = 'degenerate' THEN 'The baselines are degenerate, so there is no F to test.'
         ELSE 'Some of its values are missing or not finite; see `failures`.' END AS note
-    FROM asked LEFT JOIN own USING (study, model, task, circuit, intervention) WHERE own.band IS NULL OR n_unscored > 0
+    FROM asked LEFT JOIN own USING (study, model, task, circuit, intervention) WHERE own.has_f IS NOT TRUE OR n_unscored > 0
 )
 SELECT study, model, task, circuit, intervention, test, detail, score, if(isinf(ci_high), '-inf', ci_low) AS ci_low, ci_high, p_value,
     CASE WHEN exempt THEN 'not applicable' WHEN unbounded OR passed IS NULL THEN 'inconclusive'

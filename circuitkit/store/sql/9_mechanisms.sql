@@ -5,7 +5,8 @@ CREATE VIEW maps AS
 SELECT study, model, task, intervention, tags['map'] AS map, variant AS node, tags['position'] AS position,
     tags['reader'] AS reader, variant || '->' || tags['reader'] AS edge, y_circuit AS y, faithfulness, ci_low, ci_high,
     CASE WHEN status IN ('ok', 'inverted') THEN if(intervention = 'noising', 1 - faithfulness, faithfulness) END AS effect,
-    tags['token'] AS token, tags['one_token']::BOOLEAN AS one_token, n_examples, y_clean, y_corrupt, status
+    tags['token'] AS token, tags['one_token']::BOOLEAN AS one_token, n_examples, y_clean, y_corrupt, status,
+    change, change_low, change_high, metric, CASE WHEN effect IS NULL THEN why_not_ok END AS why_no_effect
 FROM _scores WHERE role = 'map'
 ORDER BY study, ordinal;
 
