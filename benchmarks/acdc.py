@@ -14,7 +14,7 @@ def main() -> None:
     print_machine()
     rows: list[list[object]] = []
     with working_folder(__doc__) as folder:
-        keys = one_template.study(folder, FOUND_ON + N_EXAMPLES, "kl")
+        keys = one_template.study(folder, FOUND_ON + N_EXAMPLES, "kl") | {"split": {"shuffle": False}}
         tasks = [keys["task"], keys["task"] | {"metric": "logit_diff"}]
         for threshold in THRESHOLDS:
             out = folder / f"{threshold}.json"

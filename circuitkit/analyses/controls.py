@@ -17,7 +17,7 @@ def _derive(subject: Subject) -> Iterator[Variant]:
 
 _SQL = f"""
 -- The p-value counts the circuit among the random ones, so it is never below 1 / (n_random + 1).
--- A circuit does well by an F near 1 or, under noising, by a low one.
+-- Under noising, a circuit does well by lowering F.
 CREATE VIEW controls AS
 WITH scored AS MATERIALIZED (FROM _scores),
 expected AS (
@@ -31,8 +31,7 @@ expected AS (
         coalesce(list(c.faithfulness ORDER BY c.ordinal) FILTER (c.variant LIKE 'random-%'), [])
             AS random_scores,
         count(*) FILTER (c.variant LIKE 'random-%' AND if(intervention = 'noising',
-            c.faithfulness <= own.faithfulness,
-            abs(1 - c.faithfulness) <= abs(1 - own.faithfulness))) AS n_as_good,
+            c.faithfulness <= own.faithfulness, c.faithfulness >= own.faithfulness)) AS n_as_good,
         count(c.faithfulness) AS n_scored
     FROM (FROM scored WHERE role = 'circuit') own
     JOIN (FROM scored WHERE role IN ('control', 'background')) c
@@ -42,7 +41,7 @@ expected AS (
 SELECT study, model, task, circuit, intervention, faithfulness, empty_score, full_score,
     len(random_scores) AS n_random, list_avg(random_scores) AS random_mean,
     list_min(random_scores) AS random_min, list_max(random_scores) AS random_max,
-    CASE WHEN status IN ('ok', 'inverted') AND n_random > 0 AND n_scored = n_controls
+    CASE WHEN _has_f(status) AND n_random > 0 AND n_scored = n_controls
          THEN (1 + n_as_good) / (1 + n_random) END AS p_value,
     random_scores, background_score,
     if(intervention = 'noising', -1, 1) * (random_mean - coalesce(background_score, empty_score)) < {NO_GAIN}

@@ -36,7 +36,7 @@ CREATE VIEW curves AS
 WITH points AS MATERIALIZED (FROM _scores WHERE role = 'curve')
 SELECT study, model, task, circuit, intervention, p.variant AS ranking, p.tags['share']::DOUBLE AS share,
     p.n_edges_listed AS n_selected, p.n_nodes, p.n_edges, p.faithfulness, p.ci_low, p.ci_high,
-    _above(p.y_circuit, e.y_circuit, p.y_clean, p.status, p.degenerate_below) AS normalized
+    _above(p.y_circuit, e.y_circuit, p.y_clean, p.status, p.degenerate_below) AS normalized, p.status
 FROM (FROM points WHERE variant <> 'empty') p
 JOIN (FROM points WHERE variant = 'empty') e USING (study, model, task, circuit, intervention)
 ORDER BY study, p.ordinal;
@@ -56,7 +56,8 @@ SELECT study, model, task, circuit, intervention,
     if(count(area) FILTER (ranking = 'signed') = 9, sum(area) FILTER (ranking = 'signed'), NULL) AS cpr,
     if(count(area) FILTER (ranking = 'absolute') = 9, sum(area) FILTER (ranking = 'absolute'), NULL) AS cmd,
     if(cpr IS NULL, NULL, sum(log_area) FILTER (ranking = 'signed')) AS log_cpr,
-    if(cmd IS NULL, NULL, sum(log_area) FILTER (ranking = 'absolute')) AS log_cmd
+    if(cmd IS NULL, NULL, sum(log_area) FILTER (ranking = 'absolute')) AS log_cmd,
+    min(status) AS status
 FROM strips GROUP BY ALL ORDER BY ALL;
 """
 _FINDINGS = "UNPIVOT areas ON cpr, cmd INTO NAME detail VALUE score"

@@ -45,7 +45,7 @@ def _run(subject: Audited, own: Values) -> Rounds[list[Finding]]:
         rows = yield from _of_edges(subject, claim, own, alone)
     else:
         rows = yield from _of_nodes(subject, own, dict(zip(tried, alone, strict=True)))
-    n_small = sum(abs(values.gain_over(own.circuit).value) < IDLE_BELOW for values in alone)
+    n_small = sum(abs(own.mean(values.circuit - own.circuit)) < IDLE_BELOW * own.gap for values in alone)
     idle = [str(row.detail) for row in rows if row.decision == FAILED]
     n_needed = sum(row.decision == PASSED for row in rows)
     decision, which = all_of([row.decision for row in rows]), ""

@@ -10,7 +10,7 @@ from circuitkit.errors import InputError, at, shown
 from circuitkit.prompts import chat, columns
 from circuitkit.prompts.answers import Joined, Spelling, as_one_text, as_typed, n_dangling_spaces
 from circuitkit.prompts.example import Example
-from circuitkit.prompts.first_tokens import first_tokens
+from circuitkit.prompts.first_tokens import begin_with_stray_space, first_tokens
 from circuitkit.prompts.named_positions import DIFF, last_difference, token_index
 from circuitkit.prompts.pairing import counterparts
 from circuitkit.prompts.table import Cell, NotText, Row, Table, is_blank, places
@@ -88,12 +88,12 @@ class Encoder:
         return examples
 
     def has_long_answers(self) -> bool:
-        """Whether any row of the table has an answer of several tokens."""
+        """Whether any row of the table has an answer of several tokens, and not by a slip."""
         self._render(self.table.rows)
         for row in self.table.rows:
             with suppress(InputError):  # a faulty row is refused where it is used
-                if self._answers(row).are_long:
-                    return True
+                if (answers := self._answers(row)).are_long:
+                    return not begin_with_stray_space(self.tokens, answers.correct, answers.incorrect)
         return False
 
     def wrapping(self, number: int) -> str:

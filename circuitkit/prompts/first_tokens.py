@@ -21,6 +21,14 @@ def first_tokens(
     return correct, incorrect
 
 
+def begin_with_stray_space(tokens: Tokens, right: Sequence[Spelling], wrong: Sequence[Spelling]) -> bool:
+    """Whether both answers begin as they do in a file that has a space after each separator."""
+    if not (right and wrong and right[0].tokens[0] == wrong[0].tokens[0] and len(right[0].tokens) > 1):
+        return False
+    first, second = map(tokens.text, right[0].tokens[:2])
+    return first == ' "' or (first == " " and second.startswith(" "))
+
+
 def _check(tokens: Tokens, answer: Spelling, shared: bool) -> None:
     """`shared` is whether a correct and an incorrect answer both begin with its first token."""
     if not (shared or answer.space_added):
@@ -37,7 +45,7 @@ def _check(tokens: Tokens, answer: Spelling, shared: bool) -> None:
     if not first.strip(' "'):
         raise InputError(
             f"both answers begin with {first!r}, as they do when a space follows each separator. Remove "
-            "the spaces that are not data."
+            "the spaces that are not data. If they are, set `task.metric: answer_logprob_diff`."
         )
     added = " We added its space, which `task.literal_answers` turns off." if answer.space_added else ""
     raise InputError(

@@ -91,7 +91,7 @@ _QUERIES = {
 _CURVES = f"""
 FROM curves JOIN areas USING ({KEY}, intervention)
 ANTI JOIN (FROM ranked ANTI JOIN shown USING ({KEY})) USING ({KEY})
-WHERE intervention IN (FROM interventions) AND normalized IS NOT NULL
+WHERE intervention IN (FROM interventions) AND normalized IS NOT NULL AND curves.status <> 'noisy'
 ORDER BY study, model, task, intervention, ranking DESC, circuit, share
 """
 _TRAINING = f"""

@@ -56,7 +56,7 @@ def paragraph(run: ViewRow, choices: ViewRow, shown: Sequence[Entry]) -> str:
     if study["controls"] and study["controls"]["random"]:
         sentences.append(
             f"Each circuit is compared with {words.counted(study['controls']['random'], 'random circuit')} "
-            "of its kind and size; p is (1 + those at least as faithful) / (1 + their number)."
+            "of its kind and size; p is (1 + those with at least its F) / (1 + their number)."
         )
     if any(map(study.get, ASKING_KEYS)):
         sentences.append(

@@ -177,7 +177,9 @@ def summarize(database: DuckDBPyConnection, choice: Choice) -> Summary:
         rows(database, f"FROM failures {ours} ORDER BY cause LIKE 'values %', circuit"),
         rows(database, "FROM alerts WHERE run_id IN $1", [run["run_id"] for run in runs]),
         rows(database, f"FROM performance {ours}"),
-        rows(database, f"FROM areas ANTI JOIN ranked USING ({KEY})") if "curve" in roles else [],
+        rows(database, f"FROM areas ANTI JOIN ranked USING ({KEY}) WHERE status <> 'noisy'")
+        if "curve" in roles
+        else [],
         rows(database, _STRONGEST) if "map" in roles else [],
         rows(database, "FROM _heads ORDER BY study, ordinal") if "head" in roles else [],
     )
@@ -218,6 +220,10 @@ def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[
     for row in rows(database, "FROM dictionaries") if "dictionary" in roles else ():
         if entry := entries.get(names_of(row)):
             entry.dictionaries.append(row)
+    for entry in entries.values():  # these are in units of F
+        for name in (name for name, score in entry.scores.items() if not score["meaningful"]):
+            for found in (entry.controls, entry.areas, entry.error_nodes):
+                found.pop(name, None)
     varying = [i for i in range(3) if len({names[i] for names in entries}) > 1]
     for names, entry in entries.items():
         entry.label = names.circuit + (f" ({', '.join(names[i] for i in varying)})" if varying else "")

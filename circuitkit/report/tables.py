@@ -16,6 +16,10 @@ def _control(entry: Entry, score: ViewRow, column: str, form: str) -> str:
     return "" if value is None else format(value, form)
 
 
+def _in_units_of_f(score: ViewRow, column: str) -> str:
+    return words.number(score[column] if words.has_f(score) else None)
+
+
 def _verdict(entry: Entry, score: ViewRow) -> str:
     parts = (say(entry, score["intervention"]) for say in (words.verdict, words.verdict_basis))
     return ", ".join(filter(None, parts))
@@ -40,8 +44,8 @@ COLUMNS: dict[str, tuple[str, Callable[[Entry, ViewRow], str]]] = {
         "flipped",
         lambda entry, score: "" if score["n_flipped"] is None else str(score["n_flipped"]),
     ),
-    "empty": ("empty", lambda entry, score: words.number(score["empty_score"])),
-    "above_empty": ("above empty", lambda entry, score: words.number(score["above_empty"])),
+    "empty": ("empty", lambda entry, score: _in_units_of_f(score, "empty_score")),
+    "above_empty": ("above empty", lambda entry, score: _in_units_of_f(score, "above_empty")),
     "random": ("random", lambda entry, score: _control(entry, score, "random_mean", "z.2f")),
     "p": ("p", lambda entry, score: _control(entry, score, "p_value", ".2g")),
     "held_out": ("held out", _held_out),

@@ -21,7 +21,11 @@ WITH given AS (
 )
 SELECT faithfulness, ci_low, ci_high, status, y_clean, y_corrupt FROM _scored_by('given') ORDER BY circuit
 """
-_PREPARE_FIELLER = f"PREPARE fieller AS SELECT _fieller({', '.join(f'${n}::DOUBLE' for n in range(1, 8))})"
+_PREPARE_FIELLER = """
+PREPARE fieller AS SELECT _fieller(m, t, a, b, aa, ab, bb)
+FROM (SELECT $1::DOUBLE, $2::DOUBLE, $3::DOUBLE, $4::DOUBLE, $5::DOUBLE, $6::DOUBLE, $7::DOUBLE)
+    AS sums(m, t, a, b, aa, ab, bb)
+"""
 _of_thread = threading.local()
 
 
@@ -48,6 +52,6 @@ def scores(
 def fieller(top: Floats, bottom: Floats, t_point: float) -> tuple[float, float]:
     """The ends of the interval of sum(top) / sum(bottom), whose entries are independent pairs."""
     sums = (len(top), t_point, top.sum(), bottom.sum(), top @ top, top @ bottom, bottom @ bottom)
-    arguments = ", ".join(f"'{float(x)!r}'" for x in sums)
+    arguments = ", ".join(f"{float(x):.17e}" for x in sums)
     [((low, high),)] = _database().execute(f"EXECUTE fieller({arguments})").fetchall()
     return low, high

@@ -11,15 +11,17 @@ END;
 -- Fieller's interval for sum(a) / sum(b), as [low, high], from the sums over m independent pairs (a, b).
 -- It has every r for which a t test accepts that a - r b has mean 0, so its ends are a quadratic's roots.
 -- Where the mean of b cannot be told from 0, no finite interval has the coverage, and the ends are infinite.
-CREATE MACRO _roots_around(ratio, lead, tilt, spread) AS CASE WHEN lead > 0
-    THEN [ratio - (tilt + sqrt(tilt * tilt + lead * spread)) / lead, ratio - (tilt - sqrt(tilt * tilt + lead * spread)) / lead]
-    ELSE ['-inf'::DOUBLE, 'inf'::DOUBLE] END;
-
-CREATE MACRO _fieller(m, t, a, b, aa, ab, bb) AS _roots_around(
-    a / b,
-    CASE WHEN m > 1 AND b <> 0 THEN b * b * (m - 1) / (m * t * t) - greatest(bb - b * b / m, 0) END,
-    ab - a / b * bb,
-    greatest(aa - 2 * a / b * ab + pow(a / b, 2) * bb, 0));
+CREATE MACRO _fieller(m, t, a, b, aa, ab, bb) AS [
+    if(q.lead > 0,
+        [q.ratio + (side * sqrt(q.tilt * q.tilt + q.lead * q.spread) - q.tilt) / q.lead FOR side IN [-1, 1]],
+        ['-inf'::DOUBLE, 'inf'::DOUBLE])
+    FOR q IN [{
+        ratio: a / b,
+        lead: CASE WHEN m > 1 AND b <> 0 THEN b * b * (m - 1) / (m * t * t) - greatest(bb - b * b / m, 0) END,
+        tilt: ab - a / b * bb,
+        spread: greatest(aa - 2 * a / b * ab + pow(a / b, 2) * bb, 0)
+    }]
+][1];
 
 -- Identical rows are one example with a weight. So sums of products are over the n_distinct examples, each
 -- of which has the total of its copies, while n counts rows.
@@ -119,9 +121,11 @@ SELECT *,
     CASE WHEN broken THEN NULL WHEN degenerate THEN 0.0 ELSE second_sum / b END AS second_score
 FROM _with_ratio('sums');
 
+CREATE MACRO _has_f(status) AS status NOT IN ('error', 'degenerate');
+
 -- F on a scale where the empty circuit is 0.
 CREATE MACRO _above(y_circuit, y_empty, y_clean, status, degenerate_below) AS
-CASE WHEN status IN ('ok', 'inverted') AND abs(y_clean - y_empty) > degenerate_below
+CASE WHEN _has_f(status) AND abs(y_clean - y_empty) > degenerate_below
      THEN (y_circuit - y_empty) / (y_clean - y_empty) END;
 
 -- A floor is what a circuit must beat for its band to praise it: the empty circuit, or its background alone.

@@ -61,8 +61,6 @@ class Audit:
 
     def _described(self, other: RelatedTask, others: Sequence[Candidate]) -> OtherTask:
         setting, own_circuit = other
-        if setting.n_seen(self.candidate.graph.found_on):
-            return OtherTask(f"{setting.encoder.table.source} has only pairs that discovery has seen.")
         if self.intervention not in setting.interventions:
             return OtherTask(f"{setting.task.label} has too few prompts for {self.intervention}.")
         if own_circuit is None and self.test.name == "generalization":

@@ -53,4 +53,4 @@ def jobs_without_bos(run: Run, missing: Missing) -> Iterator[Baselines]:
     for setting in missing.settings:
         if examples := unknown_examples(run, without_bos(run, setting)):
             context = run.context(missing.model, setting.task)
-            yield Baselines(context, "without BOS", digest([*examples]), len(examples), examples)
+            yield Baselines(context, "baselines", digest([*examples]), len(examples), examples)

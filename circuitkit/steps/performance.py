@@ -13,7 +13,7 @@ from circuitkit.store.records import Fields
 from circuitkit.study.keys import example_key
 from circuitkit.study.setting import Setting
 
-FAR_RANK = 10
+FAR_RANK, NEAR_RANK = 10, 3  # median ranks of the correct answer
 MOST_TRIED = 64  # examples, without BOS
 
 
@@ -38,6 +38,10 @@ class Performance(NamedTuple):
     @property
     def fails(self) -> bool:
         return self.prefers_incorrect or (self.median_rank or 0) > FAR_RANK
+
+    @property
+    def succeeds(self) -> bool:
+        return not self.prefers_incorrect and (self.median_rank or 0) <= NEAR_RANK
 
 
 def without_bos(run: Run, setting: Setting) -> dict[str, Example]:
@@ -73,7 +77,7 @@ def warnings(run: Run, setting: Setting) -> Iterator[str]:
 
 
 def _about_bos(bare: Performance) -> str:
-    if bare.fails:
+    if not bare.succeeds:
         return " It does not do the task without BOS either."
     return (
         f" Without BOS it does the task: {bare.metric.name} is {bare.y_clean:.3g}, and the answer is the top "

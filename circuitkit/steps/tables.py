@@ -51,9 +51,15 @@ def tables(run: Run, all_wants: Sequence[Wants]) -> Fields:
     sources = {
         one.identity: one.as_data() for graph in graphs.values() for one in graph.dictionaries.values()
     }
-    return {"settings": settings, "scored": scored, "uses": sorted(uses)} | (
-        {"dictionaries": sources} if sources else {}
-    )
+    every_setting = [setting for wants in all_wants for setting in wants.settings]
+    distinct = {x.texts_key for x in every_setting} - {x.texts_key for x in every_setting if x.has_copies}
+    fields = {
+        "settings": settings,
+        "scored": scored,
+        "uses": sorted(uses),
+        "distinct_prompts": sorted(distinct),
+    }
+    return fields | ({"dictionaries": sources} if sources else {})
 
 
 def _described(setting: Setting) -> Fields:

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 SOURCES = {
     **{kind: kind for kind in ("results", "manifests", "prompts", "predictions", "attributions")},
     **{f"all_{kind}": kind for kind in ("results", "manifests")},
+    "repeating": "prompts",  # those that may have identical rows, which every interval must know of
 }
 ATTEMPTS = 100
 _REPAIR = "Run its study again to repair the store."
@@ -71,6 +72,8 @@ def _files(folder: Folder, chosen: list[Fields], history: list[Fields]) -> _File
     keys: dict[str, Collection[str]] = {
         kind: folder.survey(kind) for kind in ("prompts", "predictions", "attributions")
     }
+    distinct = {key for run in (*chosen, *history) for key in run.get("distinct_prompts", ())}
+    keys["repeating"] = sorted(set(keys["prompts"]) - distinct)
     chosen = [run for run in chosen if run.get("manifest")]
     for source, runs in (("manifests", chosen), ("all_manifests", history)):
         needs = {name: run for run in runs for name in files_of(manifests, run["manifest"])}
@@ -83,10 +86,10 @@ def _files(folder: Folder, chosen: list[Fields], history: list[Fields]) -> _File
     n_blocks: dict[str, int] = {}  # by result
     for name in {run["manifest"] for run in chosen if "manifests" not in faults}:
         rows = read_manifest(folder, name, "key", "n_examples", "prompts")
-        for lost in {row["prompts"] for row in rows if row["prompts"]} - set(keys["prompts"]):
-            faults["prompts"] = (
-                f"{folder.location}/{folder.name('prompts', lost)} is missing, and an interval needs it to "
-                f"tell which rows are repeated. {_REPAIR}"
+        for lost in {row["prompts"] for row in rows if row["prompts"]} - distinct - set(keys["prompts"]):
+            faults["repeating"] = (
+                f"{folder.location}/{folder.name('prompts', lost)} is missing or damaged, and an interval "
+                f"needs it to tell which rows are repeated. {_REPAIR}"
             )
         n_blocks |= {row["key"]: -(-row["n_examples"] // schemas.BLOCK) for row in rows if row["key"]}
     keys["results"] = stored.files_with(n_blocks)

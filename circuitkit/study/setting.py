@@ -126,6 +126,10 @@ class Setting:
         numbers = (self.whole or self)._first_copies
         return [numbers[row] for row in rows]
 
+    @property
+    def has_copies(self) -> bool:
+        return any(row != first for row, first in self._first_copies.items())
+
     @cached_property
     def _first_copies(self) -> dict[int, int]:
         firsts: dict[str, int] = {}

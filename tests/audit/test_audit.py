@@ -122,7 +122,8 @@ def test_rounds_survive_a_fresh_run_and_a_value_that_is_lost(lab, telling):
 
 
 def test_check_counts_a_circuit_that_is_yet_to_be_found(lab, telling):
-    keys = {"circuits": {"discover": "eap", "nodes": 5}, "interventions": "patching", "knockouts": True}
+    found = {"discover": "eap", "nodes": 5, "n_examples": 12}
+    keys = {"circuits": found, "interventions": "patching", "knockouts": True}
     shown = lab.cli("check", lab.study(**keys, audit=["necessity", "minimality"])).out
     assert re.search(r"knockout +0 +6 +72\b", shown)
     assert re.search(r"necessity +0 +9 to 101 +108 to 1,212", shown)
@@ -223,7 +224,7 @@ def test_built_in_tasks_bring_their_rewordings(lab):
 
 
 def test_stability_needs_no_new_gradients(lab, telling, monkeypatch):
-    keys = {"circuits": [{"discover": "eap", "edges": 30}], "interventions": "patching"}
+    keys = {"circuits": [{"discover": "eap", "edges": 30, "n_examples": 12}], "interventions": "patching"}
     lab.run(**keys)
     monkeypatch.delattr(Session, "attributions")
     lab.run(**keys, audit="stability")

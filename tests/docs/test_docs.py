@@ -91,7 +91,7 @@ def test_the_notebook(lab):
         Store(lab.store).sql("SELECT ci_low FROM edits WHERE intervention = 'mean'", run_id=run_id).fetchall()
     )
     assert least > 0
-    assert {row["n_examples"] for row in lab.sql("FROM history")} == {12}
+    assert {row["n_examples"] for row in lab.sql("FROM history")} == {11}
     assert not any("differ in token length" in str(row["warnings"]) for row in lab.sql("FROM runs"))
     assert len(lab.sql("FROM audit WHERE detail IS NULL AND score IS NOT NULL")) == 4
 

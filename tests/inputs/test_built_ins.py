@@ -11,8 +11,7 @@ from tests.support.models import GPT2, pretrained
 @pytest.mark.parametrize("model", [name for name, _ in MODELS.values()])
 def test_tasks_adapt_to_the_tokenizer(lab, model):
     plan = lab.plan(model=model, task=["ioi", "greater-than", "subject-verb"])
-    [warning] = plan.warnings
-    assert "`ioi`: mean-positional averages prompts of 15 to 21 tokens" in warning
+    assert plan.warnings == []
     for setting in plan.settings:
         assert len({example.clean for example in setting.examples if example.aligned}) == 256
     for example in plan.settings[0].examples:

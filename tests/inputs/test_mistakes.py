@@ -43,14 +43,17 @@ def test_digits_continue_digits(lab):
     assert planned(lab, {"correct": "05"})[0].correct == (8870,)
 
 
-def test_a_prompt_that_ends_in_a_space_warns_and_adds_none(lab):
-    example, [warning] = planned(lab, {"clean": "A to ", "corrupt": "B to ", "correct": "Mary"})
-    assert example.correct == (BARE_MARY,)
-    assert "ends in a space" in warning
+def test_a_prompts_last_space_moves_to_the_answer(lab):
+    example, [warning] = planned(
+        lab, {"clean": "A to ", "corrupt": "B to ", "correct": "Mary", "incorrect": "John"}
+    )
+    assert (len(example.clean), example.correct) == (3, (MARY,))
+    assert "ends in a space, which is moved" in warning
 
 
-def test_the_first_of_several_tokens_is_scored(lab):
-    example, [warning] = planned(lab, {"correct": " Mary Ann"}, {})
+def test_a_named_metric_scores_the_first_of_several_tokens(lab):
+    task = {"path": "prompts.csv", "metric": "logit_diff"}
+    example, [warning] = planned(lab, {"correct": " Mary Ann"}, {}, task=task)
     assert example.correct == (MARY,)
     assert "1 of 2 rows (line 2) have an answer of several tokens" in warning
 
@@ -80,7 +83,9 @@ def test_patching_scores_the_equal_pairs_against_their_own_baselines(lab, caplog
     rows = read_csv(PROMPTS)
     rows[2]["corrupt"] += " them"
     lab.write("prompts.csv", rows)
-    lab.run(circuits="circuits/heads.json", interventions=["patching", "zero"])
+    task = {"path": "prompts.csv", "align": False}
+    lab.run(task=task, circuits="circuits/heads.json", interventions=["patching", "zero"])
+    assert "1 of 8 pairs are left out" in lab.cli("report", "--format", "latex").out
     patching, zero = lab.sql("FROM scores")
     assert (patching["n_examples"], zero["n_examples"]) == (7, 8)
     assert "1 of 8 rows (line 4) differ in token length" in caplog.text

@@ -173,7 +173,7 @@ REFUSED = [
     ("p.csv", "", "the file is empty"),
     ("p.csv", "clean,corrupt,correct_idx,incorrect_idx\na,b,5,91000\n", "line 2.*another model"),
     ("p.csv", "clean,corrupt,correct_idx,incorrect_idx\na,b,5,Mary\n", "holds token ids"),
-    ("p.csv", f"{HEADER}\na,b, c, d\na,b, Zorblax, Zorgon\n", "line 3: .* begin with the same token"),
+    ("p.csv", f"{HEADER}\na,b, c, d\na,b, Zorblax, Zorblax\n", "line 3: .* answer are the same"),
     ("p.jsonl", '{"clean": "a"}\n{"clean": }\n', "line 2: invalid JSON"),
     ("p.parquet", as_parquet()[:-9], "not a whole Parquet file"),
     ("p.ods", b"PK", "Save it as one of"),

@@ -43,6 +43,8 @@ TEXTS = [
     "It costs $|5",
     "It rose by 5%| in",
     "In 17|05",
+    "from 1732 to 17|45",
+    "1 2 3 4| 5",
     "Pi is 3.|14",
     "1, 2, 3,| 4",
     "1,2,3,|4",
@@ -100,22 +102,37 @@ def test_the_model_is_asked_where_the_text_cannot_tell(lab, caplog):
         row("The capital of France is", "Paris", "Rome"),
         row("That was absolutely unbelie", "vable", "ving"),
         row("She was born in the U.S.", "in", "at"),
+        row("The capital of Italy is", "Rome", "Paris"),
     ]
     lab.write("prompts.csv", rows)
     for _ in ("computed", "cached"):
         lab.run(model=GPT2, task={"path": "prompts.csv", "metric": "answer_logprob"}, **NO_CIRCUIT)
-        added, lacking = (text for text in lab.record["warnings"] if "another spelling" in text)
-        assert "1 of 3 rows checked (line 3)" in added and "'vable' (0.41) for the ' vable'" in added
-        assert "(line 4)" in lacking and "' in'" in lacking
-        assert "literal_answers" in added and "literal_answers" in lacking
+        [warning] = (text for text in lab.record["warnings"] if "another spelling" in text)
+        assert "2 of 4 rows checked (lines 3-4)" in warning
+        assert "'vable' (p = 0.41) for the ' vable'" in warning
     assert lab.record["device"] == "none"
+
+
+@pretrained
+def test_the_run_stops_if_most_answers_were_meant_otherwise(lab):
+    rows = [row("That was absolutely unbelie", "vable", "ving"), row("It is quite unforgett", "able", "ing")]
+    lab.write("prompts.csv", rows)
+    keys = {"model": GPT2, "circuits": {"discover": "eap", "nodes": 3}, "interventions": "patching"}
+    stopped = lab.cli("run", lab.study(**keys))
+    assert stopped.status == 2
+    assert "To score 'vable', set `task.literal_answers: true`. To score ' vable', type it so" in stopped.err
+    assert not any(
+        (lab.store / kind).exists() and any((lab.store / kind).iterdir()) for kind in ("results", "graphs")
+    )
+    lab.run(model=GPT2, task={"path": "prompts.csv", "literal_answers": True}, **NO_CIRCUIT)
+    assert [x["answer_rank"] < 5 for x in lab.sql("FROM predictions")] == [True, True]
 
 
 @pretrained
 def test_sums_and_control_tokens_on_a_tokenizer_that_splits_digits(lab):
     rows = [row("2+3=", "5", "6"), row("<|im_start|>assistant\nYes.", "<|im_end|>", " No")]
     lab.write("prompts.csv", rows)
-    keys = {"model": SMOL, **NO_CIRCUIT}
+    keys = {"model": SMOL, "task": {"path": "prompts.csv", "metric": "logit_diff"}, **NO_CIRCUIT}
     tokenizer, examples = AutoTokenizer.from_pretrained(SMOL), lab.plan(**keys).settings[0].examples
     assert [example.correct for example in examples] == [
         tuple(tokenizer.encode(x)) for x in ("5", "<|im_end|>")
@@ -131,4 +148,4 @@ def test_sums_and_control_tokens_on_a_tokenizer_that_splits_digits(lab):
 def test_a_clash_that_our_space_causes_says_so(lab):
     lab.write("prompts.csv", [row("It is in", "New York", "New Orleans")])
     with pytest.raises(InputError, match=r"same token.*`task.literal_answers`"):
-        lab.plan()
+        lab.plan(task={"path": "prompts.csv", "metric": "logit_diff"})

@@ -45,7 +45,9 @@ def rows(draw):
     """The words of two prompts and of two answers."""
     word = draw(st.sampled_from([WORDS, NUMBERS]))
     prompts = [draw(st.lists(word, min_size=2, max_size=5)) for _ in range(2)]
-    answers = draw(st.lists(st.lists(word, min_size=1, max_size=2).map(" ".join), min_size=2, max_size=2, unique=True))
+    answers = draw(
+        st.lists(st.lists(word, min_size=1, max_size=2).map(" ".join), min_size=2, max_size=2, unique=True)
+    )
     return prompts, answers
 
 
@@ -80,7 +82,10 @@ def test_an_indentation_gives_its_last_space_alone():
 
 
 def test_literal_answers_are_scored_as_typed():
-    example, tokens = example_of(FACT | {"clean": "It is "}, literal_answers=True, whole_answers=True), tokens_of(GPT2)
+    example, tokens = (
+        example_of(FACT | {"clean": "It is "}, literal_answers=True, whole_answers=True),
+        tokens_of(GPT2),
+    )
     assert (example.clean[1:], example.incorrect) == (tokens.encode("It is "), tokens.encode("Lima"))
 
 
@@ -92,7 +97,9 @@ def test_prompts_end_alike_under_every_metric_and_in_the_mean_set(lab):
         lab.write("prompts.csv", listed)
         lab.write("others.csv", [{"clean": row["clean"]} for row in listed])
         for metric in ("logit_diff", "kl"):
-            [setting] = lab.plan(task={"path": "prompts.csv", "metric": metric}, mean={"path": "others.csv"}).settings
+            [setting] = lab.plan(
+                task={"path": "prompts.csv", "metric": metric}, mean={"path": "others.csv"}
+            ).settings
             seen.append([example.clean for example in (*setting.examples, *setting.means.prompts)])
     assert seen == [seen[0]] * 4
 
@@ -126,7 +133,7 @@ def test_two_columns_for_one_role_are_refused_if_they_differ(lab):
     lab.write("prompts.csv", [FACT | {"corrupted": FACT["corrupt"]}])
     assert lab.plan(interventions="zero")
     lab.write("prompts.csv", [FACT | {"corrupted": "The capital of Chad is"}])
-    with pytest.raises(InputError, match="both `corrupt` and `corrupted` could be .* differ at line 2"):
+    with pytest.raises(InputError, match=r"both `corrupt` and `corrupted` could be .* differ at line 2"):
         lab.plan()
     assert lab.plan(interventions="zero", task={"path": "prompts.csv", "columns": {"corrupt": "corrupted"}})
 
@@ -150,7 +157,9 @@ def test_a_position_that_cannot_be_placed_is_refused_where_it_is_used(lab, cell,
 def test_a_task_with_no_named_position_has_diff(lab):
     swapped = FACT | {"clean": FACT["corrupt"], "corrupt": FACT["clean"]}
     inserted = FACT | {"clean": "The cat is", "corrupt": "The big cat is"}
-    assert [example_of(row).positions for row in (FACT, swapped, inserted)] == [{"diff": x} for x in (6, 3, 0)]
+    assert [example_of(row).positions for row in (FACT, swapped, inserted)] == [
+        {"diff": x} for x in (6, 3, 0)
+    ]
 
     def cells(listed, name):
         lab.write("prompts.csv", listed)
@@ -187,14 +196,18 @@ def test_a_plain_list_of_heads_has_every_mlp_as_background(lab, name, content):
 
 def test_classes_become_groups_and_a_slip_in_our_keys_does_not(lab):
     assert Graph.from_file(lab.write("c.json", {"movers": [[2, 3]]})).groups == {"movers": {"a2.h3"}}
-    with pytest.raises(InputError, match="unknown key 'node'. Did you mean 'nodes'"):
+    with pytest.raises(InputError, match=r"unknown key 'node'. Did you mean 'nodes'"):
         Graph.from_file(lab.write("c.json", {"node": ["a2.h3"]}))
 
 
 def test_lists_of_heads_combine_without_a_model_and_keep_their_mlps(lab):
     first, second = (Graph.from_file(lab.write("c.txt", text)) for text in ("0.1 2.3", "0.1 1.1"))
     results = [first | second, first & second, first - second]
-    assert [sorted(graph.node_names) for graph in results] == [["a0.h1", "a1.h1", "a2.h3"], ["a0.h1"], ["a2.h3"]]
+    assert [sorted(graph.node_names) for graph in results] == [
+        ["a0.h1", "a1.h1", "a2.h3"],
+        ["a0.h1"],
+        ["a2.h3"],
+    ]
     assert [graph.background for graph in results] == [{"m*"}] * 3
     assert (Graph(nodes=["m1", "a0.h1", "a1.h0"]) & first).node_names == {"m1", "a0.h1"}
     assert "<svg" in first._repr_svg_()

@@ -12,7 +12,7 @@ from circuitkit.flows.server import Server
 from circuitkit.flows.server_start import started_server
 from tests.docs.test_docs import blocks
 from tests.processes.conftest import Command, eventually
-from tests.support.lab import HEADS
+from tests.support.lab import HEADS, query
 
 FULL = {"nodes": [f"{layer}.{head}" for layer in range(3) for head in range(4)] + ["m0", "m1", "m2"]}
 
@@ -127,7 +127,12 @@ def test_each_row_of_a_query_is_a_breach(lab, telling):
 
 
 @pytest.mark.parametrize("rule", [{"min_faithfulness": -100}, {"max_drop": 100}])
-def test_a_degenerate_or_missing_score_never_passes(lab, rule):
+def test_a_score_that_is_not_ok_never_passes(lab, telling, rule):
+    swapped = {"path": "prompts.csv", "columns": {"correct": "incorrect_idx", "incorrect": "correct_idx"}}
+    for name, keys in {"inverted": {"task": swapped}, "noisy": {"n_examples": 1}}.items():
+        lab.run(interventions="zero", expect=[rule], store=name, **keys)
+        assert {row["status"] for row in query(name, "FROM scores")} == {name}
+        assert [row["value"] for row in query(name, "FROM alerts")] == [None] * 2
     assert [value for *_, value in alerts(lab, degenerate_below=100, expect=[rule])] == [None] * 4
     lab.write("circuits/broken.json", "{")
     assert lab.cli("run", lab.study(interventions="zero", expect=[rule]), "--keep-going").status == 3

@@ -36,10 +36,10 @@ def margin(logits, clean, lengths, labels):
 def bucket(lab, s3, monkeypatch, request):
     """Puts the lab's study on the server. Gives the rows of the same study on disk."""
     lab.write("gated.py", GATED)
+    monkeypatch.setenv("GATED_STORE", f"s3://lab/{request.node.name}")
     lab.run(task={"path": "prompts.csv", "metric": "gated:margin"})
     rows = lab.sql("FROM examples")
     lab.store = f"s3://lab/{request.node.name}"
-    monkeypatch.setenv("GATED_STORE", lab.store)
     lab.study(task={"path": "prompts.csv", "metric": "gated:margin"}, store=lab.store)
     return [pytest.approx(row, abs=1e-5) for row in rows]
 

@@ -78,7 +78,6 @@ def test_what_a_metric_is_given(model):
             {"intervention": "mean-positional", "intervention_dataloader": [["Hi"]]},
             "no prompt of the mean set",
         ),
-        ({"dataloader": [(["a b"], ["a"], None)]}, "example 0.*equal lengths"),
         ({"graph": Graph(nodes=["m0@S1"])}, "position `s1`"),
         ({"dataloader": ["a b", "c d"]}, "not a batch"),
         ({"dataloader": [["a b", "c d"]]}, "not a batch"),

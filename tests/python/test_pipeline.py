@@ -66,7 +66,7 @@ def test_graphs_in_memory_are_told_apart(lab):
 
 
 def test_an_edit_stands_beside_its_circuit_on_the_same_examples(lab, telling):
-    pipe = Pipeline(lab.model, "prompts.csv")
+    pipe = Pipeline(lab.model, "prompts.csv", split={"shuffle": False})
     found = pipe.discover(edges=60)
     edit = found - Graph(nodes=["m0"])
     report = pipe.evaluate(intervention=["mean", "zero"], beside={"no m0": edit})
@@ -94,7 +94,7 @@ def test_the_audits_scores(lab, telling):
 
 
 def test_evaluate_circuit_discovers(lab):
-    discovery = {"algorithm": "eap", "task": "prompts.csv", "level": "node"}
+    discovery = {"algorithm": "eap", "task": "prompts.csv", "level": "node", "n_examples": 4}
     score = evaluate_circuit({"model": lab.model, "discovery": discovery}).scores["patching"]
     assert (score["n_nodes"], score["n_examples"]) == (11, 4)
 
@@ -199,7 +199,7 @@ def test_score_follows_the_model_the_prompts_and_the_means(lab, telling):
 
 
 def test_a_discovered_circuit_is_shrunk_and_scored_on_other_examples(lab, telling):
-    pipe = Pipeline(lab.model, "prompts.csv", metric="kl")
+    pipe = Pipeline(lab.model, "prompts.csv", metric="kl", split={"shuffle": False})
     large = pipe.discover(n_examples=8, target=0.9)
     small = pipe.discover("shrink")
     assert small.edges < large.edges

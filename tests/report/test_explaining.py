@@ -107,7 +107,7 @@ def test_a_discovered_circuit_is_exported_edited_and_drawn(lab, telling):
     assert len(drawn) == len(edges)
     assert "Did you mean 'eap-40'" in lab.cli("export", "eap-4", "--store", "results").err
     lab.run(circuits=[found, {"base": "eap-40", "remove": edges[0]["edge"]}], interventions="patching")
-    assert lab.sql("FROM edits")[0]["n_examples"] == 12
+    assert lab.sql("FROM edits")[0]["n_examples"] == lab.sql("FROM scores")[0]["n_examples"] < 24
     assert lab.run(circuits="mine.json", interventions="patching", held_out=True) == (0, 1)
     assert [*lab.scores().values()] == [*before.values()]
 

@@ -120,13 +120,14 @@ def test_every_section_with_names_and_prompts_as_text(lab, visit, telling):
     assert any(NAME[:15] in "".join(ElementTree.parse(path).getroot().itertext()) for path in files)
 
 
-def test_tables_keep_names_as_text(lab):
+def test_tables_keep_names_as_text(lab, telling):
     lab.write(f"odd/{NAME}.json", HEADS)
     lab.run(circuits="odd", interventions="zero")
     [score] = lab.sql("FROM scores")
     tokens = MarkdownIt().enable("table").parse(lab.cli("report", "--format", "markdown").out)
     cells = ["".join(part.content for part in token.children) for token in tokens if token.type == "inline"]
-    assert (cells[8], cells[12]) == (NAME, f"{score['faithfulness']:z.2f}")
+    header, row = cells[: cells.index(NAME)], cells[cells.index(NAME) :]
+    assert (row[0], row[header.index("F")]) == (NAME, f"{score['faithfulness']:z.2f}")
     latex = lab.cli("report", "--format", "latex").out
     assert r"\$a\_b\textasciicircum{}\{ 50\% \textbar{} {*}x{*} \textbackslash{}\newline" in latex
 
@@ -138,11 +139,11 @@ def test_many_circuits_show_the_best_and_say_so(lab, visit, telling):
             {"nodes": [f"{bit % 3}.{bit // 3}" for bit in range(6) if number >> bit & 1]},
         )
     lab.run(circuits="many", interventions="patching")
-    ranked = [row["circuit"] for row in lab.sql("FROM scores ORDER BY faithfulness DESC")]
+    ranked = [row["circuit"] for row in lab.sql("FROM scores ORDER BY abs(1 - faithfulness)")]
     assert lab.cli("report", "--html", "report.html", "--limit", 10).status == 0
     text, _ = visit(lab.folder / "report.html")
     assert "10 of 60 circuits are shown" in text
-    assert f"The highest score: {ranked[0]}," in text
+    assert f"Nearest to the model: {ranked[0]}," in text
     assert "1 of 60" in lab.cli("report", "--circuit", ranked[-1]).out
     assert lab.cli("report", "--circuit", "none").status == 2
 

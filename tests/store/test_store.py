@@ -16,6 +16,8 @@ from tests.support.lab import PROMPTS, contents, query, read_csv
 from tests.support.models import pretrained
 
 FIXTURES = Path(__file__).parent / "fixtures"
+# A stored value never changes. Its judgement is today's, which may withhold what a release gave.
+JUDGED_ANEW = {"status": ["noisy"], "band": [None], "verdict": [None], "uncertain": [None, True]}
 
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
@@ -28,17 +30,19 @@ def test_every_released_format_opens_whole(tmp_path, fixture):
         assert len(found) == len(expected)
         for row, old in zip(found, expected, strict=True):
             for name, value in json.loads(row["row"]).items():
-                assert value == (pytest.approx(old[name]) if isinstance(value, float) else old[name]), (
-                    view,
-                    name,
-                )
+                if value not in JUDGED_ANEW.get(name, ()):
+                    expected_value = pytest.approx(old[name]) if isinstance(value, float) else old[name]
+                    assert value == expected_value, (view, name)
+    assert query(store, "FROM scores WHERE (band IS NULL) = (why_no_band IS NULL)") == []
     Report(store).save_html(tmp_path / "report.html")
 
 
 @pretrained
 def test_a_study_that_ran_in_format_1_keeps_its_cache(lab):
-    """Only the empty circuit under each ablation is new."""
+    """With its time's defaults named, only the empty circuit under each ablation is new."""
     folder = shutil.copytree(FIXTURES / "format-1/study", lab.folder / "old")
+    study = (folder / "study.yaml").read_text()
+    (folder / "study.yaml").write_text(study + "mean: {align: start}\nsplit: {shuffle: false}\n")
     before, files = query(folder / "results", "FROM examples"), contents(folder / "results/results")
     assert "0 computed, 12 cached; 0 of 36" in lab.cli("run", folder / "study.yaml").out
     assert query(folder / "results", "FROM examples") == before
@@ -49,6 +53,15 @@ def test_a_study_that_ran_in_format_1_keeps_its_cache(lab):
         for row in query(folder / "results", "FROM history WHERE intervention = 'zero'")
     ]
     assert known == [False] * 3 + [True] * 3
+
+    (folder / "study.yaml").write_text(study)
+    assert lab.cli("run", folder / "study.yaml").status == 0
+    runs = [row["run_id"] for row in query(folder / "results", "FROM runs")]
+    changed = json.loads(lab.cli("diff", folder / "study.yaml", runs[0], runs[2], "--format", "json").out)
+    causes = {(row["circuit"], row["intervention"]): row["cause"] for row in changed if not row["test"]}
+    assert causes["edges", "mean-positional"].startswith("changed default of mean.align")
+    assert causes["eap-nodes-3", "patching"].startswith("changed default of split.shuffle")
+    assert ("edges", "mean") not in causes
 
 
 def test_a_newer_format_is_refused_and_left_alone(lab):

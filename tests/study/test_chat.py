@@ -131,9 +131,9 @@ def test_a_template_gets_one_bos_and_a_fixed_date(lab):
 def test_answers_that_begin_alike_are_pointed_to_the_whole_metrics(lab):
     lab.write("prompts.csv", ROWS)
     with pytest.raises(InputError, match=r"line 3: .* same token.*`answer_logprob_diff` or `answer_logprob`"):
-        lab.plan()
+        lab.plan(task={"path": "prompts.csv", "metric": "logit_diff"})
     lab.run(
-        task={"path": "prompts.csv", "metric": "answer_logprob_diff"},
+        split={"shuffle": False},
         circuits=[{"discover": "eap-ig", "nodes": 9}],
         interventions="patching",
     )

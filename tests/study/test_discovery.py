@@ -2,7 +2,7 @@
 
 import pytest
 
-from circuitkit import Graph
+from circuitkit import Graph, InputError
 from tests.support.lab import ROOT
 from tests.support.models import GPT2, pretrained
 
@@ -39,13 +39,13 @@ def test_exact_is_the_loss_from_patching_each_node(lab, metric, sign):
     lab.run(task=task, circuits="full.json", interventions="patching", knockouts=True)
     [whole], rows = lab.sql("FROM scores"), lab.sql("FROM variants WHERE variant <> 'complement'")
     expected = {row["variant"]: sign * (whole["y_clean"] - row["y_circuit"]) for row in rows}
-    assert discover(lab, "--method", "exact").scores == pytest.approx(expected, abs=1e-5)
+    assert discover(lab, "--method", "exact", "--n-examples", 8).scores == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(("metric", "sign"), [("logit_diff", 1), ("kl", -1)])
 def test_exact_is_the_loss_from_patching_each_edge(lab, metric, sign):
     lab.study(task={"path": "prompts.csv", "metric": metric})
-    scores = discover(lab, "--method", "exact", "--level", "edge").scores
+    scores = discover(lab, "--method", "exact", "--level", "edge", "--n-examples", 8).scores
     assert len(scores) == 262
     for number, edge in enumerate(some := list(scores)[::9]):
         lab.write(f"less/{number:02}.json", {"edges": [name for name in scores if name != edge]})
@@ -60,17 +60,19 @@ def test_exact_is_the_loss_from_patching_each_edge(lab, metric, sign):
 
 def test_a_target_is_reached(lab):
     lab.study(task={"path": "prompts.csv", "metric": "kl"})
-    assert len(discover(lab, "--target", 0.9).edges) < 262
-    lab.run(task={"path": "prompts.csv", "metric": "kl"}, circuits="found.json", interventions="patching")
+    assert len(discover(lab, "--target", 0.9, "--n-examples", 8).edges) < 262
+    found = {"path": "found.json", "held_out": False}
+    lab.run(task={"path": "prompts.csv", "metric": "kl"}, circuits=found, interventions="patching")
     assert 0.9 <= lab.sql("FROM scores")[0]["faithfulness"] < 0.99
 
 
 def test_a_study_scores_what_it_finds_on_other_examples(lab):
-    outcome = lab.cli("run", lab.study(circuits=[{"discover": "eap-ig", "edges": [60, 120]}]))
+    first_rows = {"split": {"shuffle": False}}
+    outcome = lab.cli("run", lab.study(circuits=[{"discover": "eap-ig", "edges": [60, 120]}], **first_rows))
     assert "on examples 0 to 3 (4 pairs), scored on other examples" in outcome.out
     assert {row["example"] for row in lab.sql("FROM examples")} == {4, 5, 6, 7}
     assert [row["circuit"] for row in lab.sql("FROM circuits")] == ["eap-ig-60", "eap-ig-120"]
-    assert lab.run(circuits=[{"discover": "eap-ig", "edges": [60, 120, 200]}]) == (4, 8)
+    assert lab.run(circuits=[{"discover": "eap-ig", "edges": [60, 120, 200]}], **first_rows) == (4, 8)
     assert len(list((lab.store / "graphs").iterdir())) == 1
     lab.run(circuits=[{"discover": "eap-ig", "edges": 60, "held_out": False}])
     assert lab.sql("FROM scores")[0]["n_examples"] == 8
@@ -109,6 +111,12 @@ def test_refusals(lab, metric, options, message):
 @pretrained
 def test_eap_ig_finds_the_benchmark_circuit(lab):
     workload = ROOT / "benchmarks/workload"
-    lab.study(model=GPT2, task=str(workload / "prompts.csv"), n_examples=32)
+    lab.study(model=GPT2, task=str(workload / "prompts.csv"), split={"shuffle": False})
     theirs = Graph.from_json(workload / "circuits/top-324.json").edges
-    assert len(theirs & set(discover(lab).ranked()[:324])) >= 0.9 * len(theirs)
+    assert len(theirs & set(discover(lab, "--n-examples", 32).ranked()[:324])) >= 0.9 * len(theirs)
+
+
+@pytest.mark.parametrize("entry", [{"discover": "exact", "nodes": 3}, {"discover": "acdc", "threshold": 0.1}])
+def test_single_effects_are_not_measured_in_bfloat16(lab, entry):
+    with pytest.raises(InputError, match=r"bfloat16's rounding is larger .* in float32"):
+        lab.plan(model={"name": str(lab.model), "dtype": "bfloat16"}, circuits=entry)

@@ -35,9 +35,15 @@ CHANGES = {
         "metric": "prob_diff",
         "columns": {"clean": "corrupt", "corrupt": "clean"},
         "literal_answers": True,
-        "align": True,
+        "align": False,
     },
-    schema.MeanSet: {"over": "corrupt", "group_by": "half", "path": "other.csv", "align": "end", "draws": 2},
+    schema.MeanSet: {
+        "over": "corrupt",
+        "group_by": "half",
+        "path": "other.csv",
+        "align": "start",
+        "draws": 2,
+    },
 }
 SECTIONS = {schema.ModelEntry: "model", schema.TaskEntry: "task", schema.MeanSet: "mean"}
 OPTIONS = [
@@ -75,7 +81,11 @@ def test_an_option_changes_the_keys_of_the_results_that_it_reaches(lab, section,
         return {name: candidate.setting.keys.result(candidate.circuit, name) for name in named}
 
     before, after = keys(usual), keys(usual | {section: usual[section] | {key: value}})
-    reach = REACH.get(key if key in REACH else section, set(named))
+    reach = (
+        {"mean-positional"}
+        if (section, key) == ("mean", "align")
+        else REACH.get(key if key in REACH else section, set(named))
+    )
     assert {name for name in before if before[name] != after[name]} == reach
 
 

@@ -130,9 +130,9 @@ def test_overfitting_and_overshooting_are_said(lab, telling, caplog):
     lab.run(circuits=[entry], interventions="patching")
     assert "The mask has overfitted" in caplog.text
     assert "overshoots" not in repr(Report(lab.store))
-    lab.write("prompts.csv", telling[:4] * 8)  # the same pairs, with a narrow interval
+    lab.write("prompts.csv", telling[:8])
     caplog.clear()
-    lab.run(circuits=[entry | {"held_out": False}], interventions="patching")
+    lab.run(circuits=[entry | {"held_out": False, "n_examples": 8, "steps": 120}], interventions="patching")
     assert "overfitted" not in caplog.text
     assert "it overshoots the model" in repr(Report(lab.store))
 

@@ -11,7 +11,6 @@ from tests.support.lab import HEADS, PROMPTS, read_csv
 from tests.support.models import GPT2, pretrained
 
 FOUND = {"discover": "eap", "edges": 60}
-NO_BEHAVIOUR = "these prompts do not show the behaviour"
 
 
 def swapped(row):
@@ -79,11 +78,13 @@ def test_above_empty_is_on_the_empty_circuits_own_score(lab, telling):
 
 def test_baselines_within_noise_get_no_verdict(lab, caplog):
     lab.run()
-    assert all(numpy.isinf(row["ci_high"]) and row["band"] for row in lab.sql("FROM scores"))
-    assert all(row["verdict"] for row in lab.sql("FROM pillars"))
+    scores = lab.sql("FROM scores")
+    assert {(row["ci_high"], row["status"], row["band"]) for row in scores} == {(numpy.inf, "noisy", None)}
+    assert {row["verdict"] for row in lab.sql("FROM pillars")} == {None}
+    assert Pipeline(lab.model, "prompts.csv", "circuits/heads.json", "other").evaluate().verdict is None
     report = Report(lab.store)
     for text in (repr(report), report.markdown(), report.latex(), report._repr_html_(), caplog.text):
-        assert NO_BEHAVIOUR in text
+        assert scores[0]["why_no_band"] in text
         assert not any(word in text for word in ("faithful?", "poor", "fragile", "strong?", "low?"))
 
 
@@ -106,13 +107,10 @@ def test_the_headline_is_the_verdict(lab, telling):
 
 
 def test_only_like_is_compared_with_like(lab, telling):
-    assert (
-        lab.cli(
-            "discover", lab.study(n_examples=12), "--method", "eap", "--edges", 60, "--out", "same.json"
-        ).status
-        == 0
-    )
+    study = lab.study(n_examples=12, split={"shuffle": False})
+    assert lab.cli("discover", study, "--method", "eap", "--edges", 60, "--out", "same.json").status == 0
     keys = {"circuits": [FOUND, {"path": "same.json", "held_out": False}], "interventions": ["zero", "mean"]}
+    keys["split"] = {"shuffle": False}
     lab.run(**keys)
     mean, zero = lab.sql("FROM compare('eap-60', 'same')")
     assert (zero["difference"], zero["n_examples"]) == (pytest.approx(0, abs=1e-5), 12)
@@ -139,16 +137,29 @@ def test_splits(lab, telling):
             for n, row in enumerate(telling)
         ],
     )
-    assert (
-        "looks sorted by `region`: the circuit is found mostly on 'E' and scored mostly on 'W'"
-        in split()[2][0]
-    )
-    first, same, other = (split(split={"shuffle": True}, seed=seed) for seed in (1, 1, 2))
+    first, same, other = (split(seed=seed) for seed in (1, 1, 2))
+    assert {row < 12 for row in first[0]} == {row < 12 for row in first[1]} == {True, False}
+    assert split(split={"shuffle": False}) == (list(range(12)), list(range(12, 24)), [])
     assert first == same != other
     assert (sorted(first[0] + first[1]), first[2]) == (list(range(24)), [])
     assert split(split={"column": "part"}) == (list(range(0, 24, 3)), [n for n in range(24) if n % 3], [])
     lab.write("prompts.csv", [*telling[:6], *map(swapped, telling[:2]), *telling[6:10]])
-    assert split()[1] == [8, 9, 10, 11]
+    assert split(split={"shuffle": False})[1] == [8, 9, 10, 11]
+    pairs = [row | {"corrupt": f"{row['corrupt']} {n}"} for n, row in enumerate(telling)]
+    lab.write("prompts.csv", [*pairs, *map(swapped, pairs), *pairs])
+    assert sorted(row for rows in split()[:2] for row in rows) == list(range(72))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_row_keeps_its_side_as_the_file_grows(lab, telling_rows, seed):
+    def sides(rows):
+        lab.write("prompts.csv", rows)
+        [found] = lab.plan(circuits=[FOUND], seed=seed).discoveries
+        return [{example.clean for example in side.examples} for side in (found, found.scored_on)]
+
+    before, after = sides(telling_rows[:40]), sides(telling_rows[::-1])
+    assert all(old < new for old, new in zip(before, after, strict=True))
+    assert 48 <= len(after[0]) == 128 - len(after[1]) <= 80
 
 
 def test_a_graph_with_no_size_has_curves_and_no_score(lab, telling):
@@ -196,17 +207,17 @@ def test_a_circuit_that_only_tracks_the_answers_lengths_is_not_judged(lab, caplo
         for (a, x), (b, y) in product(capitals.items(), others.items())
     ]
     lab.write("prompts.csv", rows)
-    lab.write("lone.txt", "a0.h0")
+    lab.write("lone.json", {"nodes": ["a0.h0"]})
     lab.write("whole.json", {"removed": []})
     task = {"path": "prompts.csv", "metric": "answer_logprob_diff", "align": True}
-    lab.run(model=GPT2, task=task, circuits=["lone.txt", "whole.json"], interventions=["patching", "mean"])
-    assert lab.scores("band")["lone", "mean"] in ("strong", "moderate")
-    assert lab.sql("FROM pillars")[0]["verdict"]
+    lab.run(model=GPT2, task=task, circuits=["lone.json", "whole.json"], interventions=["patching", "mean"])
+    assert lab.scores()["lone", "mean"] > 0.5
+    assert (lab.scores("band")["lone", "mean"], lab.sql("FROM pillars")[0]["verdict"]) == (None, None)
     assert "track the answers' lengths in tokens (r = " in caplog.text and "swapped" not in caplog.text
     lone = Report(lab.store, circuits=["lone"])
     lone.save_html("page.html")
-    cell = re.search(r"(?s)Circuit: lone.*?</summary>", (lab.folder / "page.html").read_text())[0]
+    cell = re.search(r"Under mean: .*", (lab.folder / "page.html").read_text())[0]
     for text in (repr(lone), lone.markdown(), lone.latex(), cell):
         assert "cannot be told from the empty circuit" in text
-        assert not re.search(r"\b(strong|moderate|low|faithful|fragile|poor)\b", text)
+        assert not re.search(r"\b(strong|moderate|faithful|fragile|poor)\b", text)
     assert "faithful" in Report(lab.store, circuits=["whole"]).markdown()

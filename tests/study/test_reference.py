@@ -19,10 +19,10 @@ def test_every_reference_value(lab, folder):
     (name, tolerance), source = MODELS[folder], REFERENCE / folder
     common = {"model": name, "task": str(source / "prompts.csv"), "circuits": str(source / "circuits")}
     cases = {
-        "": {},
+        "": {"mean": {"align": "start"}},
         "/corrupt/template": {
             "interventions": "mean-positional",
-            "mean": {"over": "corrupt", "group_by": "template"},
+            "mean": {"over": "corrupt", "group_by": "template", "align": "start"},
         },
         "/unprocessed": {"interventions": "zero", "model": {"name": name, "process_weights": False}},
     }
@@ -76,7 +76,9 @@ def test_the_mechanisms_reference_values(lab):
 @pretrained
 def test_the_reference_values_of_placed_edges_neurons_and_features(lab):
     source, interventions = REFERENCE / "fine", [*USUAL, "resample"]
-    lab.run(model=GPT2, circuits=str(source / "circuits"), interventions=interventions)
+    lab.run(
+        model=GPT2, circuits=str(source / "circuits"), interventions=interventions, mean={"align": "start"}
+    )
     ours, expected = (
         {tuple(map(str, names)): float(value) for *names, value in map(dict.values, rows)}
         for rows in (

@@ -10,7 +10,7 @@ from circuitkit import Graph, InputError, Pipeline, Report
 from tests.support.lab import HEADS, PROMPTS, read_csv
 from tests.support.statistics import picked
 
-HELD_OUT = set(range(12, 24))
+FIRST_ROWS, HELD_OUT = {"shuffle": False}, set(range(12, 24))
 
 
 def scored_rows(lab, circuit="%"):
@@ -26,11 +26,12 @@ def unequal(lab, telling):
 
 def test_aligned_pairs_are_patched_and_discovered_on(lab, unequal, caplog):
     keys = {"circuits": ["circuits/heads.json", {"discover": "eap", "nodes": 5}], "interventions": "patching"}
-    lab.run(**keys, controls={"random": 0})
-    assert "differ in token length" in caplog.text and "`task.align: true`" in caplog.text
+    keys |= {"controls": {"random": 0}, "split": {"shuffle": False}}
+    lab.run(**keys, task={"path": "prompts.csv", "align": False})
+    assert "differ in token length, so with `task.align: false`" in caplog.text
     equal = {row["example"]: row["y_circuit"] for row in lab.sql("FROM examples WHERE circuit = 'heads'")}
     caplog.clear()
-    lab.run(**keys, controls={"random": 0}, task={"path": "prompts.csv", "align": True})
+    lab.run(**keys)
     assert "differ in token length" not in caplog.text
     assert [picked(row, "n_examples") for row in lab.sql("FROM scores")] == [(24,), (12,)]
     assert "(12 pairs)" in lab.sql("FROM scores")[1]["found"]
@@ -42,7 +43,7 @@ def test_aligned_pairs_are_patched_and_discovered_on(lab, unequal, caplog):
 def test_a_verdict_rests_on_the_same_examples_on_both_sides(lab, unequal):
     lab.write("most.json", {"removed": ["a2.h0"]})
     keys = {"circuits": "most.json", "interventions": ["patching", "zero"]}
-    lab.run(**keys)
+    lab.run(**keys, task={"path": "prompts.csv", "align": False})
     [mixed], said = lab.sql("FROM pillars"), repr(Report(lab.store))
     assert lab.scores("n_examples") == {("most", "patching"): 16, ("most", "zero"): 24}
     lab.write("prompts.csv", [row for n, row in enumerate(unequal) if n % 3])
@@ -51,26 +52,24 @@ def test_a_verdict_rests_on_the_same_examples_on_both_sides(lab, unequal):
     assert f"by {mixed['ablation_score']:.2f} on the 16 patched" in said
 
 
-def test_positional_means_over_mixed_lengths(lab, telling, caplog):
+def test_positional_means_over_mixed_lengths(lab, telling):
     longer = [
         row | {side: "Then, " * (n % 2) + row[side] for side in ("clean", "corrupt")}
         for n, row in enumerate(telling)
     ]
     lab.write("prompts.csv", longer)
     values = []
-    for mean, warned in [({}, True), ({"align": "end"}, False), ({"group_by": "side"}, False)]:
-        caplog.clear()
+    for mean in ({}, {"align": "start"}, {"group_by": "side"}):
         assert lab.run(interventions="mean-positional", mean=mean) == (2, 0)
-        assert ("Set `mean: {align: end}`" in caplog.text) == warned
         values.append(lab.values())
     assert values[0] != pytest.approx(values[1], abs=1e-3)
-    lab.run(interventions="mean-positional", mean={"group_by": "side", "align": "end"})
-    assert lab.values() == pytest.approx(values[2], abs=1e-5)  # each group has one length
+    by_length = {"group_by": "side", "align": "start"}  # each group has one length
+    assert lab.run(interventions="mean-positional", mean=by_length) == (0, 2)
     assert "`mean.align` is not used" in str(lab.plan(interventions="mean", mean={"align": "end"}).warnings)
 
 
 def test_a_graph_keeps_its_rows_out_through_operators(lab, telling):
-    pipe, other = Pipeline(lab.model, "prompts.csv", quiet=True), Graph(**HEADS)
+    pipe, other = Pipeline(lab.model, "prompts.csv", quiet=True, split=FIRST_ROWS), Graph(**HEADS)
     found = pipe.discover("eap", nodes=6)
     pipe.discover("eap", nodes=3, n_examples=4)
     for graph in (found, found | other, other | found, other & found, other - found, found.top_n(2)):
@@ -83,8 +82,8 @@ def test_a_graph_keeps_its_rows_out_through_operators(lab, telling):
     assert scored_rows(lab) == set(range(24))
 
 
-def test_a_graph_keeps_its_rows_out_through_files_and_the_store(lab, telling, caplog):
-    pipe = Pipeline(lab.model, "prompts.csv", quiet=True)
+def test_a_graph_keeps_its_rows_out_through_files_and_the_store(lab, telling):
+    pipe = Pipeline(lab.model, "prompts.csv", quiet=True, split=FIRST_ROWS)
     pipe.discover("eap", edges=40).to_json("ours.json")
     pipe.evaluate("patching")
     Graph.from_json("ours.json").to_json("theirs.json", format="eap-ig")
@@ -110,8 +109,15 @@ def test_a_graph_keeps_its_rows_out_through_files_and_the_store(lab, telling, ca
     )
 
     lab.write("prompts.csv", telling[:12])
-    lab.run(circuits="ours.json", interventions="patching")
-    assert "`ours` was found on every pair" in caplog.text
+    with pytest.raises(
+        InputError, match=r"ours.json: the circuit was found on every pair .* `held_out: false`"
+    ):
+        lab.plan(circuits="ours.json")
+    pipe.discover("eap", edges=40, n_examples=12)
+    with pytest.raises(InputError, match="found on every pair"):
+        pipe.evaluate()
+    pipe.discover("eap", edges=40, held_out=False)
+    assert pipe.evaluate("patching").scores["patching"]["n_examples"] == 12
 
 
 def test_a_built_in_task_draws_other_rows(lab):
@@ -122,19 +128,22 @@ def test_a_built_in_task_draws_other_rows(lab):
 
 
 def test_a_search_has_seen_the_rows_of_its_start(lab, telling):
-    start = Pipeline(lab.model, "prompts.csv").discover("eap", nodes=15, n_examples=16)
+    start = Pipeline(lab.model, "prompts.csv", split=FIRST_ROWS).discover("eap", nodes=15, n_examples=16)
     start.to_json("start.json")
-    plan = lab.plan(circuits={"discover": "shrink", "start": "start.json", "target": 0.5, "n_examples": 4})
+    plan = lab.plan(
+        circuits={"discover": "shrink", "start": "start.json", "target": 0.5, "n_examples": 4},
+        split=FIRST_ROWS,
+    )
     assert [example.row for example in plan.discoveries[0].scored_on.examples] == list(range(16, 24))
 
 
 def test_another_task_leaves_out_what_discovery_saw(lab, telling):
     keys = {"circuits": {"discover": "eap", "nodes": 14}, "interventions": "patching"}
     lab.write("seen.csv", telling[:12])
-    lab.run(**keys, robustness=["seen.csv", {"path": "prompts.csv", "name": "copy"}])
+    with pytest.raises(InputError, match=r"seen.csv: a circuit of the study was found on every pair"):
+        lab.plan(**keys, robustness="seen.csv", split=FIRST_ROWS)
+    lab.run(**keys, robustness={"path": "prompts.csv", "name": "copy"})
     rows = {row["detail"]: row for row in lab.sql("FROM audit")}
-    assert picked(rows["seen"], "outcome", "score") == ("not applicable", None)
-    assert "only pairs that discovery has seen" in rows["seen"]["note"]
     assert rows["copy"]["score"] == pytest.approx(1, abs=1e-4)
 
 

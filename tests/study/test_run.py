@@ -76,10 +76,10 @@ def test_degenerate_baselines_warn_and_give_zero(lab):
     assert lab.sql("SELECT DISTINCT verdict FROM pillars") == [{"verdict": None}]
 
 
-def test_swapping_the_answers_inverts_and_keeps_f(lab, caplog):
+def test_swapping_the_answers_inverts_and_keeps_f(lab, telling, caplog):
     lab.run()
     before = lab.sql("FROM scores")
-    lab.run(task={"path": "prompts.csv", "columns": {"correct": "incorrect", "incorrect": "correct"}})
+    lab.run(task={"path": "prompts.csv", "columns": {"correct": "incorrect_idx", "incorrect": "correct_idx"}})
     after = lab.sql("FROM scores")
     assert {before[0]["status"], after[0]["status"]} == {"ok", "inverted"}
     assert [s["faithfulness"] for s in after] == pytest.approx([s["faithfulness"] for s in before])
@@ -169,7 +169,11 @@ BAD = [
     ({}, {"prompts.csv": HEADER}, "there are no prompts"),
     ({}, {"prompts.csv": "clean,corrupt,correct\na,b, c\n"}, "no column `incorrect`"),
     ({}, {"prompts.csv": f"{HEADER}a,b, c, d\n{'a ' * 70}a,b, c, d\n"}, "line 3: `clean` has 72 tokens"),
-    ({}, {"prompts.csv": f"{HEADER}a b,b, c, d\n"}, "no pair has a clean and a corrupt prompt of equal"),
+    (
+        {"task": {"path": "prompts.csv", "align": False}},
+        {"prompts.csv": f"{HEADER}a b,b, c, d\n"},
+        "no pair has a clean and a corrupt prompt of equal",
+    ),
     ({}, {"study.yaml": "model: [gpt2"}, "invalid YAML"),
 ]
 

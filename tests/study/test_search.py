@@ -58,7 +58,9 @@ def test_acdc_from_the_command_and_in_a_study(lab, telling):
     found = Graph.from_json("found.json")
     assert f"The circuit has {len(found.edges)} edges" in outcome.out
     assert min(found.scores[edge] for edge in found.edges) >= 0.01
-    lab.run(**KL, circuits=[{"discover": "acdc", "threshold": [0.01, 0.002]}], audit="stability")
+    lab.run(
+        **KL, circuits=[{"discover": "acdc", "threshold": [0.01, 0.002], "n_examples": 12}], audit="stability"
+    )
     assert Graph.from_store(lab.store, "acdc-threshold-0.01").edges == found.edges
     strict, loose = lab.sql("FROM scores")
     assert (strict["n_examples"], len(list((lab.store / "graphs").iterdir()))) == (12, 2)
@@ -121,7 +123,11 @@ def test_a_changed_start_is_shrunk_again(lab, telling):
     found = []
     for removed in ([], ["a2.h0", "a1.h1"]):
         Graph(removed=removed).to_json("start.json")
-        lab.run(**KL, circuits=[{"discover": "shrink", "start": "start.json", "target": 0.3, "name": "s"}])
+        lab.run(
+            **KL,
+            circuits=[{"discover": "shrink", "start": "start.json", "target": 0.3, "name": "s"}],
+            split={"shuffle": False},
+        )
         found.append(Graph.from_store(lab.store, "s-target-0.3"))
     assert found[0].edges != found[1].edges
     assert not found[1].node_names & {"a2.h0", "a1.h1"}

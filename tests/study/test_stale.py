@@ -6,6 +6,8 @@ import time
 from datetime import datetime, timedelta
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from circuitkit.engine.scoring import Scoring
 from tests.support.lab import contents, query
@@ -18,7 +20,8 @@ from far_helper import SCALE
 
 def margin(logits, clean_logits, lengths, labels):
     read = float((Path(__file__).parent / "scale.txt").read_text())
-    return SCALE * read * float(os.environ.get("UNSEEN", 1)) * logits[:, -1].gather(1, labels).diff()[:, 0]
+    unseen = float(dict(os.environ).get("UNSEEN", 1))
+    return SCALE * read * unseen * logits[:, -1].gather(1, labels).diff()[:, 0]
 """
 
 
@@ -49,6 +52,44 @@ def test_a_helper_elsewhere_and_a_data_file_are_in_the_key(lab, scaled):
     assert scaled() == (0, 1)
 
 
+def install(folder, name, version, source, requires=()):
+    """As pip would lay a package out."""
+    for old in folder.glob(f"{name}-*.dist-info"):
+        shutil.rmtree(old)
+    (info := folder / f"{name}-{version}.dist-info").mkdir(parents=True)
+    lines = [f"Name: {name}", f"Version: {version}", *(f"Requires-Dist: {x}" for x in requires)]
+    (info / "METADATA").write_text("\n".join(["Metadata-Version: 2.1", *lines]))
+    (info / "top_level.txt").write_text(name)
+    (folder / f"{name}.py").write_text(source)
+
+
+def test_packages_variables_and_files_that_native_code_opens_are_in_the_key(lab, monkeypatch):
+    packages = lab.folder / "site-packages"
+    install(packages, "outer", "1.0", "", requires=["inner>=1", "absent; extra == 'docs'"])
+    install(packages, "inner", "1.0", "")
+    monkeypatch.syspath_prepend(packages)
+    save_file({"scale": torch.ones(1)}, "probe.safetensors")
+    source = """
+import os, outer
+from safetensors.torch import load_file
+
+def margin(logits, clean_logits, lengths, labels):
+    return load_file("probe.safetensors")["scale"] * float(os.getenv("GAIN", 1)) * logits[:, -1, 0]
+"""
+    lab.write("probed.py", source)
+    lab.study(task={"path": "prompts.csv", "metric": "probed:margin"}, interventions="zero")
+    assert [lab.run(), lab.run()] == [(2, 0), (0, 2)]
+    first = lab.values()
+    for name in ("outer", "inner"):
+        install(packages, name, "1.1", "", requires=["inner>=1"])
+        assert [lab.run(), lab.run()] == [(2, 0), (0, 2)]
+    monkeypatch.setenv("GAIN", "2")
+    assert lab.run() == (2, 0)
+    save_file({"scale": torch.full((1,), 3.0)}, "probe.safetensors")
+    assert [lab.run(), lab.run()] == [(2, 0), (0, 2)]
+    assert lab.values() == pytest.approx([6 * value for value in first], rel=1e-5)
+
+
 def test_fresh_computes_again_and_history_keeps_the_old_values(lab, scaled, monkeypatch):
     scaled()
     first, old = lab.record["run_id"], lab.scores("y_clean")
@@ -74,7 +115,7 @@ POWER = """
 import os
 
 def margin(logits, clean_logits, lengths, labels):
-    return -logits[:, -1].gather(1, labels).diff()[:, 0] ** int(os.environ["UNSEEN"])
+    return -logits[:, -1].gather(1, labels).diff()[:, 0] ** int(dict(os.environ)["UNSEEN"])
 """
 
 

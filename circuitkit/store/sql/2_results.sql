@@ -59,9 +59,9 @@ WITH named AS NOT MATERIALIZED (FROM query_table(results) SEMI JOIN query_table(
 FROM named SEMI JOIN (SELECT key, block, min(file) AS file FROM named GROUP BY ALL) USING (key, block, file);
 
 -- The rows whose prompts and answers another row has too. Those with equal baselines are one example.
-CREATE MACRO _copies_of(wanted) AS TABLE
+CREATE MACRO _copies_of(wanted, _of := '_stored_repeating') AS TABLE
 SELECT prompts, example, min(example) OVER same AS first_copy
-FROM _stored_prompts SEMI JOIN query_table(wanted) USING (prompts)
+FROM query_table(_of) SEMI JOIN query_table(wanted) USING (prompts)
 WINDOW same AS (PARTITION BY prompts, trim(clean), trim(corrupt), trim(correct), trim(incorrect))
 QUALIFY count(*) OVER same > 1;
 

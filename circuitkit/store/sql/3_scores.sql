@@ -16,10 +16,17 @@ CREATE MACRO _floors(tags) AS list_filter(
 CREATE MACRO _own_scores_of(scored, results) AS TABLE
 WITH in_roles AS MATERIALIZED (
     SELECT * EXCLUDE (nodes, edges) FROM query_table(scored) WHERE role IN ('circuit', 'empty', 'background')
+), floor_scores AS MATERIALIZED (
+    SELECT run_id, key, any_value(COLUMNS('^(y_circuit|faithfulness|ci_low|ci_high)$'))
+    FROM in_roles WHERE role <> 'circuit' GROUP BY ALL
 ), praised AS MATERIALIZED (
-    SELECT DISTINCT key, prompts, tags['background'] AS background_key, degenerate_below,
-        unnest(_floors(tags), recursive := true)
-    FROM in_roles WHERE role = 'circuit' AND band_of_f IN ('strong', 'moderate')
+    -- The paired interval lies within that of the two scores' own ends, so most need no look at the values.
+    SELECT DISTINCT s.key, prompts, tags['background'] AS background_key, degenerate_below, floor_name, floor_key
+    FROM (
+        SELECT *, unnest(_floors(tags), recursive := true)
+        FROM in_roles WHERE role = 'circuit' AND band_of_f IN ('strong', 'moderate')
+    ) s JOIN floor_scores f ON f.run_id = s.run_id AND f.key = floor_key
+    WHERE _why_not_above(floor_name, f.faithfulness, s.ci_low - f.ci_high, s.ci_high - f.ci_low) IS NOT NULL
 ), numbered AS MATERIALIZED (SELECT *, row_number() OVER () AS pair FROM praised),
 floor_keys AS (SELECT floor_key AS key FROM praised),
 beside_floor AS (
@@ -33,9 +40,6 @@ beside_floor AS (
         arg_max(_why_not_above(floor_name, second_score, ci_low, ci_high), floor_name = 'the empty circuit')
             AS why_not_above_floor
     FROM _differences('beside_floor') JOIN numbered USING (pair) GROUP BY ALL
-), floor_scores AS (
-    SELECT run_id, key, any_value(y_circuit) AS y_circuit, any_value(faithfulness) AS faithfulness
-    FROM in_roles WHERE role <> 'circuit' GROUP BY ALL
 ), with_floors AS (
     SELECT s.*, e.y_circuit AS y_empty, e.faithfulness AS f_empty, b.faithfulness AS f_background,
         checked.why_not_above_floor
@@ -56,13 +60,13 @@ CREATE MACRO _score_columns(own_scores) AS TABLE
 SELECT study, model, task, circuit, intervention, n_examples, y_clean, y_corrupt, y_circuit, faithfulness,
     ci_low, ci_high, status, band, recovered, uncertain, metric, mean_set, kind, n_nodes, n_edges,
     n_nodes_listed, n_edges_listed, found,
-    CASE WHEN status IN ('ok', 'inverted') THEN
+    CASE WHEN _has_f(status) THEN
         CASE WHEN intervention IN ('patching', 'denoising') THEN 0 WHEN intervention = 'noising' THEN 1 ELSE f_empty END
     END AS empty_score,
     _above(y_circuit, if(intervention IN ('patching', 'denoising'), y_corrupt, y_empty), y_clean, status, degenerate_below)
         AS above_empty,
     coalesce(tags['n_background']::INTEGER, 0) AS n_background,
-    CASE WHEN status IN ('ok', 'inverted') THEN f_background END AS background_score,
+    CASE WHEN _has_f(status) THEN f_background END AS background_score,
     coalesce(tags['level'], rtrim(kind, 's')) AS level, tags['n_tokens']::DOUBLE AS n_tokens,
     why_no_band, change, change_low, change_high, n_flipped, n_distinct, tags['n_aligned']::INTEGER AS n_aligned,
     tags['n_first_token']::INTEGER AS n_first_token, tags['n_left_out']::INTEGER AS n_left_out, run_id, ordinal, tags
@@ -75,7 +79,7 @@ SELECT * EXCLUDE (run_id, ordinal, tags) FROM _score_columns('_own_scores') ORDE
 CREATE VIEW pillars AS
 WITH own AS MATERIALIZED (
     SELECT run_id, ordinal, study, model, task, circuit, intervention, key, prompts, metric, n_examples, faithfulness,
-        band, why_no_band, uncertain, ci_low, why_not_above_floor, lower_is_better, degenerate_below
+        status, band, why_no_band, uncertain, ci_low, why_not_above_floor, lower_is_better, degenerate_below
     FROM _own_scores
 ), patched AS (FROM own WHERE intervention = 'patching'),
 uneven AS MATERIALIZED (
@@ -100,7 +104,8 @@ SELECT a.study, model, task, circuit, a.intervention,
     _verdict(p.band, a.band, greatest(p.ci_low, a.ci_low)) AS verdict,
     CASE WHEN verdict IS NOT NULL THEN p.uncertain OR a.uncertain END AS uncertain,
     p.n_examples AS n_patching, a.n_examples AS n_ablation,
-    isinf(p.ci_low) OR isinf(a.ci_low) AS unbounded, coalesce(p.why_no_band, a.why_no_band) AS why_no_band
+    CASE WHEN p.status <> 'degenerate' THEN isinf(p.ci_low) OR isinf(a.ci_low) END AS unbounded,
+    coalesce(p.why_no_band, a.why_no_band) AS why_no_band
 FROM ablated a LEFT JOIN patched p USING (run_id, model, task, circuit)
 ORDER BY a.study, a.ordinal;
 

@@ -8,7 +8,7 @@ CREATE VIEW _earlier_audit AS
 WITH earlier AS MATERIALIZED (
     SELECT run_id FROM _wanted GROUP BY run_id HAVING bool_or(role IN _earlier_tests()) AND count(tags['outcome']) = 0
 ), scored AS MATERIALIZED (
-    SELECT * EXCLUDE (nodes, edges), status NOT IN ('error', 'degenerate') AS has_f
+    SELECT * EXCLUDE (nodes, edges), _has_f(status) AS has_f
     FROM _scores SEMI JOIN earlier USING (run_id)
 ),
 valued AS MATERIALIZED (
