@@ -20,7 +20,7 @@ def token_index(cell: Cell, tokens: Tokens, prompt: str, n_tokens: int) -> int:
         raise InputError(f"is {shown(cell)}. Give a token index, counting from 0, or the text to find.")
     if (index := whole_number(cell)) is not None:
         return index
-    if cell.strip().startswith("-") and (back := whole_number(cell.strip()[1:])):
+    if cell.strip().startswith(("-", "\N{MINUS SIGN}")) and (back := whole_number(cell.strip()[1:])):
         if back > n_tokens:
             raise InputError(f"is -{back}, and the prompt has {n_tokens} tokens. The last one is -1.")
         return n_tokens - back

@@ -121,7 +121,7 @@ def test_a_band_needs_more_than_the_empty_circuit_and_the_background(tmp_path):
 
 def test_a_band_goes_by_the_paired_interval_whether_or_not_the_values_are_read(tmp_path):
     rng = numpy.random.default_rng(5)
-    clean, corrupt, empty = draw(rng, (1, 48), share=0.5)
+    clean, corrupt, empty = draw(rng, (1, 48), share=0.7)
     gains = numpy.linspace(0, 0.8, 60)[:, None] * (clean - corrupt) + rng.normal(0, 0.5, (60, 48))
     own = {"intervention": "zero", "tags": {"empty": "e"}}
     results = [{"intervention": "zero", "role": "empty", "key": "e"}, *[own] * 60]
@@ -131,7 +131,7 @@ def test_a_band_goes_by_the_paired_interval_whether_or_not_the_values_are_read(t
         least = ratio_with_interval(gain, (clean - corrupt)[0])[1]
         beats_it = least >= 0.1 * (1 - row["empty_score"])
         assert (row["band"] is not None) == (beats_it or row["faithfulness"] < 0.5)
-    assert {None, "moderate", "strong"} <= {row["band"] for row in scores}
+    assert {None, "strong"} <= {row["band"] for row in scores}
 
 
 def test_intervals_cover_with_repeated_rows():

@@ -126,13 +126,18 @@ def test_a_killed_mask_resumes_to_the_same_scores(lab, telling, monkeypatch, bri
 
 
 def test_overfitting_and_overshooting_are_said(lab, telling, caplog):
+    openings = ("When", "Once", "After", "As", "If", "Since", "Before", "Then")
     entry = {"discover": "mask", "objective": "metric", "steps": 60, "edges": 120, "n_examples": 4}
     lab.run(circuits=[entry], interventions="patching")
     assert "The mask has overfitted" in caplog.text
     assert "overshoots" not in repr(Report(lab.store))
-    lab.write("prompts.csv", telling[:8])
+    # Four prompts, each with several corrupt ones for a narrow interval.
+    lab.write(
+        "prompts.csv",
+        [row | {"corrupt": f"{x} {row['corrupt'][5:]}"} for row in telling[:4] for x in openings],
+    )
     caplog.clear()
-    lab.run(circuits=[entry | {"held_out": False, "n_examples": 8, "steps": 120}], interventions="patching")
+    lab.run(circuits=[entry | {"held_out": False, "n_examples": 32}], interventions="patching")
     assert "overfitted" not in caplog.text
     assert "it overshoots the model" in repr(Report(lab.store))
 
