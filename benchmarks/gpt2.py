@@ -13,7 +13,7 @@ from circuitkit.circuits.circuit import Circuit
 from circuitkit.engine.attribution import edge_scores
 from circuitkit.engine.weights import Weights
 from circuitkit.metrics.functions import logit_diff
-from circuitkit.models.quiet import quiet_libraries
+from benchmarks.quiet import quiet_libraries
 from circuitkit.models.resident import resident
 from circuitkit.prompts.example import Example
 from circuitkit.sections import validate

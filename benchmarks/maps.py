@@ -16,7 +16,7 @@ from circuitkit.engine.scoring import score_circuits
 from circuitkit.engine.weights import Weights
 from circuitkit.interventions import DENOISING
 from circuitkit.metrics.functions import logit_diff
-from circuitkit.models.quiet import quiet_libraries
+from benchmarks.quiet import quiet_libraries
 from circuitkit.prompts.example import Example
 
 TOLERANCE = 1e-3

@@ -3,33 +3,26 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from circuitkit.models.card import Card
 from circuitkit.models.locate import Located
 from circuitkit.study.request import HeldFacts
 
 
 class HeldModel:
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._model, self._tokenizer = model, tokenizer
+        from circuitkit.models.borrowed import name_of
+
+        self._model, self._tokenizer, self._name = model, tokenizer, name_of(model)
         wrapped = getattr(model, "original_model", model)
         half = any(x.element_size() < 4 for x in getattr(wrapped, "parameters", tuple)())
-        name = getattr(wrapped, "name_or_path", None) or type(wrapped).__name__
-        self.keys = {"name": f"{name} (in memory)", "dtype": "bfloat16" if half else "float32"}
+        self.keys = {"name": f"{self._name} (in memory)", "dtype": "bfloat16" if half else "float32"}
 
     def read(self) -> HeldFacts:
         """As it is now: it may have been edited since the last run."""
         from circuitkit.models.borrowed import borrow, content_hash
 
-        self._weights, tokens = borrow(self._model, self._tokenizer)
+        self._weights, card = borrow(self._model, self._tokenizer)
         self._identity, tokenizer = content_hash(self._weights), self._tokenizer or self._model.tokenizer
-        card = Card(
-            self._weights.shape,
-            self._weights.d_model,
-            self._weights.d_mlp,
-            tokens,
-            {"head_width": self._weights.sizes.head_width},
-        )
-        return HeldFacts(Located("memory", None, self._identity), card, tokenizer)
+        return HeldFacts(Located("memory", None, self._identity), card, tokenizer, self._name)
 
     def lending(self) -> AbstractContextManager[None]:
         """Of what was last read."""

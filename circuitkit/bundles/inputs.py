@@ -1,12 +1,15 @@
 """Copying what a study reads into a bundle's folder, and writing the study again to read it there."""
 
 import json
+import os
 import shutil
 from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from circuitkit import data
+from circuitkit.bundles.model_folder import write_model
 from circuitkit.circuits.export import as_data, as_plain_list
 from circuitkit.circuits.formats import read_graph
 from circuitkit.circuits.units import Dictionary, dictionaries_of
@@ -15,7 +18,6 @@ from circuitkit.errors import InputError
 from circuitkit.files import write_text
 from circuitkit.metrics.sources import Source, module_file
 from circuitkit.models import dictionaries
-from circuitkit.models.locate import files_of
 from circuitkit.prompts.formats import read_table
 from circuitkit.prompts.table import as_typed
 from circuitkit.study.circuits import find_files
@@ -30,52 +32,61 @@ Keys = dict[str, Any]
 class Packer:
     plan: Plan
     folder: Path
-    _places: dict[Path, Path] = field(default_factory=dict)  # by the folder that a file comes from
+    copies: dict[str, str] = field(default_factory=dict)  # a packed model's name -> its original's identity
+    _targets: dict[Path, Path] = field(default_factory=dict)  # by the file that is copied
 
     def study(self) -> Keys:
         """Its keys, with each path changed to that of its copy."""
         request = self.plan.request
         keys: Keys = request.study.model_dump(mode="json", exclude_unset=True) | {"name": request.name}
-        keys.pop("store", None)
+        keys = {key: value for key, value in keys.items() if key not in ("store", "expect")}
         for entry in keys["model"]:
             if (request.path(entry["name"]) / "config.json").is_file():
-                entry["name"] = self._model(request.path(entry["name"]).resolve())
-        for entry in (entry for key in TASK_KEYS for entry in keys.get(key, ())):
-            self._task(entry)
+                entry["name"] = self._model(entry["name"])
+        for key in TASK_KEYS:
+            for entry in keys.get(key, ()):
+                self._task(entry, "utf-8" if key == "task" else self._encoding)
         if path := keys.get("mean", {}).get("path"):
-            keys["mean"]["path"] = self._prompts(path)
+            keys["mean"]["path"] = self._prompts(path, self._encoding)
         circuits = [packed for entry in keys.get("circuits", ()) for packed in self._entries(entry)]
         for source in {task.metric.source for task in self.plan.tasks if task.metric.source}:
             self._metric(source)
         return keys | {"circuits": list({json.dumps(entry): entry for entry in circuits}.values())}
 
-    def _target(self, source: Path, suffix: str | None = None) -> Path:
-        """A file keeps its stem, which names its task or circuit. Its folder becomes a number."""
-        place = self._places.setdefault(source.resolve().parent, Path("inputs", str(len(self._places) + 1)))
-        (self.folder / place).mkdir(parents=True, exist_ok=True)
-        return place / source.with_suffix(source.suffix if suffix is None else suffix).name
+    @property
+    def _encoding(self) -> str:
+        """That of the first task, which other prompt files have unless they give their own."""
+        return self.plan.request.study.task[0].encoding
 
-    def _model(self, source: Path) -> str:
-        (self.folder / (target := self._target(source))).mkdir(exist_ok=True)
-        for path in {*files_of(source), *source.glob("*.jinja")}:
-            shutil.copyfile(path, self.folder / target / path.name)
-        return f"./{target.as_posix()}"
+    def _target(self, source: Path, name: str) -> Path:
+        """Each file keeps its stem, which names its task or circuit, in the first folder where that is free."""
+        if source not in self._targets:
+            taken = {str(target).casefold() for target in self._targets.values()}
+            places = (Path("inputs", str(number), name) for number in count(1))
+            self._targets[source] = next(place for place in places if str(place).casefold() not in taken)
+        return self._targets[source]
 
-    def _task(self, entry: Keys) -> None:
+    def _model(self, typed: str) -> str:
+        """The copy has the name that was typed, and not that of a link's target."""
+        models, path = [model for model in self.plan.models if model.entry.name == typed], Path(typed)
+        target = self._target(self.plan.request.path(typed), path.name.strip(".~") or "model")
+        if (name := f"./{target.as_posix()}") not in self.copies:
+            write_model(models[0].located, self.folder / target, any(model.render for model in models))
+            self.copies[name] = models[0].located.revision
+        return name
+
+    def _task(self, entry: Keys, encoding: str) -> None:
         key = "path" if entry.get("path") else "name"
         if not built_in_task(entry[key]):
-            entry[key] = self._prompts(entry[key])
+            entry[key] = self._prompts(entry[key], entry.pop("encoding", encoding))
         if entry.get("circuit"):
             [entry["circuit"]] = self._circuits(entry["circuit"])
 
-    def _prompts(self, text: str) -> str:
-        """A workbook or a Parquet file may name its author, so only its cells are taken."""
+    def _prompts(self, text: str, encoding: str) -> str:
+        """Only the cells are taken: a title above them, or a workbook's properties, may name the author."""
         source = self.plan.request.path(text)
-        if source.suffix.lower() not in (".xlsx", ".parquet"):
-            shutil.copyfile(source, self.folder / (target := self._target(source)))
-            return target.as_posix()
         headers = {name for task in self.plan.tasks for name in task.prompt_headers}
-        table, target = read_table(source, "utf-8", headers), self._target(source, ".jsonl")
+        table, target = read_table(source, encoding, headers), self._target(source, f"{source.stem}.jsonl")
         lines = (json.dumps({as_typed(name): cell for name, cell in row.cells.items()}) for row in table.rows)
         write_text(self.folder / target, "\n".join(lines) + "\n")
         return target.as_posix()
@@ -105,8 +116,8 @@ class Packer:
             moved = {site: self._dictionary(one, "../..") for site, one in graph.dictionaries.items()}
             graph = replace(graph, dictionaries=moved) if moved else graph
             data_there = as_plain_list(graph) if graph.mlps_assumed else as_data(graph)
-            write_text(self.folder / self._target(path, ".json"), json.dumps(data_there, indent=1))
-        return [self._target(path, ".json").as_posix() for path in paths]
+            write_text(self.folder / self._target(path, f"{path.stem}.json"), json.dumps(data_there, indent=1))
+        return [self._target(path, f"{path.stem}.json").as_posix() for path in paths]
 
     def _dictionary(self, dictionary: Dictionary, root: str = ".") -> Dictionary:
         """`root` is the bundle's folder, from the file that names it. A release stays as it is named."""
@@ -123,7 +134,7 @@ class Packer:
         if root.name in ("site-packages", "dist-packages"):  # the reader installs it
             return
         modules = filter(None, (module_file(root, module) for module in source.modules))
-        for path in (*modules, *((root / name).resolve() for name, _, _ in source.files)):
+        for path in (*modules, *(Path(os.path.normpath(root / name)) for name, _, _ in source.files)):
             if not path.is_relative_to(root):
                 raise InputError(
                     f"a metric reads {path}, outside its own folder. Move it there, and run again."

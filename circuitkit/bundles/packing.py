@@ -3,103 +3,76 @@
 import json
 import shutil
 import zipfile
+from collections import Counter
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import yaml
 
+from circuitkit.bundles.deriving import derive_store
 from circuitkit.bundles.inputs import Packer
+from circuitkit.bundles.layout import FACTS, FORMAT, INSTRUCTIONS, PAGE, README, STORE, STUDY, Pin
 from circuitkit.errors import InputError
 from circuitkit.files import MB, write_text
-from circuitkit.flows.executor import Submit
-from circuitkit.flows.study import evaluate
-from circuitkit.models.locate import Located
-from circuitkit.report.paths import without_folders
 from circuitkit.report.report import Report
-from circuitkit.steps.missing import models_to_load
 from circuitkit.steps.run import Run, new_run
-from circuitkit.store.folder import Folder
-from circuitkit.store.merging import copy_what_is_used
+from circuitkit.store.manifests import read_manifest
+from circuitkit.store.records import Fields
+from circuitkit.study.models import plan_models
 from circuitkit.study.plan import Plan
 from circuitkit.study.planning import make_plan
 from circuitkit.study.request import Request, open_study
 
-FORMAT = 1
-STUDY, STORE, PAGE, FACTS = "study.yaml", "results", "report.html", "bundle.json"
-_README = f"""{PAGE} is the report, and {STUDY} the study. {FACTS} has the models' revisions.
-
-To recompute a sample of the results on your own machine, install circuitkit and run
-
-    circuitkit verify THIS-FILE.zip
-
-To query every example's value, unpack this file and run
-
-    circuitkit sql --store {STORE} "FROM scores"
-"""
+_NAMES = ("task", "circuit", "intervention", "role", "variant", "key")
 
 
 def bundle(request: Request, out: Path) -> int:
-    """Returns how many files it has."""
+    """Write the bundle, and return how many files it has."""
     original = new_run(make_plan(request), repair=False)
     if not original.earlier or original.earlier[-1]["status"] != "finished":
         raise InputError(f"{request.store} has no finished run of `{request.name}`. Run the study first.")
     with TemporaryDirectory() as name:
-        folder, plan = Path(name).resolve(), original.plan
-        write_text(folder / STUDY, yaml.safe_dump(Packer(plan, folder).study(), sort_keys=False))
-        copy_what_is_used(original.folder, Folder(str(folder / STORE)), original.earlier[-1])
-        pinned = {model.label: model.located for model in plan.models if model.located.commit}
-        run = new_run(make_plan(replace(open_study(folder / STUDY), located=pinned)))
-        if models_to_load(run):
+        packer = Packer(original.plan, folder := Path(name).resolve())
+        write_text(folder / STUDY, yaml.safe_dump(packer.study(), sort_keys=False))
+        packed = open_study(folder / STUDY)
+        pins = _pins(original.plan, packed, packer.copies)
+        packed = replace(packed, located={label: pin.located(folder) for label, pin in pins.items()})
+        run = derive_store(make_plan(packed), original.folder, original.earlier[-1])
+        if not run or _named_keys(run, run.log.record) != _named_keys(original, original.earlier[-1]):
             raise InputError(
                 f"`{request.name}` has changed since its last run, or lacks results. Run it first."
             )
-        evaluate(run, Submit(), quiet=True)
-        _anonymise(run, original)
         Report(folder / STORE).save_html(folder / PAGE)
-        write_text(folder / FACTS, json.dumps(_facts(run, pinned), indent=1))
-        write_text(folder / "README.txt", _README)
-        return _pack(folder, out, _private_folders(plan, folder))
-
-
-def _facts(run: Run, pinned: dict[str, Located]) -> dict[str, Any]:
-    models = {
-        label: {"repository": model.source, "revision": model.commit} for label, model in pinned.items()
-    }
-    return {
-        "format": FORMAT,
-        "study": run.plan.request.name,
-        "models": models,
-        "versions": run.log.record["versions"],
-    }
-
-
-def _anonymise(run: Run, original: Run) -> None:
-    """The record takes the device and the versions of the study's last run."""
-
-    def cleaned(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: cleaned(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(cleaned, value))
-        return without_folders(value) if isinstance(value, str) else value
-
-    record, last = run.log.record, original.earlier[-1]
-    record |= {key: cleaned(record[key]) for key in ("warnings", "resolved", "models")}
-    record |= {
-        "host": "",
-        "pid": 0,
-        "source": f"../{STUDY}",
-        "device": last["device"],
-        "versions": last["versions"],
-    }
-    if "dictionaries" in record:  # from the bundle's folder
-        sources = record["dictionaries"].items()
-        record["dictionaries"] = {
-            key: f"dictionaries/{key}" if isinstance(x, str) else x for key, x in sources
+        facts = {
+            "format": FORMAT,
+            "study": request.name,
+            "models": {label: pin._asdict() for label, pin in pins.items()},
+            "versions": run.log.record["versions"],
+            "drawn_by": {"matplotlib": version("matplotlib")},
         }
-    run.folder.write_json("runs", run.run_id, record)
+        write_text(folder / FACTS, json.dumps(facts, indent=1))
+        write_text(folder / README, INSTRUCTIONS)
+        return _pack(folder, out, _private_folders(original.plan, folder))
+
+
+def _pins(plan: Plan, packed: Request, copies: dict[str, str]) -> dict[str, Pin]:
+    """By each model's label in the bundle."""
+    on_hub = {model.label: model.located for model in plan.models if model.located.commit}
+    return {
+        model.label: Pin(model.located.source, model.located.commit)
+        if model.located.commit
+        else Pin(model.entry.name, copies[model.entry.name])
+        for model in plan_models(replace(packed, located=on_hub))
+    }
+
+
+def _named_keys(run: Run, record: Fields) -> Counter[tuple[object, ...]]:
+    """Each result's key with its names. A model's name is its place in the study, since its path changes."""
+    places = {model["model"]: place for place, model in enumerate(record["models"])}
+    rows = read_manifest(run.folder, record["manifest"], "model", *_NAMES)
+    return Counter((places[row["model"]], *(row[name] for name in _NAMES)) for row in rows)
 
 
 def _private_folders(plan: Plan, own: Path) -> set[str]:

@@ -3,31 +3,31 @@
 import re
 import shutil
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from circuitkit.bundles.inputs import TASK_KEYS
-from circuitkit.bundles.packing import FACTS, FORMAT, STORE, STUDY
+from circuitkit.bundles.layout import FACTS, FORMAT, STORE, STUDY, Pin
 from circuitkit.circuits.formats import read_graph
 from circuitkit.circuits.units import Dictionary, dictionaries_of
 from circuitkit.discovery.options import CIRCUIT_KEYS
 from circuitkit.errors import InputError, at, shown
 from circuitkit.files import MB, parse_json, read_text
-from circuitkit.models.locate import Located
+from circuitkit.models.locate import repository_of
 from circuitkit.study.circuits import find_files
 from circuitkit.study.request import Request, open_study
 from circuitkit.study.schema import Study
 
 MOST_FILES, MOST_GROWTH = 200_000, 200  # a bundle unpacks to at most so many times its size
+_PIN = re.compile(r"\w[\w.-]*(/\w[\w.-]*)? [0-9a-f]{40}|\./inputs/.+ [0-9a-f]{32}")
 
 
 def unpack(file: Path, folder: Path, trust_code: bool) -> Request:
     with at(file):
         _extract(file, folder)
-        pinned = _pinned(folder)
+        pins = _pins(folder)
         request = open_study(folder / STUDY, folder / STORE)
         for text in _paths(request.study):
             if not _stays_inside(text):
@@ -41,6 +41,10 @@ def unpack(file: Path, folder: Path, trust_code: bool) -> Request:
                 )
         if (code := next(_code(request), None)) and not trust_code:
             raise InputError(f"it needs {code}, which is code. Read that, and then pass `--trust-code`.")
+        pinned = {label: pin.located(folder) for label, pin in pins.items()}
+        for label, pin in pins.items():
+            if repository_of(re.sub(r"@.*| \(\w+=.*", "", label)) != pin.repository and label != pin.repository:
+                raise InputError(f"its {FACTS} gives another model for {shown(label)}. Ask for another bundle.")
     # An expectation's SQL could read any file, and bears on no value.
     return replace(request, study=request.study.model_copy(update={"expect": []}), located=pinned)
 
@@ -60,6 +64,8 @@ def _extract(file: Path, folder: Path) -> None:
                     raise InputError(
                         f"{shown(entry.filename)} would land outside its folder. Do not use this file."
                     )
+            if len({PurePosixPath(entry.filename.casefold()) for entry in entries}) < len(entries):
+                raise InputError("two of its files have the same name. Do not use this file.")
             size, room = sum(entry.file_size for entry in entries), shutil.disk_usage(folder).free
             if len(entries) > MOST_FILES or size > min(room, MOST_GROWTH * file.stat().st_size + 64 * MB):
                 raise InputError(
@@ -67,7 +73,9 @@ def _extract(file: Path, folder: Path) -> None:
                     "limit or the room on the disk. Check where it came from."
                 )
             archive.extractall(folder)
-    except (zipfile.BadZipFile, zlib.error, RuntimeError, FileNotFoundError, IsADirectoryError) as error:
+    except InputError:
+        raise
+    except Exception as error:  # noqa: BLE001 - zipfile and its decompressors raise many kinds
         raise InputError(
             f"this is not a whole zip file ({error}). Check the path, or fetch it again."
         ) from None
@@ -75,22 +83,22 @@ def _extract(file: Path, folder: Path) -> None:
         raise InputError(f"it lacks {FACTS}, {STUDY} or {STORE}/. Use a file that `circuitkit bundle` wrote.")
 
 
-def _pinned(folder: Path) -> dict[str, Located]:
+def _pins(folder: Path) -> dict[str, Pin]:
     facts = parse_json(read_text(folder / FACTS, MB))
     try:
         if int(facts["format"]) > FORMAT:
             raise InputError("a later circuitkit wrote it. Upgrade circuitkit.")
-        pins = {label: (model["repository"], model["revision"]) for label, model in facts["models"].items()}
-        is_sound = all(
-            re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)? [0-9a-f]{40}", " ".join(pin)) for pin in pins.values()
-        )
+        if int(facts["format"]) < FORMAT:
+            raise InputError("an earlier circuitkit wrote it. Ask its author to run and bundle the study again.")
+        pins = {label: Pin(**model) for label, model in facts["models"].items()}
+        is_sound = all(_PIN.fullmatch(" ".join(pin)) and _stays_inside(pin.repository) for pin in pins.values())
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError):
         is_sound = False
     if not is_sound:
         raise InputError(f"its {FACTS} is damaged. Fetch the bundle again.")
-    return {label: Located(repository, commit, commit) for label, (repository, commit) in pins.items()}
+    return pins
 
 
 def _paths(study: Study) -> Iterator[str]:

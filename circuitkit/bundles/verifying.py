@@ -1,65 +1,62 @@
-"""`circuitkit verify`: a bundle's results are computed again in an empty store, and compared."""
+"""`circuitkit verify`: a bundle's values are computed again, and all else is derived again from them."""
 
 import os
 import random
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-import numpy
-
+from circuitkit.bundles import differences
+from circuitkit.bundles.deriving import derive_store, differing_files
+from circuitkit.bundles.differences import Difference
+from circuitkit.bundles.layout import FACTS, INSTRUCTIONS, PAGE, README, STORE
 from circuitkit.bundles.unpacking import unpack
 from circuitkit.errors import InputError
+from circuitkit.files import MB, parse_json, read_text
 from circuitkit.flows.executor import Executor, Submit
 from circuitkit.flows.study import supply
-from circuitkit.steps.audit import stored_values
-from circuitkit.steps.missing import Lacking, Missing, Wants, models_to_load
+from circuitkit.report.report import Report
+from circuitkit.steps import discover, performance, spellings
+from circuitkit.steps.missing import Lacking, Missing, Wants
 from circuitkit.steps.run import Run, new_run
 from circuitkit.store.manifests import read_manifest
 from circuitkit.study.plan import Plan
 from circuitkit.study.planning import make_plan
-from circuitkit.study.wanted import WantedResult, manifest_rows
+from circuitkit.study.wanted import WantedResult
 
 SAMPLE = 12  # of the circuits' own results, and as many of all others
-# Of the largest baseline: what other processors and batches may change.
-ROUNDING = {"float32": 0.005, "bfloat16": 0.05}
 _NAMES = ("model", "task", "circuit", "intervention", "role", "variant", "key")
-
-
-class Difference(NamedTuple):
-    size: float
-    allowed: float
-    place: str
 
 
 class Verified(NamedTuple):
     n_results: int
     n_checked: int
     n_values: int
-    differences: list[Difference]  # the largest in each thing that was checked
+    differences: list[Difference]  # the largest in each thing that was computed again
+    edited: list[str]  # the files that do not follow from the values
+    unchecked: list[str]  # sentences that say what was taken as it is
 
 
 def verify(file: Path, everything: bool, seed: int, trust_code: bool, device: str | None) -> Verified:
     with TemporaryDirectory() as name, _own_cache(Path(name, "cache")):
-        (folder := Path(name, "bundle")).mkdir()
+        (folder := Path(name, "bundle").resolve()).mkdir()
         theirs = new_run(make_plan(unpack(file, folder, trust_code)), repair=False)
-        all_wants = _as_stored(theirs, file)
-        stored = {
-            result.key: result for wants in all_wants for result in reversed(wants.wanted) if result.key
-        }
+        derived = _derived(theirs, str(folder.with_name("derived") / STORE), file)
+        same_figures = parse_json(read_text(folder / FACTS, MB)).get("drawn_by") == {"matplotlib": version("matplotlib")}
+        edited = list(differing_files(theirs.folder, derived.folder)) or list(_edited_pages(folder, same_figures))
+        stored = {result.key: result for result in reversed(derived.log.scored) if result.key}
         chosen = list(stored.values()) if everything else _sample(list(stored.values()), seed)
-        ours = _recomputed(theirs.plan, chosen, str(Path(name, "again")), device)
-        differences = [
-            *_differences(theirs, ours, chosen),
-            *_differences_of_heads(theirs, ours, all_wants),
-            *_differences_of_fits(theirs, ours, all_wants),
-        ]
+        ours = new_run(_in_store(theirs, str(folder.with_name("again"))), device)
+        found = list(_recomputed(derived, ours, chosen, everything))
         n_values = sum(result.setting.n_examples(result.intervention) for result in chosen)
-        return Verified(len(stored), len(chosen), n_values, differences)
+        unchecked = list(_unchecked(theirs, everything, same_figures))
+        return Verified(len(stored), len(chosen), n_values, found, edited, unchecked)
 
 
 @contextmanager
@@ -74,23 +71,40 @@ def _own_cache(folder: Path) -> Iterator[None]:
         os.environ.update({"CIRCUITKIT_CACHE": before} if before else {})
 
 
-def _as_stored(run: Run, file: Path) -> list[Wants]:
-    """What its study wants, which must be what its store has, under the same names."""
-    mismatch = InputError(
+def _in_store(run: Run, store: str) -> Plan:
+    return replace(run.plan, request=replace(run.plan.request, store=store))
+
+
+def _derived(theirs: Run, store: str, file: Path) -> Run:
+    """Run the bundle's study on its values. It must want the results that the bundle has, by the same names."""
+    last = theirs.earlier[-1] if theirs.earlier else None
+    if last and theirs.folder.has("manifests", last["manifest"]):
+        run = derive_store(_in_store(theirs, store), theirs.folder, last)
+        if run and _names(run, run.log.record["manifest"]) == _names(theirs, last["manifest"]):
+            return run
+    raise InputError(
         f"{file}: its results are not those of its study and inputs. It was changed after it was packed, "
-        "or is from a circuitkit with another engine: bundle.json has the versions."
+        f"or is from another version of circuitkit: {FACTS} has the versions."
     )
-    if not run.earlier or models_to_load(run) or not run.folder.has("manifests", run.earlier[-1]["manifest"]):
-        raise mismatch
-    all_wants = [Wants(run, model) for model in run.plan.models]
-    for wants in all_wants:
-        list(wants.rounds())
-    planned = manifest_rows(run.study, [result for wants in all_wants for result in wants.wanted])
-    listed = read_manifest(run.folder, run.earlier[-1]["manifest"], *_NAMES)
-    ours, theirs = ([[row.get(name) for name in _NAMES] for row in rows] for rows in (planned, listed))
-    if ours != theirs:
-        raise mismatch
-    return all_wants
+
+
+def _names(run: Run, manifest: str) -> list[list[object]]:
+    return [[row.get(name) for name in _NAMES] for row in read_manifest(run.folder, manifest, *_NAMES)]
+
+
+def _edited_pages(folder: Path, same_figures: bool) -> Iterator[str]:
+    """Draw the page again, from a store that has been checked."""
+
+    def text_of(path: Path) -> bytes | None:
+        if not path.is_file():
+            return None
+        return path.read_bytes() if same_figures else re.sub(rb"(?s)<svg[^>]*xmlns:xlink.*?</svg>", b"", path.read_bytes())
+
+    Report(folder / STORE).save_html(again := folder.with_name(PAGE))
+    if text_of(folder / PAGE) != text_of(again):
+        yield PAGE
+    if text_of(folder / README) != INSTRUCTIONS.encode():
+        yield README
 
 
 def _sample(results: list[WantedResult], seed: int) -> list[WantedResult]:
@@ -101,63 +115,47 @@ def _sample(results: list[WantedResult], seed: int) -> list[WantedResult]:
     return [result for result in results if result.key in keys]
 
 
-def _recomputed(plan: Plan, results: Sequence[WantedResult], store: str, device: str | None) -> Run:
-    run = new_run(replace(plan, request=replace(plan.request, store=store)), device)
-    run.folder.create()
-    for model in plan.models:
+def _recomputed(theirs: Run, ours: Run, results: Sequence[WantedResult], everything: bool) -> Iterator[Difference]:
+    """Compute these results in an empty store, with all that takes only one pass over the prompts."""
+    ours.folder.create()
+    do = Executor(ours.log, Submit(), quiet=False)
+    for model in theirs.plan.models:
+        wants, known = Wants(theirs, model), set(ours.folder.entries("graphs"))
+        list(wants.rounds())
         groups = defaultdict(list)
         for result in (result for result in results if result.setting.model is model):
             groups[result.setting, result.intervention].append(result)
-        settings = list(dict.fromkeys(setting.whole or setting for setting, _ in groups))
+        do("spellings", spellings.jobs(ours, model))
         lacking = [Lacking(*place, some) for place, some in groups.items()]
-        supply(run, Missing(model, lacking, settings), Executor(run.log, Submit(), quiet=False))
-    return run
+        supply(ours, Missing(model, lacking, wants.settings), do)
+        observing = [*wants.observations.items(), *((c.setting, job) for c, job in wants.unit_observations.items())]
+        for setting, job in {job.key: (setting, job) for setting, job in observing}.values():
+            replace(job, context=ours.context(model, setting.task), size=1).perform()
+        if everything:
+            do("discovery", discover.scoring_jobs(ours, model))
+            do("graphs", discover.averaging_jobs(ours, model))
+        if ours.log.failures:
+            raise InputError(f"some values cannot be computed on this machine: {ours.log.failures[0].cause}")
+        for setting in wants.settings:
+            place = f"{model.label}, {setting.task.label}"
+            for keys in ([row.key for row in setting.keys.rows], [*performance.without_bos(theirs, setting)]):
+                yield from differences.of_predictions(theirs, ours, model, keys, place)
+        for doubts in theirs.plan.doubts_on(model):
+            yield from differences.of_predictions(theirs, ours, model, [*doubts.examples], model.label)
+        for key in sorted((ours.folder.entries("graphs").keys() - known) & theirs.folder.entries("graphs").keys()):
+            yield from differences.of_graph(theirs, ours, model, key)
+    yield from differences.of_results(theirs, ours, results)
 
 
-def _differences(theirs: Run, ours: Run, results: Sequence[WantedResult]) -> Iterator[Difference]:
-    stored, computed = stored_values(theirs, results), stored_values(ours, results)
-    for result in results:
-        setting, variant = result.setting, result.variant
-        names = (
-            setting.model.label,
-            setting.task.label,
-            result.candidate.name,
-            variant.name,
-            result.intervention,
+def _unchecked(run: Run, everything: bool, same_figures: bool) -> Iterator[str]:
+    discoveries = run.plan.discoveries
+    if taken := [name for one in discoveries if not (everything and one.entry.method.score) for name in one.names]:
+        yield (
+            f"How these circuits were found was not repeated: {', '.join(dict.fromkeys(taken))}. They were "
+            "taken as they are stored, with their scores, training curves and stability."
         )
-        place = ", ".join(filter(None, names))
-        if result.key not in stored or result.key not in computed:
-            yield Difference(numpy.inf, 0, f"{place}: a value is not finite")
-            continue
-        old, new = (
-            numpy.stack([values.clean, values.corrupt, values.circuit])
-            for values in (stored[result.key], computed[result.key])
+    if not same_figures:
+        yield (
+            f"The figures of {PAGE} were drawn by another version of matplotlib, so only its text was compared. "
+            "Draw them again: unpack the bundle, and run `circuitkit report --html`."
         )
-        gaps, allowed = abs(old - new).max(0), ROUNDING[setting.model.entry.dtype] * abs(new[:2]).max()
-        row = setting.rows(result.intervention)[gaps.argmax()]
-        yield Difference(float(gaps.max()), float(allowed), f"{place}, example {row}")
-
-
-def _differences_of_heads(theirs: Run, ours: Run, all_wants: Sequence[Wants]) -> Iterator[Difference]:
-    """All of them, since that takes one forward pass."""
-    for setting, job in (pair for wants in all_wants for pair in wants.observations.items()):
-        replace(job, context=ours.context(setting.model, setting.task), size=1).perform()
-        old, new = (run.folder.read_json("graphs", job.key)["nodes"] for run in (theirs, ours))
-        for node, facts in new.items():
-            for name, value in facts.items():
-                gap = abs(numpy.subtract(old.get(node, {}).get(name, numpy.inf), value)).max()
-                allowed = 4 * ROUNDING[setting.model.entry.dtype] * max(1, numpy.abs(value).max())
-                if name != "pattern" or gap > allowed:  # a pattern is rounded
-                    yield Difference(float(gap), allowed, f"{setting.model.label}, {node}'s {name}")
-
-
-def _differences_of_fits(theirs: Run, ours: Run, all_wants: Sequence[Wants]) -> Iterator[Difference]:
-    """What each dictionary explains."""
-    jobs = {job.key: (c.setting, job) for wants in all_wants for c, job in wants.unit_observations.items()}
-    for setting, job in jobs.values():
-        replace(job, context=ours.context(setting.model, setting.task), size=1).perform()
-        old, new = (run.folder.read_json("graphs", job.key)["fits"] for run in (theirs, ours))
-        for site, (explained, _) in new.items():
-            gap = abs((old.get(site, [numpy.inf])[0] or 0) - (explained or 0))
-            allowed = 4 * ROUNDING[setting.model.entry.dtype] * max(1, abs(explained or 0))
-            yield Difference(gap, allowed, f"{setting.model.label}, what the dictionary at {site} explains")

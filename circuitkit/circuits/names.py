@@ -11,7 +11,7 @@ from circuitkit.errors import InputError, shown
 _N = "([0-9]{1,4})"
 _HEADS = [re.compile(p) for p in (rf"a?{_N}\.h?{_N}", rf"l{_N}\.?h{_N}", rf"\({_N},{_N}\)")]
 _MLP = re.compile(rf"m(?:lp)?[._]?{_N}")
-_UNIT = re.compile(rf"(?P<kind>[amr]){_N}\.(?:(?P<letter>[nf])(?P<number>[0-9]{{1,9}})|error)")
+_UNIT = re.compile(r"(?P<kind>[amr])([0-9]{1,4}|(?<=r)-1)\.(?:(?P<letter>[nf])(?P<number>[0-9]{1,9})|error)")
 _ENDS = dict.fromkeys(("input", "residstart", "tok_embeds"), "input")
 _ENDS |= dict.fromkeys(("logits", "residend", "resid_post"), "logits")
 _READER = re.compile(r"(.*)(?:<([qkv])>|\.([qkv]))", re.IGNORECASE)

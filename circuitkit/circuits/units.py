@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy
 from numpy.typing import NDArray
+from pydantic import TypeAdapter, ValidationError
 
 from circuitkit.circuits.positions import NOWHERE, Where
 from circuitkit.circuits.shape import Shape, set_of
@@ -18,6 +19,7 @@ from circuitkit.errors import InputError, shown
 from circuitkit.files import digest
 
 ERROR = -1  # the error's number among a dictionary's features
+EMBEDDING_SITE = "r-1"  # the residual stream before layer 0
 Numbers = NDArray[numpy.int64]  # of some of a site's units, in order
 
 
@@ -29,21 +31,32 @@ class Dictionary(NamedTuple):
     id: str | None = None
     identity: str = ""  # a hash of its content
     width: int = 0
+    other_model: bool = False  # whether the user means it for a model that it was not trained on
+    skipped_tokens: tuple[int, ...] = ()  # the model's tokens that it was not trained on
 
     @classmethod
     def of(cls, given: Any) -> "Dictionary":
-        """From a folder, or the keys `release` and `id`."""
+        """Read a folder's path, or a mapping with `path` or with `release` and `id`."""
         if isinstance(given, Dictionary):
             return given
-        if isinstance(given, str | Path) and str(given):
-            return cls(str(given))
+        if isinstance(given, str | Path):
+            given = {"path": given}
         keys = {str(key).lower(): x for key, x in given.items()} if isinstance(given, Mapping) else {}
-        if keys.keys() != {"release", "id"} or not all(isinstance(x, str) for x in keys.values()):
+        try:
+            other_model = TypeAdapter(bool).validate_python(keys.pop("other_model", False))
+        except ValidationError:
+            raise InputError(f"`other_model` in {shown(given)} is not true or false. Write one of those.") from None
+        is_text = all(isinstance(x, str | Path) and str(x) for x in keys.values())
+        if keys.keys() not in ({"path"}, {"release", "id"}) or not is_text:
             raise InputError(f"{shown(given)} is not a dictionary. Give a folder, or its `release` and `id`.")
-        return cls(None, keys["release"], keys["id"])
+        folder = str(keys["path"]) if "path" in keys else None
+        return cls(folder, keys.get("release"), keys.get("id"), other_model=other_model)
 
-    def as_data(self) -> str | dict[str, str | None]:
-        return self.folder or {"release": self.release, "id": self.id}
+    def as_data(self) -> str | dict[str, Any]:
+        if self.folder and not self.other_model:
+            return self.folder
+        place = {"path": self.folder} if self.folder else {"release": self.release, "id": self.id}
+        return {**place, "other_model": True} if self.other_model else place
 
     def starting_at(self, folder: Path) -> "Dictionary":
         if not self.folder:
@@ -60,7 +73,7 @@ def dictionaries_of(given: Any) -> dict[str, Dictionary]:
         raise InputError(f"`dictionaries` is {shown(given)}. Map each site to one: {{r5: FOLDER}}.")
     found = {}
     for text, dictionary in given.items():
-        if not (site := re.fullmatch(r"\s*([amr])([0-9]{1,4})\s*", str(text).lower())):
+        if not (site := re.fullmatch(r"\s*([amr])([0-9]{1,4}|(?<=r)-1)\s*", str(text).lower())):
             raise InputError(f"{shown(text)} is not a site for a dictionary. Use one such as a3, m3 or r3.")
         if (name := f"{site[1]}{int(site[2])}") in found:
             raise InputError(f"`{name}` has two dictionaries. Keep one.")
@@ -75,12 +88,13 @@ class UnitSite(NamedTuple):
 
     @property
     def layer(self) -> int:
-        return int(self.name[1:])
+        """The layer whose activations hold its value. The stream before layer 0 is that layer's input."""
+        return max(int(self.name[1:]), 0)
 
     @property
     def order(self) -> tuple[int, str, bool]:
         """In the model."""
-        return self.layer, self.name, self.dictionary is not None
+        return int(self.name[1:]), self.name, self.dictionary is not None
 
     @property
     def numbers(self) -> range:

@@ -29,5 +29,10 @@ def verify(arguments: Namespace) -> int:
     beyond = sorted((one for one in found.differences if not one.size <= one.allowed), reverse=True)
     for one in beyond[:10]:
         print(plain(f"Beyond rounding: {one.size:.2g}, where {one.allowed:.2g} is allowed ({one.place})."))
-    print(f"{len(beyond):,} do not agree." if beyond else "All agree, up to rounding.")
-    return int(bool(beyond))
+    for name in found.edited[:10]:
+        print(plain(f"{name} does not follow from the bundle's values. It was changed after it was packed."))
+    for sentence in found.unchecked:
+        print(plain(sentence))
+    n_wrong = len(beyond) + len(found.edited)
+    print(f"{n_wrong:,} do not agree." if n_wrong else "All agree, up to rounding.")
+    return int(bool(n_wrong))

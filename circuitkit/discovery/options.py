@@ -97,7 +97,7 @@ else:
 def _dictionaries(given: Any) -> Any:
     """The command line has them as one text."""
     if isinstance(given, str) and "=" in given:
-        given = dict(pair.partition("=")[::2] for pair in re.split(r",(?=\s*\w+=)", given))
+        given = dict(pair.partition("=")[::2] for pair in re.split(r",(?=\s*[\w-]+=)", given))
     return {site: dictionary.as_data() for site, dictionary in dictionaries_of(given).items()}
 
 
@@ -110,7 +110,7 @@ class Options(_WithMethodsOptions):
         None, "LEVEL", "what to score: edge (the default; node for exact), node, neuron or feature"
     )
     positions: bool = _flag(False, None, "score each at each position")
-    dictionaries: Annotated[dict[str, str | dict[str, str]], BeforeValidator(_dictionaries)] = _flag(
+    dictionaries: Annotated[dict[str, str | dict[str, str | bool]], BeforeValidator(_dictionaries)] = _flag(
         {}, "SITE=FOLDER,...", "for the level feature"
     )
     n_examples: Count | None = _flag(None, "N", "how many to use (default: the study's)")

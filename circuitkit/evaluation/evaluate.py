@@ -15,10 +15,8 @@ from circuitkit.interventions import INTERVENTIONS, PATCHING
 from circuitkit.interventions.intervention import DRAWS
 from circuitkit.metrics.custom import per_example
 from circuitkit.models import dictionaries
-from circuitkit.models.borrowed import borrow
-from circuitkit.models.card import Card
+from circuitkit.models.borrowed import borrow, name_of
 from circuitkit.models.fitting import with_units
-from circuitkit.models.locate import Located
 from circuitkit.progress import advance, progress_bar
 from circuitkit.prompts.donors import with_donors
 from circuitkit.prompts.example import Example
@@ -50,12 +48,9 @@ def evaluate_graph(
     """
     functions = [metrics] if callable(metrics) else list(metrics)
     _check_arguments(intervention, intervention_dataloader, functions)
-    weights, tokens = borrow(model)
-    session = Session(weights, load=dictionaries.load)
-    card = Card(
-        weights.shape, weights.d_model, weights.d_mlp, tokens, {"head_width": weights.sizes.head_width}
-    )
-    graph = with_units(graph, Located(getattr(model.cfg, "model_name", ""), None, ""), card, log.warning)
+    weights, card = borrow(model)
+    session, tokens = Session(weights, load=dictionaries.load), card.tokens
+    graph = with_units(graph, [name_of(model)], card, log.warning)
     how = INTERVENTIONS[intervention]
     circuit = graph.fit(weights.shape, weights.d_model, as_listed=how.is_splice)
     batches = _encoded(dataloader, "dataloader", tokens, prepend_bos, how.paired)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from enum import Enum
 from functools import lru_cache
 from typing import Any
 
@@ -11,9 +12,9 @@ from circuitkit.memo import remembered
 from circuitkit.models.configs import empty_model, read_config
 from circuitkit.models.families import family
 from circuitkit.models.locate import Located, check_unchanged, model_file
-from circuitkit.models.quiet import quiet_libraries
 from circuitkit.prompts.tokens import Tokens
 
+_SPECIAL_ROLES = ("bos", "eos", "pad", "sep")
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja"),
     *(
@@ -24,6 +25,13 @@ _TOKENIZER_FILES = (
 )
 
 
+class Processing(Enum):
+    """What TransformerLens's compatibility mode has done to a model that a caller holds."""
+
+    FOLDED = "the norms' weights and the value biases are folded into the next matrix"
+    FOLDED_AND_CENTRED = "that, and every output has its mean over d_model taken out"
+
+
 @dataclass(frozen=True)
 class Card:
     shape: Shape
@@ -31,12 +39,13 @@ class Card:
     d_mlp: int
     tokens: Tokens
     sizes: dict[str, int]  # for `memory`; mostly counts of parameters
+    processing: Processing | None = None
 
 
 @lru_cache(maxsize=4)
 def describe(model: Located) -> Card:
     """Only the first sight of a model imports transformers."""
-    facts = remembered(["card", 4, model.identity], lambda: _read(model))
+    facts = remembered(["card", 5, model.identity], lambda: _read(model))
     return Card(
         Shape(*facts["shape"]), facts["d_model"], facts["d_mlp"], Tokens(**facts["tokens"]), facts["sizes"]
     )
@@ -51,6 +60,7 @@ def token_facts(tokenizer: Any, vocab: int, context: int) -> dict[str, Any]:
         "bos": tokenizer.bos_token_id,
         "vocab": vocab,
         "context": context,
+        "special": sorted({getattr(tokenizer, f"{role}_token_id") for role in _SPECIAL_ROLES} - {None}),
     }
 
 
@@ -67,8 +77,7 @@ def load_tokenizer(model: Located) -> Any:
     config = model_file(model, "config.json")
     assert config
     try:
-        with quiet_libraries():
-            tokenizer = AutoTokenizer.from_pretrained(config.parent, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(config.parent, trust_remote_code=False)
     except Exception as error:  # noqa: BLE001 - the tokenizers library raises plain Exceptions
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"its tokenizer cannot be read ({cause}). Save or fetch it again.") from None

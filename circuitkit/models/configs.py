@@ -1,13 +1,11 @@
 """A model's config, and the model that it describes, without weights. Both import transformers."""
 
 import json
-from contextlib import ExitStack
 from typing import Any
 
 from circuitkit.errors import InputError
 from circuitkit.models.families import check_type, family
 from circuitkit.models.locate import Located, model_file
-from circuitkit.models.quiet import quiet_libraries
 
 
 def read_config(model: Located) -> Any:
@@ -18,8 +16,7 @@ def read_config(model: Located) -> Any:
         check_type(json.loads(path.read_bytes()).get("model_type"))
         from transformers import AutoConfig
 
-        with quiet_libraries():
-            whole = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+        whole = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
     except InputError:
         raise
     except Exception as error:  # noqa: BLE001 - its validators raise many kinds, and each means the same
@@ -41,12 +38,8 @@ def empty_model(config: Any, buffers: bool = False) -> Any:
     def to_meta(module: Any, name: str, parameter: Any) -> Any:
         return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
 
-    with ExitStack() as stack:
-        stack.enter_context(quiet_libraries())
-        hooks = torch.nn.modules.module
-        stack.enter_context(
-            hooks.register_module_parameter_registration_hook(to_meta) if buffers else torch.device("meta")
-        )
+    hooks = torch.nn.modules.module
+    with hooks.register_module_parameter_registration_hook(to_meta) if buffers else torch.device("meta"):
         try:
             return AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, attn_implementation="eager"

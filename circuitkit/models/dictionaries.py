@@ -1,37 +1,24 @@
-"""Sparse autoencoders and transcoders, which sae-lens reads. Only the first sight of one imports torch."""
+"""Sparse autoencoders and transcoders. Only the first sight of one imports torch."""
 
 import copy
 import hashlib
-import re
+import sys
 from functools import lru_cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from circuitkit.circuits.units import Dictionary
-from circuitkit.errors import InputError, cause_of, shown
+from circuitkit.errors import InputError
 from circuitkit.files import digest
-from circuitkit.memo import file_hash, remembered
-from circuitkit.models.quiet import quiet_libraries
+from circuitkit.memo import remembered
+from circuitkit.models.dictionary_files import MOST_READ, Opened, opened, stamp_of
+from circuitkit.models.dictionary_sites import site_of
 
 if TYPE_CHECKING:
     import torch
 
     from circuitkit.engine.units.coders import Autoencoder
 
-# TransformerLens's name for a value in a layer -> the letter of the site, and the name of our `Hook`.
-_HOOKS = {
-    "attn.hook_z": ("a", "Z"),
-    **dict.fromkeys(("hook_attn_out", "attn.hook_out"), ("a", "ATTENTION_OUT")),
-    **dict.fromkeys(("hook_mlp_out", "mlp.hook_out"), ("m", "MLP_OUT")),
-    **dict.fromkeys(("hook_resid_post", "hook_out"), ("r", "STREAM")),
-}
-_BEFORE_LAYER = ("hook_resid_pre", "hook_in")
-_TRANSCODER_INPUTS = {
-    **dict.fromkeys(("hook_mlp_in", "hook_resid_mid"), "MLP_IN"),
-    "ln2.hook_normalized": "MLP_SCALED",
-    **dict.fromkeys(("mlp.hook_in", "ln2.hook_out"), "MLP_NORMED"),
-}
 _ELEMENTWISE = (
     "standard",
     "gated",
@@ -42,7 +29,7 @@ _ELEMENTWISE = (
     "jumprelu_skip_transcoder",
 )
 _COMPETING = ("topk", "abstopk", "topk_transcoder", "topk_skip_transcoder")
-MOST_LOADED = 64
+_PROCESSING = ("center_writing_weights", "fold_ln")  # the steps of TransformerLens's that we reproduce
 
 
 class Facts(NamedTuple):
@@ -56,6 +43,9 @@ class Facts(NamedTuple):
     model: str | None  # that it was trained on
     is_centred: bool
     is_before_norm: bool
+    skipped_tokens: bool | list[int]  # that it was not trained on; True for the tokenizer's special tokens
+    positions: list[int] | None  # the start, stop and step of those that it was trained on; None for all
+    warnings: list[str]  # of sae-lens
 
 
 def facts_of(dictionary: Dictionary) -> Facts:
@@ -67,62 +57,16 @@ def facts_of(dictionary: Dictionary) -> Facts:
         raise InputError(
             f"{folder} has no cfg.json. Name a folder that sae-lens or sparsify saved one site in."
         )
-    return Facts(
-        *remembered(
-            ["dictionary", 1, _stamp(folder)], lambda: _facts(_open(dictionary), _is_sparsify(folder))
-        )
-    )
+    return Facts(*remembered(["dictionary", 2, stamp_of(folder)], lambda: _facts(opened(dictionary))))
 
 
-@lru_cache(maxsize=MOST_LOADED)
+@lru_cache(maxsize=MOST_READ)
 def _release_facts(dictionary: Dictionary) -> Facts:
-    return _facts(_open(dictionary), is_sparsify=False)
+    return _facts(opened(dictionary))
 
 
-def _is_sparsify(folder: Path) -> bool:
-    return (folder / "sae.safetensors").is_file()
-
-
-def _stamp(folder: Path) -> str:
-    """sparsify keeps a dictionary's site in its folder's name, and its model beside that."""
-    files = sorted(path for path in folder.iterdir() if path.suffix in (".json", ".safetensors"))
-    return digest(
-        folder.name, [(path.name, file_hash(path)) for path in (*files, folder.parent / "config.json")]
-    )
-
-
-def _open(dictionary: Dictionary) -> Any:
-    stamp = _stamp(Path(dictionary.folder)) if dictionary.folder else ""
-    return _read(dictionary.folder, dictionary.release, dictionary.id, stamp)
-
-
-@lru_cache(maxsize=MOST_LOADED)
-def _read(folder: str | None, release: str | None, name: str | None, stamp: str) -> Any:
-    """The `stamp` tells a folder from what it was."""
-    if not find_spec("sae_lens"):
-        raise InputError(
-            "dictionaries need sae-lens. Install it: pip install 'circuitkit-faithfulness[dictionaries]'."
-        )
-    with quiet_libraries():
-        from sae_lens import SAE
-        from sae_lens.loading.pretrained_sae_loaders import sae_lens_disk_loader, sparsify_disk_loader
-
-        try:
-            if folder:
-                converter = sparsify_disk_loader if _is_sparsify(Path(folder)) else sae_lens_disk_loader
-                sae = SAE.load_from_disk(folder, dtype="float32", converter=converter)
-            else:
-                sae = SAE.from_pretrained(release, name)
-        except Exception as error:  # noqa: BLE001 - its loaders raise many kinds, and each means the same
-            raise InputError(
-                f"sae-lens cannot load it ({cause_of(error)[:300]}). Use one that it can."
-            ) from None
-    sae.turn_off_forward_pass_hook_z_reshaping()
-    return sae.eval().requires_grad_(False)
-
-
-def _facts(sae: Any, is_sparsify: bool) -> Facts:
-    config, metadata = sae.cfg, sae.cfg.metadata
+def _facts(read: Opened) -> Facts:
+    sae, config, metadata = read.sae, read.sae.cfg, read.sae.cfg.metadata
     architecture, processing = config.architecture(), metadata.model_from_pretrained_kwargs or {}
     if architecture not in (*_ELEMENTWISE, *_COMPETING) or config.normalize_activations != "none":
         raise InputError(
@@ -130,17 +74,17 @@ def _facts(sae: Any, is_sparsify: bool) -> Facts:
             f"`{config.normalize_activations}`, so its features are not fixed directions. Use another "
             "dictionary."
         )
-    site, reads, writes = _site(
-        metadata.hook_name, metadata.hook_name_out if "transcoder" in architecture else None
-    )
-    if "transcoder" in architecture and reads == writes:
+    is_transcoder = "transcoder" in architecture
+    is_centred, fold_ln = (bool(processing.get(key)) for key in _PROCESSING)
+    site = site_of(metadata.hook_name, metadata.hook_name_out if is_transcoder else None, fold_ln)
+    if is_transcoder and site.reads == site.writes:
         raise InputError("it is a transcoder with no `hook_name_out`. Set that in its metadata.")
-    if metadata.hook_head_index is not None or (writes == "Z" and processing.get("fold_value_biases")):
-        raise InputError("it was trained on one head, or with folded value biases. Use another dictionary.")
-    is_centred = bool(processing.get("center_writing_weights"))
-    is_before_norm = writes in ("ATTENTION_OUT", "MLP_OUT") and (
-        is_sparsify or (metadata.hook_name_out or metadata.hook_name).endswith(".hook_out")
-    )
+    changes_z = processing.get("fold_value_biases") or processing.get("refactor_factored_attn_matrices")
+    if metadata.hook_head_index is not None or (site.writes == "Z" and changes_z):
+        raise InputError(
+            "it was trained on one head, or with folded value biases or refactored attention matrices. Use "
+            "another dictionary."
+        )
     settings = {
         key: x
         for key, x in config.to_dict().items()
@@ -149,53 +93,45 @@ def _facts(sae: Any, is_sparsify: bool) -> Facts:
     tensors = {
         name: hashlib.sha256(x.contiguous().numpy()).hexdigest() for name, x in sae.state_dict().items()
     }
-    identity = digest(settings, tensors, reads, writes, is_centred)
-    width, d_out = sae.W_dec.shape
+    skipped, positions = metadata.exclude_special_tokens or False, _trained_positions(metadata)
+    coverage = [skipped, positions] if skipped or positions else []
     return Facts(
-        identity,
-        width,
-        site,
-        reads,
-        writes,
-        config.d_in,
-        d_out,
-        metadata.model_name,
-        is_centred,
-        is_before_norm,
+        identity=digest(settings, tensors, site.reads, site.writes, is_centred, *coverage),
+        width=sae.W_dec.shape[0],
+        site=site.name,
+        reads=site.reads,
+        writes=site.writes,
+        d_in=config.d_in,
+        d_out=sae.W_dec.shape[1],
+        model=metadata.model_name,
+        is_centred=is_centred,
+        is_before_norm=site.is_module_output,
+        skipped_tokens=skipped,
+        positions=positions,
+        warnings=read.warnings,
     )
 
 
-def _site(hook: str | None, hook_out: str | None) -> tuple[str, str, str]:
-    """Its name, what is read there, and what is written."""
-    first, last = (re.fullmatch(r"blocks\.([0-9]+)\.(.+)", name or "") for name in (hook, hook_out or hook))
-    if first and last and first[1] == last[1]:
-        layer = int(first[1])
-        if hook_out and first[2] in _TRANSCODER_INPUTS and _HOOKS.get(last[2]) == ("m", "MLP_OUT"):
-            return f"m{layer}", _TRANSCODER_INPUTS[first[2]], "MLP_OUT"
-        if not hook_out and first[2] in _BEFORE_LAYER and layer:
-            return f"r{layer - 1}", "STREAM", "STREAM"
-        if not hook_out and first[2] in _HOOKS:
-            letter, value = _HOOKS[first[2]]
-            return f"{letter}{layer}", value, value
-    raise InputError(
-        f"it was trained at {shown(hook)}{f' for {shown(hook_out)}' if hook_out else ''}, which is no site. "
-        "Use one for a layer's attention, its MLP, or the stream after it, with `hook_name` in its metadata."
-    )
+def _trained_positions(metadata: Any) -> list[int] | None:
+    """Resolve `seqpos_slice`, which cuts a training context. An open end stays open in a longer prompt."""
+    cut = slice(*(metadata.seqpos_slice or [None]))
+    if min(cut.start or 0, cut.stop or 0) < 0 and not metadata.context_size:
+        raise InputError(
+            "its `seqpos_slice` counts from the end of a context of unknown length. Set `context_size` in "
+            "its metadata."
+        )
+    start, stop, step = cut.indices(metadata.context_size or sys.maxsize)
+    positions = [start, sys.maxsize if cut.stop is None else stop, step]
+    return None if positions == [0, sys.maxsize, 1] else positions
 
 
 def load(dictionary: Dictionary, device: "torch.device", dtype: "torch.dtype") -> "Autoencoder":
-    if (facts := facts_of(dictionary)).identity != dictionary.identity:
-        raise InputError(f"the dictionary {dictionary} has changed since the run began. Run the study again.")
-    return _loaded(dictionary, facts, device, dtype)
-
-
-@lru_cache(maxsize=MOST_LOADED)
-def _loaded(
-    dictionary: Dictionary, facts: Facts, device: "torch.device", dtype: "torch.dtype"
-) -> "Autoencoder":
+    """Put it on the device. Nothing here keeps it there: it is freed when its caller drops it."""
     from circuitkit.engine.units.coders import Autoencoder, Hook
 
-    sae = _with(_open(dictionary), lambda name, tensor: tensor.to(device, dtype))
+    if (facts := facts_of(dictionary)).identity != dictionary.identity:
+        raise InputError(f"the dictionary {dictionary} has changed since the run began. Run the study again.")
+    sae = _with(opened(dictionary).sae, lambda name, tensor: tensor.to(device, dtype))
     sae.dtype, sae.device, directions = dtype, device, sae.W_dec
     if getattr(sae.cfg, "rescale_acts_by_decoder_norm", False):
         directions = directions / directions.norm(dim=1, keepdim=True)
@@ -212,27 +148,34 @@ def _loaded(
 
         return _with(sae, of_those).encode(read)
 
-    hooks = Hook[facts.reads], Hook[facts.writes]
     return Autoencoder(
-        encode, directions, sae.b_dec, *hooks, facts.is_centred, facts.is_before_norm, is_elementwise
+        encode,
+        directions,
+        sae.b_dec,
+        Hook[facts.reads],
+        Hook[facts.writes],
+        facts.is_centred,
+        facts.is_before_norm,
+        is_elementwise,
+        range(*facts.positions) if facts.positions else None,
     )
 
 
 def _with(sae: Any, change: Any) -> Any:
-    """A copy, with each parameter changed."""
+    """Return a copy, with each parameter changed."""
     other = copy.copy(sae)
     other._parameters = {name: change(name, tensor.detach()) for name, tensor in sae._parameters.items()}
     return other
 
 
 def save(dictionary: Dictionary, folder: Path) -> None:
-    """In sae-lens's own form, with only the metadata that we read, and no path."""
-    sae = copy.copy(_open(dictionary))
+    """Write it in sae-lens's own form, with only the metadata that decides what it computes."""
+    sae = copy.copy(opened(dictionary).sae)
     sae.cfg, old = copy.copy(sae.cfg), sae.cfg.metadata
+    kept = ("hook_name", "hook_name_out", "exclude_special_tokens", "seqpos_slice", "context_size")
+    processing = old.model_from_pretrained_kwargs or {}
     sae.cfg.metadata = type(old)(
-        hook_name=old.hook_name,
-        hook_name_out=old.hook_name_out,
-        model_name=old.model_name and Path(old.model_name).name,
-        model_from_pretrained_kwargs={"center_writing_weights": facts_of(dictionary).is_centred},
+        **{key: getattr(old, key) for key in kept},
+        model_from_pretrained_kwargs={key: True for key in _PROCESSING if processing.get(key)},
     )
     sae.save_model(folder)

@@ -1,6 +1,6 @@
 """A graph's neurons and dictionaries, checked against a model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -11,30 +11,30 @@ from circuitkit.circuits.names import is_unit
 from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.circuits.units import Dictionary, UnitSpace
 from circuitkit.errors import InputError, at, shown
-from circuitkit.models.card import Card
+from circuitkit.models.card import Card, Processing
 from circuitkit.models.dictionaries import Facts, facts_of
-from circuitkit.models.locate import Located, repository_of
+from circuitkit.models.locate import repository_of
 
 G = TypeVar("G", bound=Graph)
 Warn = Callable[[str], None]
 
 
-def with_units(graph: G, model: Located, card: Card, warn: Warn) -> G:
-    """It then knows how many units each site has, and what is in each dictionary."""
+def with_units(graph: G, model_names: Sequence[str], card: Card, warn: Warn) -> G:
+    """The graph then knows how many units each site has, and what is in each dictionary."""
     if graph.mlps_assumed and not card.shape.mlps:
         graph = replace(graph, background=())
     is_of_one_kind = graph.scores_edges or isinstance(graph.scores, ScoreTable)
     names = [*(graph.nodes or ()), *graph.background, *islice(graph.scores, 1 if is_of_one_kind else None)]
     if not (graph.dictionaries or any(map(is_unit, names))):
         return graph
-    dictionaries, scores = checked(graph.dictionaries, model, card, warn), graph.scores
+    dictionaries, scores = checked(graph.dictionaries, model_names, card, warn), graph.scores
     if isinstance(scores, ScoreTable):
         scores = scores.over(UnitSpace.of(card.shape, card.d_mlp, dictionaries))
     return replace(graph, dictionaries=dictionaries, d_mlp=card.d_mlp, scores=scores)
 
 
 def checked(
-    dictionaries: Mapping[str, Dictionary], model: Located, card: Card, warn: Warn
+    dictionaries: Mapping[str, Dictionary], model_names: Sequence[str], card: Card, warn: Warn
 ) -> dict[str, Dictionary]:
     UnitSpace.of(card.shape, card.d_mlp, dictionaries)
     found = {}
@@ -43,8 +43,14 @@ def checked(
         with at(f"the dictionary at `{site}` ({dictionary})"):
             facts = facts_of(dictionary)
             _check(facts, site, card)
-            _check_model(facts.model, model, site, warn)
-        found[site] = dictionary._replace(identity=facts.identity, width=facts.width)
+            if not dictionary.other_model:
+                _check_model(facts.model, model_names)
+        for warning in facts.warnings:
+            warn(f"sae-lens warns of the dictionary at `{site}`: {warning}")
+        skipped = card.tokens.special if facts.skipped_tokens is True else facts.skipped_tokens or ()
+        found[site] = dictionary._replace(
+            identity=facts.identity, width=facts.width, skipped_tokens=tuple(skipped)
+        )
     return found
 
 
@@ -57,15 +63,28 @@ def _check(facts: Facts, site: str, card: Card) -> None:
             f"it reads {facts.d_in} and writes {facts.d_out} values, and the site has a width of {width}. "
             "Use one for this model."
         )
+    if card.processing and not _is_given_by_processed_weights(facts, card.processing):
+        raise InputError(
+            "this model's weights were folded and centred by TransformerLens's compatibility mode, so it no "
+            "longer computes the values that the dictionary was trained on. Load the model again without "
+            "`enable_compatibility_mode()`."
+        )
 
 
-def _check_model(trained_on: str | None, model: Located, site: str, warn: Warn) -> None:
-    """A folder's name does not say which model is in it."""
-    if not trained_on:
-        return
-    ours, theirs = Path(model.source).name.casefold(), Path(repository_of(trained_on)).name.casefold()
-    if ours == theirs:
-        return
-    if model.commit or (Path(model.source).is_dir() and Path(trained_on, "config.json").is_file()):
-        raise InputError(f"it was trained on another model, {shown(trained_on)}. Use one for this model.")
-    warn(f"The dictionary at `{site}` was trained on {shown(trained_on)}. Check that this is that model.")
+def _is_given_by_processed_weights(facts: Facts, processing: Processing) -> bool:
+    """Processing drops each norm's weight, moves the value biases out of z, and centres the stream."""
+    if facts.reads in ("Z", "MLP_NORMED"):
+        return False
+    return facts.reads == "MLP_SCALED" or facts.is_centred or processing is not Processing.FOLDED_AND_CENTRED
+
+
+def _check_model(trained_on: str | None, model_names: Sequence[str]) -> None:
+    def short(name: str) -> str:
+        return Path(repository_of(name)).name.casefold()
+
+    if trained_on and short(trained_on) not in map(short, model_names):
+        raise InputError(
+            f"it was trained on another model, {shown(trained_on)}. Use one for this model. If you mean it, "
+            "as for a base model's dictionary on its chat model or a copy under another name, add "
+            "`other_model: true`, as in {path: FOLDER, other_model: true}."
+        )

@@ -29,6 +29,12 @@ class Located:
     source: str  # a folder's absolute path, or a hub repository
     commit: str | None  # None for a folder
     identity: str  # the commit, or a hash of the folder's files
+    copy_of: str | None = None  # for a bundle's copy of a folder, the identity of the folder that was run
+
+    @property
+    def revision(self) -> str:
+        """What results are stored under."""
+        return self.copy_of or self.identity
 
 
 def locate(name: str, revision: str | None, folder: Path) -> Located:
@@ -95,7 +101,7 @@ def check_unchanged(model: Located) -> None:
         raise InputError(f"the files in {model.source} changed while the study ran. Run it again.")
 
 
-def files_of(folder: Path) -> list[Path]:
+def _files_of(folder: Path) -> list[Path]:
     """Those that decide what a model computes."""
     files = (path for path in sorted(folder.iterdir()) if path.is_file())
     return [
@@ -104,7 +110,7 @@ def files_of(folder: Path) -> list[Path]:
 
 
 def _folder_identity(folder: Path) -> str:
-    return digest({path.name: file_hash(path) for path in files_of(folder)})
+    return digest({path.name: file_hash(path) for path in _files_of(folder)})
 
 
 def repository_of(name: str) -> str:

@@ -1,6 +1,8 @@
 """Hugging Face's own model, with no weights: to match a checkpoint against, and to check the engine by."""
 
+import inspect
 import re
+import sys
 from collections import defaultdict
 from functools import partial
 from typing import Any
@@ -22,13 +24,18 @@ _OLD_NAMES = {"embed_out.": "lm_head.", "language_model.": "", "model.language_m
 class Reference:
     def __init__(self, model: Located, checkpoint: Checkpoint) -> None:
         self._model, self._checkpoint = empty_model(read_config(model), buffers=True), checkpoint
-        self._keys = self._match()
+        self.keys = self._match()
+
+    @property
+    def source_code(self) -> str:
+        """The text of transformers' module for this model."""
+        return inspect.getsource(sys.modules[type(self._model).__module__])
 
     def bones(self) -> Bones:
         config = self._model.config
         settings = config.to_dict() | {alias: getattr(config, alias) for alias in config.attribute_map}
         plain = {name: x for name, x in settings.items() if isinstance(x, int | float | str | None)}
-        return {"modules": bones_of(self._model, self._keys), "config": plain}
+        return {"modules": bones_of(self._model, self.keys), "config": plain}
 
     def _match(self) -> dict[str, str]:
         """Each parameter's name in the checkpoint. Tied ones share one, even if they are saved twice."""
@@ -81,7 +88,7 @@ class Reference:
         """
         for name, module in self._model.named_modules():
             prefix = f"{name}." if name else ""
-            keys = {own: self._keys[prefix + own] for own, x in module._parameters.items() if x is not None}
+            keys = {own: self.keys[prefix + own] for own, x in module._parameters.items() if x is not None}
             if keys:
                 module.forward = partial(self._forward, module, module.forward, keys)
         return self._model(torch.tensor([tokens]), use_cache=False).logits[0]

@@ -8,6 +8,7 @@ import torch
 
 from circuitkit.engine.warm import evict
 from circuitkit.engine.weights import Weights
+from circuitkit.models.dictionary_files import forget_opened
 from circuitkit.models.load import load, resolve_device
 from circuitkit.models.locate import Located
 
@@ -36,6 +37,8 @@ def resident(model: Located, dtype: str, device: str | None) -> Weights:
     key = (model.identity, dtype, resolve_device(device))
     with _lock:
         if key not in _loaded:
+            if _loaded:
+                forget_opened()  # the last model's dictionaries
             _loaded.clear()
             evict()  # warm batches hold on to their model
             _loaded[key] = load(model, dtype, key[2])

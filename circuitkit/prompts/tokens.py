@@ -1,6 +1,7 @@
 """A model's tokenizer, reduced to what we ask of it: no padding, no truncation, no added tokens."""
 
 import re
+from collections.abc import Sequence
 from itertools import accumulate
 
 from tokenizers import Tokenizer
@@ -12,8 +13,11 @@ NEAR = 60  # characters at a prompt's end that can bear on the tokens after it
 
 
 class Tokens:
-    def __init__(self, definition: str, bos: int | None, vocab: int, context: int) -> None:
-        self.bos, self.vocab, self.context = bos, vocab, context
+    def __init__(
+        self, definition: str, bos: int | None, vocab: int, context: int, special: Sequence[int] = ()
+    ) -> None:
+        """`special` has the tokens for BOS, EOS, padding and separation."""
+        self.bos, self.vocab, self.context, self.special = bos, vocab, context, special
         self._tokenizer = Tokenizer.from_str(definition)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()

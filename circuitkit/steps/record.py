@@ -79,7 +79,7 @@ def _versions() -> dict[str, str]:
 def _description(run: Run) -> Fields:
     plan = run.plan
     models = [
-        {"model": model.label, "source": model.located.source, "revision": model.located.identity}
+        {"model": model.label, "source": model.located.source, "revision": model.located.revision}
         | model.entry.model_dump(exclude={"name", "revision"})
         | {"prepend_bos": model.entry.bos}
         | {name: getattr(model.card.shape, name) for name in ("n_layers", "n_heads")}
@@ -110,7 +110,7 @@ def _start(run: Run) -> str:
 def _warn_of_moved_revisions(run: Run) -> None:
     before = {model["model"]: model["revision"] for record in run.earlier for model in record["models"]}
     for model in run.plan.models:
-        if (old := before.get(model.label, new := model.located.identity)) != new:
+        if (old := before.get(model.label, new := model.located.revision)) != new:
             run.log.warn(
                 f"{model.label} has moved from revision {old[:12]} to {new[:12]} since this study's last "
                 "run, so its scores are those of other weights. `model.revision` pins a hub model."

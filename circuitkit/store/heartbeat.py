@@ -3,15 +3,18 @@
 import logging
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from circuitkit.errors import InputError
+from circuitkit.files import digest
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +27,15 @@ def now() -> str:
 
 def signs_of_life() -> dict[str, Any]:
     """The fields that `is_alive` reads."""
-    return {"host": socket.gethostname(), "pid": os.getpid(), "heartbeat": now()}
+    return {"host": socket.gethostname(), "pid": os.getpid(), "pid_space": _pid_space(), "heartbeat": now()}
+
+
+def _pid_space() -> str:
+    """Name the set of processes whose ids this one can see. Two containers may share a host name."""
+    if sys.platform != "linux":
+        return digest(socket.gethostname(), round(psutil.boot_time()))
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return digest(boot, os.readlink("/proc/self/ns/pid"))
 
 
 @contextmanager
@@ -50,10 +61,10 @@ def beating(write: Callable[[], None], what: str) -> Iterator[None]:
 
 
 def is_alive(fields: Mapping[str, Any]) -> bool:
-    """Elsewhere, only the heartbeat tells. On its own machine a death shows at once, and a pause is none."""
+    """Where we can see the process, a death shows at once, and a pause is none. Elsewhere, the heartbeat tells."""
     heartbeat = datetime.fromisoformat(fields["heartbeat"])
     silent = (datetime.now(UTC) - heartbeat).total_seconds() > SILENT_SECONDS
-    if fields["host"] != socket.gethostname():
+    if (fields["host"], fields.get("pid_space")) != (socket.gethostname(), _pid_space()):
         return not silent
     try:
         process = psutil.Process(fields["pid"])

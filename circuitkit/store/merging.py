@@ -1,5 +1,7 @@
 """Adding one store's runs and results to another. It can be killed at any moment, and run again."""
 
+from collections.abc import Container
+
 from circuitkit.errors import InputError
 from circuitkit.store.folder import Folder
 from circuitkit.store.leases import leased
@@ -61,9 +63,7 @@ def copy_what_is_used(source: Folder, target: Folder, record: Fields) -> None:
         for key in source.survey(kind):
             if kind in _METRIC_KINDS or f"{kind}/{key}" in files:
                 target.write(kind, key, source.path(kind, key).read_bytes())
-    for file in stored_results(source).files:
-        if blocks := {key: numbers for key, numbers in file.blocks.items() if key in keys}:
-            rewrite(target, [(source.read_table("results", file.name), blocks)])
+    _copy_results(source, target, set(), keys)
 
 
 def _check_sound(source: Folder) -> None:
@@ -117,12 +117,17 @@ def _copy_files(source: Folder, target: Folder, kinds: tuple[str, ...]) -> int:
     return n_files
 
 
-def _copy_results(source: Folder, target: Folder, new_results: set[str]) -> bool:
-    """Returns whether the target lacked any block. Their keys are added to `new_results`."""
+def _copy_results(source: Folder, target: Folder, new_results: set[str], only: Container[str] | None = None) -> bool:
+    """Copy the blocks that the target lacks, of all results or `only` some, and return whether there were any.
+
+    Their keys are added to `new_results`.
+    """
     had, copied = stored_results(target), dict[str, frozenset[int]]()
     for file in stored_results(source).files:
         lacking = {}
         for key, numbers in file.blocks.items():
+            if only is not None and key not in only:
+                continue
             if wanted := numbers - had.blocks(key) - copied.get(key, frozenset()):
                 lacking[key] = wanted
                 copied[key] = wanted | copied.get(key, frozenset())

@@ -211,7 +211,7 @@ def _catalog(
     given = {
         site: one.starting_at(request.folder) for site, one in dictionaries_of(entry.dictionaries).items()
     }
-    space = UnitSpace.of(card.shape, card.d_mlp, checked(given, model.located, card, warn))
+    space = UnitSpace.of(card.shape, card.d_mlp, checked(given, model.names, card, warn))
     if level == "neuron" and not card.shape.mlps:
         raise InputError(f"{model.label} has no MLPs, and so no neurons. Use another level.")
     if entry.positions:  # every row has a say, since the circuit is scored on others

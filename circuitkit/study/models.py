@@ -24,15 +24,16 @@ class Model:
     located: Located
     entry: ModelEntry
     card: Card = field(repr=False)
+    names: tuple[str, ...]  # as it was typed, and what that stands for
     render: Render | None = None  # its chat template, if the study asks for it
 
     @property
     def key(self) -> list[str]:
-        return [self.located.identity, self.entry.dtype]
+        return [self.located.revision, self.entry.dtype]
 
     def fitted(self, graph: Graph, warn: Warn = lambda warning: None) -> Graph:
         """With its units checked. Planning has passed `warn` for every graph that a run fits."""
-        return with_units(graph, self.located, self.card, warn)
+        return with_units(graph, self.names, self.card, warn)
 
     @property
     def norms_key(self) -> str:
@@ -59,5 +60,6 @@ def plan_models(request: Request) -> list[Model]:
             located = request.located.get(label) or locate(entry.name, revision, request.folder)
             with at(f"model {name}"):
                 card, template = describe(located), partial(rendered, located, arguments)
-        models[label] = Model(label, located, entry, card, template if entry.chat else None)
+        known_as = (lent.name,) if lent else (entry.name, located.source)
+        models[label] = Model(label, located, entry, card, known_as, template if entry.chat else None)
     return list(models.values())

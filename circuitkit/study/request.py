@@ -29,6 +29,7 @@ class HeldFacts(NamedTuple):
     located: Located
     card: Card
     tokenizer: Any  # Hugging Face's
+    name: str  # that it was loaded by
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.derived import without
@@ -29,45 +27,7 @@ from circuitkit.metrics import functions
 from circuitkit.models import probe
 from tests.support.circuits import random_graph
 from tests.support.models import CONFIGS, random_examples, tiny
-
-CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-# CUDA takes indices from the CPU, and copies across devices.
-MAY_MIX = {"copy_"}
-
-
-class PretendGpu(TorchFunctionMode):
-    """Tensors hold real values on the CPU, and those marked `on_gpu` say that they are on CUDA."""
-
-    def __init__(self, has_float64=True):
-        super().__init__()
-        self.has_float64 = has_float64  # Apple's MPS has not
-
-    def __torch_function__(self, function, types, arguments=(), options=None):
-        name, options = getattr(function, "__name__", ""), dict(options or {})
-        given = [x for x in pytree.tree_leaves((arguments, options)) if isinstance(x, torch.Tensor)]
-        here = any(getattr(x, "on_gpu", False) for x in given)
-        if name == "__get__" and function.__self__.__name__ in ("device", "is_cpu"):
-            return (GPU if here else CPU) if function.__self__.__name__ == "device" else not here
-        assert not (here and name in ("numpy", "__array__")), "a CUDA tensor is read without .cpu()"
-        checked = given
-        if name in ("__getitem__", "__setitem__") and getattr(arguments[0], "on_gpu", False):
-            checked = [arguments[0], *(x for x in arguments[2:] if isinstance(x, torch.Tensor))]
-        assert name in MAY_MIX or not here or all(getattr(x, "on_gpu", not x.ndim) for x in checked), (
-            f"{name} mixes devices"
-        )
-        asked = [x for x in (*arguments, options.get("device")) if isinstance(x, torch.device)]
-        if asked or name == "cpu":
-            here = GPU in asked
-            arguments = [CPU if isinstance(x, torch.device) else x for x in arguments]
-            options |= {"device": CPU} if "device" in options else {}
-        result = function(*arguments, **options)
-        assert self.has_float64 or not here or getattr(result, "dtype", None) is not torch.float64
-        if name in ("to", "cpu") and result is given[0] and here != getattr(result, "on_gpu", False):
-            result = result.clone()
-        for tensor in pytree.tree_leaves(tuple(result) if isinstance(result, tuple) else result):
-            if isinstance(tensor, torch.Tensor) and here and not any(tensor is x for x in given):
-                tensor.on_gpu = True
-        return result
+from tests.support.pretend_gpu import CPU, GPU, pretend_gpu
 
 
 def small_dictionary(dictionary, device, dtype):
@@ -77,13 +37,13 @@ def small_dictionary(dictionary, device, dtype):
     def encode(x, numbers):
         return (x @ (matrix if numbers is None else matrix[numbers]).T).relu()
 
-    return Autoencoder(encode, matrix, matrix[0], Hook.STREAM, Hook.STREAM, True, False, True)
+    return Autoencoder(encode, matrix, matrix[0], Hook.STREAM, Hook.STREAM, True, False, True, range(1, 99))
 
 
-def fine_and_trained(session, examples, rng, trains):
+def fine_and_trained(session, examples, rng):
     session, shape, found = replace(session, load=small_dictionary), session.shape, []
     names = ["r1.f2", "r1.f4@s..end", "r1.error@end", *["m0.n3", "m2.n1@end"] * shape.mlps]
-    sites = {"r1": Dictionary("x", width=9)}
+    sites = {"r1": Dictionary("x", width=9, skipped_tokens=(999,))}
     units = Graph(names, background=["a*"], dictionaries=sites, d_mlp=session.weights.d_mlp).fit(shape, 24)
     circuits = [units, random_graph(shape, "placed edges", rng, 0.4).fit(shape, 24)]
     splitter, means = session.splitter(circuits, examples), session.means(examples)
@@ -96,18 +56,18 @@ def fine_and_trained(session, examples, rng, trains):
         Catalog(shape, "feature", units.units.space.dictionary_sites),
     ):
         found.append(session.by_relevance().attributions(examples, [1], catalog))
-        if trains:
-            aim = Aim(catalog, "kl", 2, 0, ["*"] if catalog.sites else [])
-            (mask := session.mask(examples, Replacer("optimal"), aim, False)).warm_start()
-            mask.resume(mask.saved())
-            mask.step()
-            mask.step()
-            found.append([point.loss for point in mask.curve])
+        aim = Aim(catalog, "kl", 2, 0, ["*"] if catalog.sites else [])
+        (mask := session.mask(examples, Replacer("optimal"), aim, False)).warm_start()
+        mask.resume(mask.saved())
+        mask.step()
+        mask.step()
+        found.append([point.loss for point in mask.curve])
+    for circuit, trained in zip(circuits, session.constants(examples, circuits, 0), strict=True):
+        found.append(session.score(examples, [circuit], Replacer("optimal", trained)))
     return found
 
 
-def everything(weights, examples, trains=False):
-    """Autograd does not pass a pretend GPU's marks on, so only a real one `trains`."""
+def everything(weights, examples):
     rng, found = random.Random(0), []
     circuits = [
         random_graph(weights.shape, kind, rng).fit(weights.shape, 24)
@@ -139,7 +99,7 @@ def everything(weights, examples, trains=False):
         )
     warm = Warm(10**8)
     found += [session.score(examples, [circuit], warm=warm) for circuit in circuits]
-    found += fine_and_trained(session, examples, rng, trains)
+    found += fine_and_trained(session, examples, rng)
     found.append(circuit_logits(weights, examples, circuits[2], Replacer("zero")).cpu())
     return [
         torch.as_tensor(x)
@@ -154,9 +114,10 @@ def everything(weights, examples, trains=False):
 @pytest.mark.parametrize("name", ["gpt2", "gptj", "qwen3", "gemma2", "olmo2", "attn-only", "solu"])
 def test_every_path_keeps_to_its_device(name, monkeypatch):
     monkeypatch.setattr("circuitkit.engine.batches.default_budget", lambda weights: 10**8)
+    monkeypatch.setattr("circuitkit.engine.training.constants.STEPS", 2)
     weights, examples = tiny(name)[1].to(CPU, torch.float32), random_examples()
     expected = everything(weights, examples)
-    with PretendGpu(has_float64=False):
+    with pretend_gpu(has_float64=False):
         moved = weights.to(GPU, torch.float32)
         assert (moved.device, weights.device) == (GPU, CPU)
         found = everything(moved, examples)
@@ -167,9 +128,18 @@ def test_every_path_keeps_to_its_device(name, monkeypatch):
 
 def test_a_tensor_left_on_the_cpu_is_caught():
     weights = tiny("gpt2")[1]
-    with PretendGpu(), pytest.raises(AssertionError, match="mixes devices"):
+    with pretend_gpu(), pytest.raises(AssertionError, match="mixes devices"):
         astray = replace(weights.to(GPU, torch.float64), unembedding=Linear(weights.unembedding.weight))
         Session(astray, functions.kl, 10**8).baselines(random_examples())
+
+
+def test_a_gradient_is_on_its_tensors_device():
+    with pretend_gpu():
+        here, there = torch.ones(3, requires_grad=True), torch.ones(3, device=GPU).requires_grad_()
+        (here.to(GPU) * there)[1:].sum().backward()
+        assert (here.grad.device, there.grad.device) == (CPU, GPU)
+        with pytest.raises(AssertionError, match="mixes devices"):
+            there.grad + torch.ones(3)
 
 
 def test_a_callers_lower_precision_is_set_aside_and_restored():
@@ -193,5 +163,5 @@ def test_a_callers_lower_precision_is_set_aside_and_restored():
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_real_gpu_gives_the_cpus_values(name):
     weights, examples = tiny(name)[1], random_examples()
-    expected, found = (everything(weights.to(x, torch.float32), examples, trains=True) for x in (CPU, GPU))
+    expected, found = (everything(weights.to(x, torch.float32), examples) for x in (CPU, GPU))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)

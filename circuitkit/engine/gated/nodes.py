@@ -28,6 +28,9 @@ class NodePass:
     def final_stream(self) -> Tensor:
         """[live row, d_model]: what the logits read. A `change` is from the replacement run."""
         live, change = self._live, self.gates[:, INPUT, None] * self.batch.input_change
+        if site := self._site(0, Hook.EMBEDDED):
+            embedded = self.batch.base[0].attention_in[live]
+            change = self._split(site, embedded + change) - embedded
         for layer, base in enumerate(self.batch.base):
             middle = change + self._attention(layer, base.attention_in[live] + change)
             change = middle + self._mlp(
@@ -47,12 +50,14 @@ class NodePass:
 
     def _split(self, site: UnitSite, read: Tensor, value: Tensor | None = None) -> Tensor:
         """An autoencoder reads the `value` itself."""
-        batch, gates, parts = self.batch, self.sites[site], self.splitter.coders[site].parts
-        base = batch.base[site.layer]
+        batch, gates, coder = self.batch, self.sites[site], self.splitter.coders[site]
+        base, value = batch.base[site.layer], read if coder.parts.reads is coder.parts.writes else value
         stand_in = self.splitter.stand_in(site, gates, batch.replacer, batch.layout, base, batch.stand_ins)
-        return self.splitter.mixed(
-            site, gates, read, read if parts.reads is parts.writes else value, stand_in
-        )
+        mixed = self.splitter.mixed(site, gates, read, value, stand_in)
+        if (covered := coder.covered(batch.layout)) is None:
+            return mixed
+        assert value is not None
+        return torch.where(covered[self._live], mixed, value)
 
     def _attention(self, layer: int, stream: Tensor) -> Tensor:
         """How its output differs from the replacement's."""

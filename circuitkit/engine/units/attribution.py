@@ -62,6 +62,8 @@ def _batch_scores(
     corrupt, marks, scores = list(patched.layers), layout.marks(places).to(weights.dtype), []
     for coder, gradient in zip(coders, gradients, strict=True):
         gradient = (gradient.transpose(0, 1).flatten(1) if coder.parts.writes is Hook.Z else gradient)[live]
+        if (covered := coder.covered(layout)) is not None:
+            gradient = gradient * covered[live]
         (ours, our_value), (theirs, their_value) = (
             coder.seen_in(x[coder.site.layer], live) for x in (run, corrupt)
         )
@@ -88,6 +90,7 @@ class _OnTheWay(dense.Hooks):
 def _in_graph(coder: Coder, run: dense.Activations, hooks: _OnTheWay) -> Tensor:
     """One whose gradient is that at the site's value."""
     values = {
+        Hook.EMBEDDED: run.attention_in,
         Hook.Z: run.raw_z,
         Hook.ATTENTION_OUT: hooks.middles[coder.site.layer],
         Hook.MLP_RAW: hooks.mlps[coder.site.layer],

@@ -10,6 +10,7 @@ from torch import Tensor
 from circuitkit.circuits.units import Dictionary, UnitSite
 from circuitkit.engine import ops
 from circuitkit.engine.dense import Activations
+from circuitkit.engine.layout import Layout, indices
 from circuitkit.engine.weights import Linear, Mlp, Weights
 from circuitkit.errors import InputError
 
@@ -20,6 +21,7 @@ Encode = Callable[[Tensor, Tensor | None], Tensor]
 class Hook(Enum):
     """A value in a layer."""
 
+    EMBEDDED = "the stream before the first layer"
     Z = "the heads' z, side by side"
     ATTENTION_OUT = "the attention's output"
     MLP_IN = "the stream that the MLP reads"
@@ -42,6 +44,7 @@ class Autoencoder:
     is_centred: bool  # whether it was trained on a stream with its mean over d_model taken out
     is_before_norm: bool  # whether it was trained on a module's own output, before any norm after it
     is_elementwise: bool  # whether a feature can be computed without the others
+    positions: range | None = None  # that it was trained on; None for all
 
 
 Load = Callable[[Dictionary, torch.device, torch.dtype], Autoencoder]
@@ -68,10 +71,27 @@ class Coder:
                 "the site is after it. Use one that was trained on the stream."
             )
 
+    def covered(self, layout: Layout) -> Tensor | None:
+        """[row, 1]: whether the row's token and position are ones that the dictionary was trained on.
+
+        At other rows the site is not split, and the live value flows on. None means that all are covered.
+        """
+        skipped, positions = self.site.dictionary and self.site.dictionary.skipped_tokens, self.parts.positions
+        if not skipped and positions is None:
+            return None
+        tokens, place = torch.stack([layout.clean, layout.corrupt]), layout.position
+        covered = ~torch.isin(tokens, indices(skipped or (), layout.device)).any(0)
+        if positions is not None:
+            covered &= (place >= positions.start) & (place < positions.stop)
+            covered &= (place - positions.start) % positions.step == 0
+        return covered[:, None]
+
     def seen_in(self, run: Activations, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
         """What the site reads in that run [row, in], and its value [row, out]."""
         attention, mlp, writes = self.layer.attention, self.layer.mlp, self.parts.writes
-        if writes is Hook.Z:
+        if writes is Hook.EMBEDDED:
+            value = run.attention_in[rows]
+        elif writes is Hook.Z:
             value = run.raw_z[:, rows].transpose(0, 1).flatten(1)
         elif writes is Hook.ATTENTION_OUT:
             out = ops.sum_heads(attention, run.z[:, rows])

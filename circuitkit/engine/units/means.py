@@ -13,6 +13,7 @@ from circuitkit.engine.batches import map_batches
 from circuitkit.engine.layout import Layout, indices
 from circuitkit.engine.units.coders import Coder
 from circuitkit.engine.weights import Weights
+from circuitkit.errors import InputError
 from circuitkit.prompts.example import Example
 
 
@@ -47,13 +48,13 @@ class UnitMeans:
         """Each is [slot, column]: the site's value, its units decoded, and then the wanted units."""
         prompts, totals = self._groups[group], dict[UnitSite, Tensor]()
         n_slots, widest = self._n_slots(prompts), max(coder.site.width for coder in self.wanted)
-        counts, work = torch.zeros(n_slots, 1, device=self.weights.device), partial(self._sums, n_slots)
-        for _, (own, sums) in map_batches(self.weights, prompts, work, 4 * widest, self._budget // 2):
-            counts += own
+        work = partial(self._sums, n_slots)
+        for _, sums in map_batches(self.weights, prompts, work, 4 * widest, self._budget // 2):
             totals = {site: part.add_(totals.get(site, 0)) for site, part in sums.items()}
-        return {site: total.div_(counts) for site, total in totals.items()}
+        return {site: total[:, 1:] / total[:, :1] for site, total in totals.items()}
 
-    def _sums(self, n_slots: int, batch: list[Example]) -> tuple[Tensor, dict[UnitSite, Tensor]]:
+    def _sums(self, n_slots: int, batch: list[Example]) -> dict[UnitSite, Tensor]:
+        """Each is [slot, column]: the number of tokens, and then their sums."""
         weights, layout = self.weights, Layout(batch, self.weights.device)
         tally, grid = torch.zeros(n_slots, layout.n_rows, dtype=weights.dtype), layout.grid.tolist()
         cells = [
@@ -67,11 +68,13 @@ class UnitMeans:
             for coder, numbers in self.wanted.items():
                 if coder.site.layer == layer:
                     read, value = coder.seen_in(run)
-                    units = adder @ coder.units(read)
+                    covered = coder.covered(layout)
+                    own = adder if covered is None else adder * covered.T
+                    units = own @ coder.units(read)
                     sums[coder.site] = torch.cat(
-                        [adder @ value, coder.decoded(units), units[:, numbers]], dim=1
+                        [own.sum(1, keepdim=True), own @ value, coder.decoded(units), units[:, numbers]], dim=1
                     )
-        return adder.sum(1, keepdim=True), sums
+        return sums
 
     def at(self, coder: Coder, layout: Layout, numbers: Tensor) -> list[Tensor]:
         """For each live row: the site's value, its units decoded, and these units."""
@@ -87,4 +90,11 @@ class UnitMeans:
         for group, pairs in cells.items():
             rows, slots = indices(pairs, device).T
             means[rows] = self.of_group(group)[coder.site][slots[:, None], columns]
+        if (covered := coder.covered(layout)) is not None:
+            means = means.where(covered[: layout.n_live], 0)
+            if means.isnan().any():
+                raise InputError(
+                    f"the dictionary at `{coder.site.name}` has no mean at some position: the mean set has "
+                    "only tokens there that it was not trained on. Add prompts to the mean set."
+                )
         return list(means.split([width, width, len(numbers)], dim=1))

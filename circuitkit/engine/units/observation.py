@@ -34,7 +34,7 @@ class UnitFacts(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """Of a dictionary, on the tokens after BOS."""
+    """How well a dictionary fits the tokens after BOS, leaving out any that it was not trained on."""
 
     explained: float | None  # the share of the variance; None if there is none
     n_active: float  # features, on average
@@ -43,7 +43,7 @@ class Fit(NamedTuple):
 class _Seen(NamedTuple):
     """Of a batch's tokens, at one site."""
 
-    sums: Tensor  # [3]: of the squared errors, the squared values and the active features
+    sums: Tensor  # [4]: of the squared errors, the squared values, the active features and the tokens
     value_sum: Tensor  # [out]
     units: Tensor  # [token, unit]
 
@@ -63,12 +63,12 @@ def observe_units(
 
     facts, fits = {}, {}
     for site, parts in by_site.items():
-        errors, squares, active = torch.stack([part.sums for part in parts]).sum(0).tolist()
-        spread = squares - float(torch.stack([part.value_sum for part in parts]).sum(0).square().sum()) / len(
-            tokens
-        )
-        if site.dictionary:
-            fits[site] = Fit(1 - errors / spread if spread > 1e-9 * squares else None, active / len(tokens))
+        errors, squares, active, count = torch.stack([part.sums for part in parts]).sum(0).tolist()
+        if site.dictionary and count:
+            spread = squares - float(torch.stack([x.value_sum for x in parts]).sum(0).square().sum()) / count
+            fits[site] = Fit(1 - errors / spread if spread > 1e-9 * squares else None, active / count)
+        elif site.dictionary:
+            fits[site] = Fit(None, 0)
         for number, values in zip(numbers[site], torch.cat([part.units for part in parts]).T, strict=True):
             peaks = _peaks(values, tokens)
             sign = -1 if peaks and peaks[0].value < 0 else 1
@@ -86,10 +86,12 @@ def _batch(
             if site.layer != layer:
                 continue
             read, value = coder.seen_in(run)
-            units, value = coder.units(read)[rows], coder.centred(value[rows])
-            error = coder.centred(value - coder.decoded(units) - coder.parts.bias).cpu().double()
-            value = value.cpu().double()
-            sums = torch.stack([error.square().sum(), value.square().sum(), units.count_nonzero().cpu()])
+            covered = coder.covered(layout)
+            counted = value.new_ones(len(rows), 1) if covered is None else covered[rows].to(value.dtype)
+            units, value = coder.units(read)[rows] * counted, coder.centred(value[rows]) * counted
+            error = coder.centred(value - coder.decoded(units) - coder.parts.bias * counted).cpu().double()
+            value, counts = value.cpu().double(), (units.count_nonzero().cpu(), counted.sum().cpu())
+            sums = torch.stack([error.square().sum(), value.square().sum(), *counts])
             seen[site] = _Seen(sums, value.sum(0), units[:, indices(numbers[site], weights.device)].cpu())
     return seen
 

@@ -26,8 +26,11 @@ _FIXED_ROTARY = ("default", "linear", "llama3", "yarn")
 
 
 def _activation_name(config: Any) -> str:
-    fields = ("activation_function", "hidden_activation", "hidden_act")
-    return str(next(getattr(config, name) for name in fields if getattr(config, name, None)))
+    """A config may have several of these fields. Each family of transformers reads only its own."""
+    if config.model_type in ("gpt2", "gpt_neo", "gptj", "opt"):
+        return str(config.activation_function)
+    is_later_gemma = config.model_type in ("gemma2", "gemma3_text")
+    return str(config.hidden_activation if is_later_gemma else config.hidden_act)
 
 
 def activation(config: Any) -> str:

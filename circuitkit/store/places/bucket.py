@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 OUTAGE_SECONDS, FIRST_PAUSE, LONGEST_PAUSE = 300, 1.0, 8.0
 SPARED_SECONDS = 3600  # a copy that a listing lacks may be newer than that listing, and in use
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
+_PASSING = ("RequestTimeout", "IncompleteBody", "OperationAborted")  # S3 sends these with 400 or 409
 
 
 @lru_cache(maxsize=2)
@@ -150,7 +152,7 @@ class Bucket:
                 if isinstance(error, PermissionError) or code in _EXPIRED:
                     raise self._denied(code) from None
                 cause = f"{self.url} {'fails' if status else 'does not answer'} ({code})"
-                may_pass = status >= 500 or self.url in self._answered
+                may_pass = _may_pass(status, code) if status else self.url in self._answered
                 if not may_pass or time.monotonic() - began > OUTAGE_SECONDS:
                     raise ConnectionError(f"{cause}; check the server and AWS_ENDPOINT_URL") from None
                 if pause == FIRST_PAUSE:
@@ -174,3 +176,10 @@ def _reply_in(error: Exception) -> tuple[int, str]:
     if not reply:
         return 0, type(error).__name__
     return reply["ResponseMetadata"]["HTTPStatusCode"], reply["Error"]["Code"]
+
+
+def _may_pass(status: int, code: str) -> bool:
+    """Say whether the same request could succeed later. A server that rejects it will reject it again."""
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        return status not in (HTTPStatus.NOT_IMPLEMENTED, HTTPStatus.HTTP_VERSION_NOT_SUPPORTED)
+    return status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS) or code in _PASSING

@@ -38,7 +38,7 @@ staged AS (
         CASE node WHEN 'input' THEN -1 WHEN 'logits' THEN 2 * n_layers
             ELSE 2 * regexp_extract(node, '[0-9]+')::INTEGER + starts_with(node, 'm')::INTEGER END AS stage
     FROM (
-        SELECT *, unnest([split_part(name, '@', 1) FOR name IN nodes IF NOT regexp_matches(name, '^\w+\.[nfe]')] || ['input', 'logits']) AS node
+        SELECT *, unnest([split_part(name, '@', 1) FOR name IN nodes IF NOT regexp_matches(name, '^[\w-]+\.[nfe]')] || ['input', 'logits']) AS node
         FROM own JOIN _shapes USING (study, model) WHERE kind = 'nodes'
     )
 ), listed AS (

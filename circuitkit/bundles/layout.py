@@ -1,0 +1,32 @@
+"""The files of a bundle, and what its `bundle.json` says of the models."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from circuitkit.models.locate import Located, locate
+
+FORMAT = 2
+STUDY, STORE, PAGE, FACTS, README = "study.yaml", "results", "report.html", "bundle.json", "README.txt"
+INSTRUCTIONS = f"""{PAGE} is the report, and {STUDY} the study. {FACTS} has the models' revisions.
+
+To recompute a sample of the results on your own machine, install circuitkit and run
+
+    circuitkit verify THIS-FILE.zip
+
+To query every example's value, unpack this file and run
+
+    circuitkit sql --store {STORE} "FROM scores"
+"""
+
+
+class Pin(NamedTuple):
+    """The exact weights that a model of the study means."""
+
+    repository: str  # on the hub, or a folder of the bundle, which starts with ./
+    revision: str  # the commit, or the hash of the author's folder
+
+    def located(self, folder: Path) -> Located:
+        if self.repository.startswith("./"):
+            return replace(locate(self.repository, None, folder), copy_of=self.revision)
+        return Located(self.repository, self.revision, self.revision)
