@@ -7,8 +7,9 @@ from tempfile import TemporaryDirectory
 from benchmarks import gpt2
 from benchmarks.measure import alone, best_of, peak_mb, print_machine, print_table
 from circuitkit.api.graph import Graph
+from circuitkit.circuits.catalog import Catalog
 from circuitkit.discovery.methods.eap import EAP
-from circuitkit.engine.attribution import edge_scores
+from circuitkit.engine.attribution import part_scores
 from circuitkit.metrics.functions import logit_diff
 
 
@@ -16,7 +17,13 @@ def peak_of_a_step(times: int) -> tuple[int, float]:
     with TemporaryDirectory() as folder:
         weights, examples, _ = gpt2.load(task=gpt2.write_prompts(Path(folder, "prompts.csv"), times))
     for start in range(0, len(examples), EAP.examples_a_part):
-        edge_scores(weights, examples[start : start + EAP.examples_a_part], logit_diff)
+        part_scores(
+            weights,
+            examples[start : start + EAP.examples_a_part],
+            logit_diff,
+            [1],
+            Catalog(weights.shape, "edge"),
+        )
     return len(examples), peak_mb()
 
 
@@ -25,7 +32,7 @@ def main() -> None:
     print_table("One step", ["examples", "peak MB"], [alone(peak_of_a_step, times) for times in (1, 10)])
     weights, examples, _ = gpt2.load()
     with gpt2.unit(examples) as unit:
-        step = partial(edge_scores, weights, examples, logit_diff)
+        step = partial(part_scores, weights, examples, logit_diff, [1], Catalog(weights.shape, "edge"))
         times = best_of(
             {"unit": unit, "eap": step, "eap-ig, 5 steps": partial(gpt2.scored_graph, weights, examples)},
             rounds=2,

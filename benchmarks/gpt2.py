@@ -8,12 +8,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.measure import Work, other_process, plain_forward
+from benchmarks.quiet import quiet_libraries
 from circuitkit.api.graph import Graph
+from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.circuit import Circuit
-from circuitkit.engine.attribution import edge_scores
+from circuitkit.circuits.score_table import scores_in
+from circuitkit.engine.attribution import part_scores
 from circuitkit.engine.weights import Weights
 from circuitkit.metrics.functions import logit_diff
-from benchmarks.quiet import quiet_libraries
 from circuitkit.models.resident import resident
 from circuitkit.prompts.example import Example
 from circuitkit.sections import validate
@@ -66,13 +68,9 @@ def hugging_face_model() -> Any:
 
 def scored_graph(weights: Weights, examples: Sequence[Example]) -> Graph:
     """By EAP-IG with 5 steps, as the workload's circuits were found."""
-    shape = weights.shape
-    table = edge_scores(weights, examples, logit_diff, [0.2, 0.4, 0.6, 0.8, 1.0]).mean(0).tolist()
-    return Graph(
-        scores={
-            shape.edge_name(source, reader): table[source][reader] for source, reader in shape.all_edges()
-        }
-    )
+    catalog = Catalog(weights.shape, "edge")
+    scores = part_scores(weights, examples, logit_diff, [0.2, 0.4, 0.6, 0.8, 1.0], catalog).mean(0)
+    return Graph(scores=scores_in(catalog, scores.numpy()))
 
 
 def write_circuits(folder: Path, circuits: Sequence[Circuit]) -> str:

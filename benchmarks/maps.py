@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmarks import gpt2
 from benchmarks.measure import print_machine, print_table, timed
+from benchmarks.quiet import quiet_libraries
 from circuitkit.circuits.positions import Position
 from circuitkit.circuits.sites import Site
 from circuitkit.engine.replacement import Replacer
@@ -16,7 +17,6 @@ from circuitkit.engine.scoring import score_circuits
 from circuitkit.engine.weights import Weights
 from circuitkit.interventions import DENOISING
 from circuitkit.metrics.functions import logit_diff
-from benchmarks.quiet import quiet_libraries
 from circuitkit.prompts.example import Example
 
 TOLERANCE = 1e-3

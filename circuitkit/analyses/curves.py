@@ -21,7 +21,7 @@ def _derive(subject: Subject) -> Iterator[Variant]:
         for share in THOUSANDTHS:
             size = len(ranked) * share // 1000
             if isinstance(ranked, Ranked):
-                point = ranked.catalog.circuit(ranked.entries[:size], background)
+                point = ranked.table.catalog.circuit(ranked.best(size), background)
             elif graph.scores_edges:
                 point = background.beside_named_edges(ranked[:size])
             else:

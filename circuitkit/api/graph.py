@@ -43,7 +43,7 @@ class Graph(graph.Graph):
         task: str | None = None,
         run: str | None = None,
     ) -> Self:
-        """A circuit that a study scored, after pruning, with its edges' scores."""
+        """A circuit that a study scored, as the study listed it, with its edges' scores."""
         from circuitkit.store.circuits import stored_circuit
 
         return cls.of(stored_circuit(store, circuit, {"study": study, "model": model, "task": task}, run))

@@ -28,7 +28,7 @@ _CIRCUMSTANCES = ("run_id", "started_at", "finished_at", "heartbeat", "device", 
 
 
 def derive_store(plan: Plan, source: Folder, last: Fields) -> Run | None:
-    """Run the plan in its own empty store, on the values of the run `last`. Return None if some are lacking."""
+    """Run the plan in its own empty store, on the values of the run `last`. Return None if it lacks some."""
     copy_what_is_used(source, Folder(plan.request.store), last)
     if models_to_load(run := new_run(plan)):
         return None
@@ -40,7 +40,9 @@ def derive_store(plan: Plan, source: Folder, last: Fields) -> Run | None:
     record["resolved"]["store"] = STORE
     if "dictionaries" in record:  # from the bundle's folder
         sources = record["dictionaries"].items()
-        record["dictionaries"] = {key: f"dictionaries/{key}" if isinstance(x, str) else x for key, x in sources}
+        record["dictionaries"] = {
+            key: f"dictionaries/{key}" if isinstance(x, str) else x for key, x in sources
+        }
     run.folder.write_json("runs", run.run_id, record)
     return run
 
@@ -103,4 +105,8 @@ def _is_same(old: Any, new: Any) -> bool:
             old, new = json.loads(old), json.loads(new)
         except ValueError:
             return False
-    return isinstance(old, float) and isinstance(new, float) and math.isclose(old, new, rel_tol=LAST_DIGITS, abs_tol=1e-12)
+    return (
+        isinstance(old, float)
+        and isinstance(new, float)
+        and math.isclose(old, new, rel_tol=LAST_DIGITS, abs_tol=1e-12)
+    )

@@ -43,7 +43,9 @@ def of_results(theirs: Run, ours: Run, results: Sequence[WantedResult]) -> Itera
         yield Difference(float(gaps.max()), allowed, f"{place}, example {rows[gaps.argmax()]}")
         before, after = stored[result.key].faithfulness(), computed[result.key].faithfulness()
         if math.isfinite(before.low) or math.isfinite(after.low):  # else F is noise, and no report shows it
-            yield Difference(abs(before.value - after.value), rounding * max(1, abs(after.value)), f"{place}, F")
+            yield Difference(
+                abs(before.value - after.value), rounding * max(1, abs(after.value)), f"{place}, F"
+            )
         if math.isfinite(before.low) and math.isfinite(after.low):
             gap = max(abs(before.low - after.low), abs(before.high - after.high))
             allowed = rounding * max(1, abs(after.low), abs(after.high)) ** 2  # a wide one is the less stable
@@ -55,13 +57,17 @@ def _values(run: Run, key: str, rows: Sequence[int]) -> Any:
     return read_grid(run.folder, [key], rows, stored_results(run.folder).files_with([key]))[0]
 
 
-def of_predictions(theirs: Run, ours: Run, model: Model, keys: Sequence[str], place: str) -> Iterator[Difference]:
+def of_predictions(
+    theirs: Run, ours: Run, model: Model, keys: Sequence[str], place: str
+) -> Iterator[Difference]:
     """Compare the model's own baselines and likeliest tokens on the examples with these keys."""
     stored, computed = (baselines_of(run.folder, keys) for run in (theirs, ours))
     if not (pairs := [(stored[key], computed[key]) for key in stored.keys() & computed.keys()]):
         return
     rounding, sides = ROUNDING[model.entry.dtype], ("y_clean", "y_corrupt")
-    old, new = (numpy.array([[row[side] for side in sides] for row in rows]) for rows in zip(*pairs, strict=True))
+    old, new = (
+        numpy.array([[row[side] for side in sides] for row in rows]) for rows in zip(*pairs, strict=True)
+    )
     yield Difference(float(abs(old - new).max()), rounding * float(abs(new).max()), f"{place}, a baseline")
     gap = max(max(_prediction_gaps(*pair)) for pair in pairs)
     yield Difference(gap, LOOSER * LOOSER * rounding, f"{place}, the log-probability of a predicted token")
@@ -99,7 +105,9 @@ def of_graph(theirs: Run, ours: Run, model: Model, key: str) -> Iterator[Differe
         for node in old["nodes"].keys() & new["nodes"].keys():
             yield from _same_keys(old["nodes"][node], new["nodes"][node], f"{label}, {node}")
             for name, value in new["nodes"][node].items():
-                difference = _of_numbers(old["nodes"][node].get(name), value, tolerance, f"{label}, {node}'s {name}")
+                difference = _of_numbers(
+                    old["nodes"][node].get(name), value, tolerance, f"{label}, {node}'s {name}"
+                )
                 if name != "pattern" or difference.size > difference.allowed:  # a pattern is rounded
                     yield difference
     else:
@@ -113,17 +121,26 @@ def _scores_in(data: Fields) -> Any:
 
 
 def _of_units(old: Fields, new: Fields, tolerance: float, label: str) -> Iterator[Difference]:
-    yield from _same_keys(old["fits"] | old["units"], new["fits"] | new["units"], f"{label}, the observed units")
+    yield from _same_keys(
+        old["fits"] | old["units"], new["fits"] | new["units"], f"{label}, the observed units"
+    )
     for site in old["fits"].keys() & new["fits"].keys():
         for before, after in zip(old["fits"][site], new["fits"][site], strict=True):
-            yield _of_numbers(before or 0, after or 0, tolerance, f"{label}, the fit of the dictionary at {site}")
+            yield _of_numbers(
+                before or 0, after or 0, tolerance, f"{label}, the fit of the dictionary at {site}"
+            )
     for unit in old["units"].keys() & new["units"].keys():
         (old_peaks, old_words), (peaks, words) = old["units"][unit], new["units"][unit]
         # A token that is not among ours may have tied with our last.
         by_token, lowest = {token: value for value, token, *_ in peaks}, peaks[-1][0] if peaks else 0
-        before, after = [value for value, *_ in old_peaks], [by_token.get(token, lowest) for _, token, *_ in old_peaks]
+        before, after = (
+            [value for value, *_ in old_peaks],
+            [by_token.get(token, lowest) for _, token, *_ in old_peaks],
+        )
         sizes = [sorted(abs(peak[0]) for peak in some)[-1:] or [0] for some in (old_peaks, peaks)]
-        yield _of_numbers([*before, *sizes[0]], [*after, *sizes[1]], tolerance, f"{label}, {unit}'s activations")
+        yield _of_numbers(
+            [*before, *sizes[0]], [*after, *sizes[1]], tolerance, f"{label}, {unit}'s activations"
+        )
         if len(set(old_words) ^ set(words)) > 2:  # the last place may be a tie
             yield Difference(math.inf, 0, f"{label}, the words that {unit} promotes")
 

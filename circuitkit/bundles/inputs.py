@@ -59,7 +59,7 @@ class Packer:
         return self.plan.request.study.task[0].encoding
 
     def _target(self, source: Path, name: str) -> Path:
-        """Each file keeps its stem, which names its task or circuit, in the first folder where that is free."""
+        """Each file keeps its stem, which names its task or circuit, in the first folder that is free."""
         if source not in self._targets:
             taken = {str(target).casefold() for target in self._targets.values()}
             places = (Path("inputs", str(number), name) for number in count(1))
@@ -116,7 +116,9 @@ class Packer:
             moved = {site: self._dictionary(one, "../..") for site, one in graph.dictionaries.items()}
             graph = replace(graph, dictionaries=moved) if moved else graph
             data_there = as_plain_list(graph) if graph.mlps_assumed else as_data(graph)
-            write_text(self.folder / self._target(path, f"{path.stem}.json"), json.dumps(data_there, indent=1))
+            write_text(
+                self.folder / self._target(path, f"{path.stem}.json"), json.dumps(data_there, indent=1)
+            )
         return [self._target(path, f"{path.stem}.json").as_posix() for path in paths]
 
     def _dictionary(self, dictionary: Dictionary, root: str = ".") -> Dictionary:

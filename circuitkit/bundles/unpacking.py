@@ -43,8 +43,13 @@ def unpack(file: Path, folder: Path, trust_code: bool) -> Request:
             raise InputError(f"it needs {code}, which is code. Read that, and then pass `--trust-code`.")
         pinned = {label: pin.located(folder) for label, pin in pins.items()}
         for label, pin in pins.items():
-            if repository_of(re.sub(r"@.*| \(\w+=.*", "", label)) != pin.repository and label != pin.repository:
-                raise InputError(f"its {FACTS} gives another model for {shown(label)}. Ask for another bundle.")
+            if (
+                repository_of(re.sub(r"@.*| \(\w+=.*", "", label)) != pin.repository
+                and label != pin.repository
+            ):
+                raise InputError(
+                    f"its {FACTS} gives another model for {shown(label)}. Ask for another bundle."
+                )
     # An expectation's SQL could read any file, and bears on no value.
     return replace(request, study=request.study.model_copy(update={"expect": []}), located=pinned)
 
@@ -89,9 +94,13 @@ def _pins(folder: Path) -> dict[str, Pin]:
         if int(facts["format"]) > FORMAT:
             raise InputError("a later circuitkit wrote it. Upgrade circuitkit.")
         if int(facts["format"]) < FORMAT:
-            raise InputError("an earlier circuitkit wrote it. Ask its author to run and bundle the study again.")
+            raise InputError(
+                "an earlier circuitkit wrote it. Ask its author to run and bundle the study again."
+            )
         pins = {label: Pin(**model) for label, model in facts["models"].items()}
-        is_sound = all(_PIN.fullmatch(" ".join(pin)) and _stays_inside(pin.repository) for pin in pins.values())
+        is_sound = all(
+            _PIN.fullmatch(" ".join(pin)) and _stays_inside(pin.repository) for pin in pins.values()
+        )
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError):

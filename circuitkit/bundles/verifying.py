@@ -48,8 +48,12 @@ def verify(file: Path, everything: bool, seed: int, trust_code: bool, device: st
         (folder := Path(name, "bundle").resolve()).mkdir()
         theirs = new_run(make_plan(unpack(file, folder, trust_code)), repair=False)
         derived = _derived(theirs, str(folder.with_name("derived") / STORE), file)
-        same_figures = parse_json(read_text(folder / FACTS, MB)).get("drawn_by") == {"matplotlib": version("matplotlib")}
-        edited = list(differing_files(theirs.folder, derived.folder)) or list(_edited_pages(folder, same_figures))
+        same_figures = parse_json(read_text(folder / FACTS, MB)).get("drawn_by") == {
+            "matplotlib": version("matplotlib")
+        }
+        edited = list(differing_files(theirs.folder, derived.folder)) or list(
+            _edited_pages(folder, same_figures)
+        )
         stored = {result.key: result for result in reversed(derived.log.scored) if result.key}
         chosen = list(stored.values()) if everything else _sample(list(stored.values()), seed)
         ours = new_run(_in_store(theirs, str(folder.with_name("again"))), device)
@@ -76,7 +80,7 @@ def _in_store(run: Run, store: str) -> Plan:
 
 
 def _derived(theirs: Run, store: str, file: Path) -> Run:
-    """Run the bundle's study on its values. It must want the results that the bundle has, by the same names."""
+    """Run the bundle's study on its values. It must want just the results that the bundle names."""
     last = theirs.earlier[-1] if theirs.earlier else None
     if last and theirs.folder.has("manifests", last["manifest"]):
         run = derive_store(_in_store(theirs, store), theirs.folder, last)
@@ -98,7 +102,11 @@ def _edited_pages(folder: Path, same_figures: bool) -> Iterator[str]:
     def text_of(path: Path) -> bytes | None:
         if not path.is_file():
             return None
-        return path.read_bytes() if same_figures else re.sub(rb"(?s)<svg[^>]*xmlns:xlink.*?</svg>", b"", path.read_bytes())
+        return (
+            path.read_bytes()
+            if same_figures
+            else re.sub(rb"(?s)<svg[^>]*xmlns:xlink.*?</svg>", b"", path.read_bytes())
+        )
 
     Report(folder / STORE).save_html(again := folder.with_name(PAGE))
     if text_of(folder / PAGE) != text_of(again):
@@ -115,7 +123,9 @@ def _sample(results: list[WantedResult], seed: int) -> list[WantedResult]:
     return [result for result in results if result.key in keys]
 
 
-def _recomputed(theirs: Run, ours: Run, results: Sequence[WantedResult], everything: bool) -> Iterator[Difference]:
+def _recomputed(
+    theirs: Run, ours: Run, results: Sequence[WantedResult], everything: bool
+) -> Iterator[Difference]:
     """Compute these results in an empty store, with all that takes only one pass over the prompts."""
     ours.folder.create()
     do = Executor(ours.log, Submit(), quiet=False)
@@ -128,7 +138,10 @@ def _recomputed(theirs: Run, ours: Run, results: Sequence[WantedResult], everyth
         do("spellings", spellings.jobs(ours, model))
         lacking = [Lacking(*place, some) for place, some in groups.items()]
         supply(ours, Missing(model, lacking, wants.settings), do)
-        observing = [*wants.observations.items(), *((c.setting, job) for c, job in wants.unit_observations.items())]
+        observing = [
+            *wants.observations.items(),
+            *((c.setting, job) for c, job in wants.unit_observations.items()),
+        ]
         for setting, job in {job.key: (setting, job) for setting, job in observing}.values():
             replace(job, context=ours.context(model, setting.task), size=1).perform()
         if everything:
@@ -142,20 +155,24 @@ def _recomputed(theirs: Run, ours: Run, results: Sequence[WantedResult], everyth
                 yield from differences.of_predictions(theirs, ours, model, keys, place)
         for doubts in theirs.plan.doubts_on(model):
             yield from differences.of_predictions(theirs, ours, model, [*doubts.examples], model.label)
-        for key in sorted((ours.folder.entries("graphs").keys() - known) & theirs.folder.entries("graphs").keys()):
+        for key in sorted(
+            (ours.folder.entries("graphs").keys() - known) & theirs.folder.entries("graphs").keys()
+        ):
             yield from differences.of_graph(theirs, ours, model, key)
     yield from differences.of_results(theirs, ours, results)
 
 
 def _unchecked(run: Run, everything: bool, same_figures: bool) -> Iterator[str]:
     discoveries = run.plan.discoveries
-    if taken := [name for one in discoveries if not (everything and one.entry.method.score) for name in one.names]:
+    if taken := [
+        name for one in discoveries if not (everything and one.entry.method.score) for name in one.names
+    ]:
         yield (
-            f"How these circuits were found was not repeated: {', '.join(dict.fromkeys(taken))}. They were "
-            "taken as they are stored, with their scores, training curves and stability."
+            f"How these circuits were found was not repeated: {', '.join(dict.fromkeys(taken))}. They "
+            "were taken as they are stored, with their scores, training curves and stability."
         )
     if not same_figures:
         yield (
-            f"The figures of {PAGE} were drawn by another version of matplotlib, so only its text was compared. "
-            "Draw them again: unpack the bundle, and run `circuitkit report --html`."
+            f"The figures of {PAGE} were drawn by another version of matplotlib, so only its text was "
+            "compared. Draw them again: unpack the bundle, and run `circuitkit report --html`."
         )

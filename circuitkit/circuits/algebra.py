@@ -10,8 +10,15 @@ from dataclasses import dataclass, replace
 from functools import wraps
 from typing import TypeVar
 
-from circuitkit.circuits.background import covered, without_globs
-from circuitkit.circuits.graph import EVERY_MLP, Graph
+from circuitkit.circuits.background import (
+    covered,
+    is_glob,
+    needs_model,
+    remaining_globs,
+    shared_globs,
+    without_globs,
+)
+from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.names import (
     edges_among,
     ends_of,
@@ -62,7 +69,7 @@ class NodeSet:
                     "this takes the model's whole list of nodes, and a graph of those `removed` does not "
                     "have it. Give the graph a `model` in its file, or list the nodes that it keeps."
                 )
-            nodes.update(shape.names(nodes=True))
+            nodes.update(shape.node_names[1:-1])
         return {node: self.at(node) for node in nodes if self.at(node) != NOWHERE}
 
     def refuse_positions(self) -> None:
@@ -79,9 +86,9 @@ class NodeSet:
 
 
 def node_names(graph: Graph) -> set[str]:
-    """The heads, MLPs and units that a circuit keeps anywhere."""
-    if graph.mlps_assumed and not graph.shape:  # there is no model whose MLPs could be named
-        graph = _heads_alone(graph)
+    """Return the heads, MLPs and units that a circuit keeps. A glob's are named only with a model."""
+    if not graph.shape:
+        graph = replace(graph, background=_spelled_among(graph, ()))
     graph = _listing_background(graph, graph.shape)
     if graph.edges is not None:
         return _touched(graph.edges)
@@ -127,45 +134,65 @@ def _with_backgrounds(operation: Callable[[G, Graph], G]) -> Callable[[G, Graph]
     return combined
 
 
-def _heads_alone(graph: G) -> G:
-    return replace(graph, background=()) if graph.mlps_assumed else graph
-
-
-def _with_every_mlp(graph: G) -> G:
-    return replace(graph, background=[*graph.background, EVERY_MLP], mlps_assumed=True)
-
-
-def _lacks_model(first: Graph, second: Graph) -> bool:
-    """Whether one is a plain list of heads, and no model says which MLPs its background has."""
-    return (first.mlps_assumed or second.mlps_assumed) and _common_shape(first, second) is None
-
-
-def _mlps_named(graph: Graph) -> set[str]:
-    return {name.partition(".")[0] for name in node_names(graph) if name.startswith("m")}
-
-
 def union(first: G, second: Graph) -> G:
-    if _lacks_model(first, second):
-        return _with_every_mlp(_union(_heads_alone(first), _heads_alone(second)))
-    return _union(first, second)
+    return _with_globs(_union, first, second, operator.or_)
 
 
 def intersection(first: G, second: Graph) -> G:
-    if not _lacks_model(first, second):
-        return _intersection(first, second)
-    if first.mlps_assumed and second.mlps_assumed:
-        return _with_every_mlp(_intersection(_heads_alone(first), _heads_alone(second)))
-    if first.mlps_assumed:
-        return _intersection(replace(first, background=_mlps_named(second)), second)
-    return _intersection(first, replace(second, background=_mlps_named(first)))
+    return _with_globs(_intersection, first, second, shared_globs)
 
 
 def difference(first: G, second: Graph) -> G:
     """Taking away a plain list of heads takes away no MLP."""
-    second = _heads_alone(second)
-    if _lacks_model(first, second) and second.nodes is not None and not _mlps_named(second):
-        return _with_every_mlp(_difference(_heads_alone(first), second))
-    return _difference(first, second)
+    second = replace(second, background=()) if second.mlps_assumed else second
+    return _with_globs(_difference, first, second, remaining_globs)
+
+
+def _spelled_among(graph: Graph, names: Collection[str]) -> set[str]:
+    """Return its background, with each glob replaced by its matches among these nodes and the errors."""
+    globs = set(filter(is_glob, graph.background))
+    return set(graph.background) - globs | covered(
+        globs, [*names, *(f"{x}.error" for x in graph.dictionaries)]
+    )
+
+
+def _with_globs(
+    operation: Callable[[G, Graph], G],
+    first: G,
+    second: Graph,
+    of_globs: Callable[[set[str], set[str]], set[str]],
+) -> G:
+    """With no model, a glob is spelled out for the nodes that either graph names, and stays for the rest."""
+    ours, theirs = (set(filter(is_glob, graph.background)) for graph in (first, second))
+    if _common_shape(first, second) or not (ours or theirs):
+        return operation(first, second)
+    if any(map(is_edge, ours | theirs)) or first.removed is not None or second.removed is not None:
+        raise needs_model(min(ours | theirs))
+    named = {name.partition(".n")[0] for graph in (first, second) for name in node_names(graph)}
+    result = operation(
+        replace(first, background=_spelled_among(first, named)),
+        replace(second, background=_spelled_among(second, named)),
+    )
+    globs = of_globs(ours, theirs)
+    matched = covered(globs, named)
+    if result.edges is None:
+        is_whole = all(NodeSet.of(result).at(name) == EVERYWHERE for name in matched)
+    else:
+        # Nodes that join an edge circuit are wired to all of its nodes, as a background is, bar dead ends.
+        listed, joining = (first.edges, theirs) if second.edges is None else (second.edges, ours)
+        is_mixed = (first.edges is None) != (second.edges is None)
+        is_wired_alike = (
+            is_mixed and globs == joining and len(pruned_names(listed or ())) == len(listed or ())
+        )
+        is_whole = not globs or (operation is _union and is_wired_alike)
+    if not is_whole:  # a glob cannot leave out one of its nodes
+        raise needs_model(min(globs))
+    return replace(
+        result,
+        nodes=result.nodes and set(result.nodes) - (matched - {*(first.nodes or ()), *(second.nodes or ())}),
+        background=set(result.background) - covered(globs, result.background) | globs,
+        mlps_assumed=first.mlps_assumed or second.mlps_assumed,
+    )
 
 
 @_with_backgrounds

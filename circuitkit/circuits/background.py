@@ -1,8 +1,10 @@
 """A circuit's background: what is kept, but is no part of the claim. Its names may be globs."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import product
 
 from circuitkit.circuits.circuit import Circuit, Edge, by_reader, of_nodes, pruned, unpruned
 from circuitkit.circuits.names import edge_names, ends_of, is_edge, is_unit, placed_name, places_of
@@ -49,17 +51,47 @@ def covered(background: Collection[str], names: Iterable[str]) -> set[str]:
     return set(filter(is_covered, names)) if background else set()
 
 
+def needs_model(glob: str) -> InputError:
+    return InputError(
+        f"this takes the model's whole list of nodes, to spell out the background {shown(glob)}. "
+        "Give the graph a `model` in its file, or list its background by name."
+    )
+
+
+def _is_within(glob: str, other: str) -> bool:
+    """Say whether `other` surely matches every node that `glob` does. If it may match only some, refuse."""
+    if glob.endswith("error") != other.endswith("error"):
+        return False
+    if glob == other or (not re.search(r"[?\[]", glob + other) and fnmatchcase(glob, other)):
+        return True
+    ours, theirs = (re.split(r"[*?\[]", text)[0] for text in (glob, other))
+    if ours.startswith(theirs) or theirs.startswith(ours):
+        raise needs_model(glob)
+    return False
+
+
+def shared_globs(first: set[str], second: set[str]) -> set[str]:
+    """Return globs for the nodes that both sets match."""
+    pairs = (sorted(pair, key=len, reverse=True) for pair in product(first, second))
+    return {narrow for narrow, wide in pairs if _is_within(narrow, wide)}
+
+
+def remaining_globs(first: set[str], second: set[str]) -> set[str]:
+    """Return globs for the nodes that only the first set matches."""
+    return {glob for glob in first - second if not any(_is_within(glob, other) for other in sorted(second))}
+
+
 def without_globs(background: Collection[str], shape: Shape | None, sites: Iterable[str] = ()) -> set[str]:
     """`sites` are those that have a dictionary."""
     errors = [f"{site}.error" for site in sites]
     names = {name for name in background if not is_glob(name)}
     for glob in sorted(filter(is_glob, background)):
         if shape is None:
-            raise InputError(
-                f"this takes the model's whole list of nodes, to spell out the background {shown(glob)}. "
-                "Give the graph a `model` in its file, or list its background by name."
-            )
-        matching = [name for name in (*shape.names(nodes=not is_edge(glob)), *errors) if _matches(name, glob)]
+            raise needs_model(glob)
+        if is_edge(glob):
+            matching = _matching_edges(shape, glob)
+        else:
+            matching = [name for name in (*shape.node_names[1:-1], *errors) if _matches(name, glob)]
         if not matching:
             raise InputError(
                 f"the background {shown(glob)} matches nothing in the model ({shape}). Write a glob such as "
@@ -67,6 +99,14 @@ def without_globs(background: Collection[str], shape: Shape | None, sites: Itera
             )
         names.update(matching)
     return names
+
+
+def _matching_edges(shape: Shape, glob: str) -> list[str]:
+    """Match the two ends apart, so that the model's other edges are never named."""
+    before, _, after = glob.partition("->")
+    sources = [node for node, name in enumerate(shape.node_names) if fnmatchcase(name, before)]
+    readers = [reader for reader in shape.all_readers if _matches(shape.reader_name(reader), after)]
+    return [shape.edge_name(s, reader) for reader in readers for s in sources if s < shape.n_sources(reader)]
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,21 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy
 from numpy.typing import NDArray
 
 from circuitkit.circuits.background import Background
-from circuitkit.circuits.circuit import Circuit, Edge
+from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.names import is_edge, is_unit, place_of
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
-from circuitkit.circuits.shape import Shape
+from circuitkit.circuits.shape import Shape, node_of
 from circuitkit.circuits.units import Numbers, UnitGroup, UnitSite, parts_of_name
 
 LEVELS = ("edge", "node", "neuron", "feature")
+MOST_NAMED = 500_000  # edges; GPT-2 medium has 231,877, and GPT-2 large has over a million
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,13 @@ class Catalog:
 
     @property
     def is_fine(self) -> bool:
-        """Whether it may have too many entries to hold their names, or each example's scores."""
+        """Whether it divides nodes into units, or parts by position."""
         return bool(self.sites or self.places)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it may have too many entries to hold their names, or each example's scores."""
+        return self.is_fine or len(self) > MOST_NAMED
 
     @cached_property
     def wheres(self) -> list[Where]:
@@ -59,7 +65,7 @@ class Catalog:
     def name(self, entry: int) -> str:
         part, place = divmod(entry, len(self.wheres))
         if self.level == "edge":
-            name = self.shape.edge_name(*every_edge(self.shape)[part])
+            name = self.shape.edge_name(*self.shape.numbered_edge(part))
         elif self.level == "node":
             name = self.shape.node_names[1 + part]
         else:
@@ -72,8 +78,7 @@ class Catalog:
         if is_edge(name) != (self.level == "edge") or is_unit(name) != bool(self.sites):
             return None
         if self.level == "edge":
-            source, reader = self.shape.edge(name)
-            return _first_edges(self.shape)[reader] + source
+            return self.shape.edge_number(*self.shape.edge(name))
         if self.level == "node":
             return None if name in ("input", "logits") else self.shape.node(name) - 1
         place, is_neuron, number = parts_of_name(name)
@@ -100,7 +105,10 @@ class Catalog:
         """[entry]: whether its part is no part of the background. An MLP there brings its neurons."""
         free = numpy.ones(self.n_parts, bool)
         if self.level == "edge" and not background.is_empty:
-            free[:] = [not background.has_edge(edge) for edge in every_edge(self.shape)]
+            shape, free_nodes = self.shape, ~numpy.isin(range(self.shape.logits + 1), [*background.nodes])
+            for reader, (first, end) in zip(shape.all_readers, pairwise(shape.first_edges), strict=True):
+                free[first:end] = free_nodes[: end - first] & free_nodes[node_of(reader)]
+            free[[shape.edge_number(*edge) for edge in background.edges]] = False
         if self.level == "node":
             free[[node - 1 for node in background.nodes]] = False
         for site, start in zip(self.sites, self.starts, strict=False):
@@ -130,18 +138,5 @@ class Catalog:
             wheres[part] = wheres.get(part, NOWHERE).covering(self.wheres[place])
         if self.level == "node":
             return background.beside_nodes({1 + part: where for part, where in wheres.items()})
-        edges = {every_edge(self.shape)[part]: where for part, where in wheres.items()}
+        edges = {self.shape.numbered_edge(part): where for part, where in wheres.items()}
         return background.beside_edges(edges, edges)
-
-
-@lru_cache(maxsize=2)
-def every_edge(shape: Shape) -> list[Edge]:
-    """One list for a study's thousand circuits."""
-    return list(shape.all_edges())
-
-
-@lru_cache(maxsize=2)
-def _first_edges(shape: Shape) -> dict[int, int]:
-    """By reader."""
-    starts = accumulate(map(shape.n_sources, shape.all_readers), initial=0)
-    return dict(zip(shape.all_readers, starts, strict=False))

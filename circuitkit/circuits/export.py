@@ -11,9 +11,13 @@ from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.errors import InputError
 
 
-def as_data(graph: Graph) -> dict[str, Any]:
+def _lists(graph: Graph) -> dict[str, Any]:
     lists = {"nodes": graph.nodes, "edges": graph.edges, "removed": graph.removed}
-    data: dict[str, Any] = {key: sorted(names) for key, names in lists.items() if names is not None}
+    return {key: sorted(names) for key, names in lists.items() if names is not None}
+
+
+def as_data(graph: Graph) -> dict[str, Any]:
+    data = _lists(graph)
     if graph.always:
         data["always"] = sorted(graph.always)
     if graph.groups:
@@ -44,6 +48,7 @@ def _in_both_formats(graph: Graph) -> dict[str, object]:
 
 
 def _eap_ig(graph: Graph) -> dict[str, Any]:
+    """It marks the pruned edges. A splice takes the unpruned circuit, which goes under our key `listed`."""
     shape = graph.shape
     if not (shape and graph.d_model):
         raise InputError(
@@ -73,6 +78,7 @@ def _eap_ig(graph: Graph) -> dict[str, Any]:
         "cfg": describe_shape(shape, graph.d_model),
         "nodes": nodes,
         "edges": edges,
+        **({"listed": _lists(graph)} if graph.marks_circuit and set(graph.edges or ()) != set(kept) else {}),
         **_in_both_formats(graph),
     }
 

@@ -4,6 +4,7 @@ import hashlib
 import io
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -205,6 +206,14 @@ def _from_eap_ig(fields: dict[str, Any]) -> Graph:
     always = unscored if scores and not is_edge(next(iter(scores))) else []
     common: dict[str, Any] = {"scores": scores, "shape": shape, "d_model": d_model, "always": always}
     common |= {"found_on": _found_on(fields), "background": _background(fields)}
+    if "listed" in fields:
+        graph = replace(from_data(_mapping(fields["listed"], "listed")), **common)
+        if not (d_model and set(graph.fit(shape, d_model).edge_names()) == set(kept)):
+            raise InputError(
+                "`listed`, which circuitkit wrote, is not the circuit that `in_graph` marks. Remove `listed` "
+                "to use those marks."
+            )
+        return graph
     if kept:
         return Graph(edges=kept, **common)
     if kept := [name for name, node in inner.items() if _flag(node, "in_graph", name)]:

@@ -22,7 +22,7 @@ from circuitkit.circuits.names import (
     pruned_names,
 )
 from circuitkit.circuits.positions import NOWHERE
-from circuitkit.circuits.score_table import ScoreTable
+from circuitkit.circuits.score_table import Ranked, ScoreTable
 from circuitkit.circuits.shape import Shape
 from circuitkit.circuits.units import UnitSpace, dictionaries_of, grouped
 from circuitkit.errors import InputError, shown
@@ -156,6 +156,8 @@ class Graph:
                 "greedy selection follows edges, and these scores are for nodes. Take the top n."
             )
         _check_size(n, len(ranked))
+        if isinstance(ranked, Ranked):
+            return self.keeping(ranked.greedy(n))
         free = sorted(covered(self.background, self.scores))  # they lead on, and do not count
         ranked, into = [*free, *ranked], defaultdict(list)
         for rank, name in enumerate(ranked):

@@ -4,10 +4,12 @@ Node 0 is `input`; each layer's heads and then its MLP follow; `logits` is last.
 node: a head has three, for its q, k and v. A set of nodes is an int, with bit n for node n.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 from circuitkit.errors import InputError
@@ -132,8 +134,21 @@ class Shape:
         return tuple(reader for node in self.nodes for reader in node.readers)
 
     @cached_property
+    def first_edges(self) -> tuple[int, ...]:
+        """The number of each reader's first edge, and then the total. Edges go by reader, then source."""
+        return tuple(accumulate(map(self.n_sources, self.all_readers), initial=0))
+
+    @property
     def n_edges(self) -> int:
-        return sum(map(self.n_sources, self.all_readers))
+        return self.first_edges[-1]
+
+    def edge_number(self, source: int, reader: int) -> int:
+        return self.first_edges[bisect_left(self.all_readers, reader)] + source
+
+    def numbered_edge(self, number: int) -> tuple[int, int]:
+        """Return the source and the reader of the edge with this number."""
+        place = bisect_right(self.first_edges, number) - 1
+        return number - self.first_edges[place], self.all_readers[place]
 
     @cached_property
     def node_names(self) -> tuple[str, ...]:

@@ -45,7 +45,9 @@ class Dictionary(NamedTuple):
         try:
             other_model = TypeAdapter(bool).validate_python(keys.pop("other_model", False))
         except ValidationError:
-            raise InputError(f"`other_model` in {shown(given)} is not true or false. Write one of those.") from None
+            raise InputError(
+                f"`other_model` in {shown(given)} is not true or false. Write one of those."
+            ) from None
         is_text = all(isinstance(x, str | Path) and str(x) for x in keys.values())
         if keys.keys() not in ({"path"}, {"release", "id"}) or not is_text:
             raise InputError(f"{shown(given)} is not a dictionary. Give a folder, or its `release` and `id`.")

@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from circuitkit.circuits.positions import Where
-from circuitkit.circuits.shape import HEAD_PARTS, INPUT, Shape, reader_of
+from circuitkit.circuits.catalog import Catalog
+from circuitkit.circuits.shape import HEAD_PARTS, INPUT, reader_of
 from circuitkit.engine import dense, memory, ops
 from circuitkit.engine.batches import map_batches
 from circuitkit.engine.layout import Layout, indices
@@ -19,63 +19,42 @@ from circuitkit.interventions import PATCHING
 from circuitkit.prompts.example import Example
 
 
-def edge_scores(
-    weights: Weights,
-    examples: Sequence[Example],
-    metric: Metric,
-    points: Sequence[float] = (1.0,),
-    budget: int | None = None,
-) -> Tensor:
-    """[example, source, reader]: (clean - corrupt output) . d metric / d reader's input.
-
-    Gradients are averaged over `points` on the line from the corrupt embeddings (0) to the clean (1).
-    """
-    scores = torch.empty(len(examples), *_table_size(weights.shape), dtype=weights.dtype)
-    floats = memory.gradient_floats(weights.sizes, max(len(example.clean) for example in examples))
-    work = partial(_batch_scores, weights, metric, points)
-    for numbers, part in map_batches(weights, examples, work, floats, budget):
-        scores[numbers] = part / len(points)
-    return scores
-
-
-def placed_edge_scores(
+def part_scores(
     weights: Weights,
     examples: Sequence[Example],
     metric: Metric,
     points: Sequence[float],
-    places: Sequence[Where],
+    catalog: Catalog,
     budget: int | None = None,
 ) -> Tensor:
-    """[place, source, reader]: as `edge_scores`, over each place's tokens of all the examples."""
-    scores = torch.zeros(len(places), *_table_size(weights.shape), dtype=torch.float64)
+    """[example, part]: for each edge, (clean - corrupt output) . d metric / d reader's input.
+
+    Gradients are averaged over `points` on the line from the corrupt embeddings (0) to the clean (1). A
+    node's score is the sum over its edges out. Of a large catalog, the scores are [place, part]: sums over
+    that place's tokens in all the examples.
+    """
+    n_groups = len(catalog.wheres) if catalog.is_large else len(examples)
+    scores = torch.zeros(n_groups, catalog.n_parts, dtype=weights.dtype)
     floats = memory.gradient_floats(weights.sizes, max(len(example.clean) for example in examples))
-    work = partial(_batch_scores, weights, metric, points, places=places)
-    for _, part in map_batches(weights, examples, work, floats, budget):
-        scores += part / len(points)
-    return scores
-
-
-def _table_size(shape: Shape) -> tuple[int, int]:
-    return shape.logits, reader_of(shape.logits) + 1
+    work = partial(_batch_scores, weights, metric, points, catalog)
+    for numbers, part in map_batches(weights, examples, work, floats, budget):
+        scores[slice(None) if catalog.is_large else numbers] += part
+        del part  # before the next batch makes another as large
+    return scores.div_(len(points))
 
 
 @torch.no_grad()
 def _batch_scores(
-    weights: Weights,
-    metric: Metric,
-    points: Sequence[float],
-    examples: list[Example],
-    places: Sequence[Where] = (),
+    weights: Weights, metric: Metric, points: Sequence[float], catalog: Catalog, examples: list[Example]
 ) -> Tensor:
     shape, layout = weights.shape, Layout(examples, weights.device, paired=True, apart=True)
     read = metric(weights, examples)
     patched = Replacer(PATCHING.name).run(weights, layout)
     clean, corrupt = ops.embed(weights, layout.clean), patched.embedded
-    ends = list(accumulate(layout.live_counts, initial=0))
-    groups = [layout.rows(where).at for where in places] or [
-        slice(*pair) for pair in pairwise(ends)
-    ]  # of rows
-    scores = clean.new_zeros(len(groups), *_table_size(shape))
+    groups: list[slice | Tensor] = [layout.rows(where).at for where in catalog.wheres]  # of rows
+    if not catalog.is_large:
+        groups = [slice(*pair) for pair in pairwise(accumulate(layout.live_counts, initial=0))]
+    scores = clean.new_zeros(len(groups), catalog.n_parts)
     changes = None
     for point in sorted(points, reverse=True):  # the clean run comes first, and gives the changes too
         with torch.enable_grad():
@@ -86,27 +65,31 @@ def _batch_scores(
             gradients = torch.autograd.grad(value, inputs)
         if changes is None:
             changes = _changes(weights, layout, patched, run if point == 1 else None)
-        for readers, at_inputs in _by_reader(weights, run, gradients, slice(layout.n_live)):
-            n_sources = shape.n_sources(readers[0])
-            products = [
-                changes[:n_sources, rows].flatten(1) @ at_inputs[:, rows].flatten(1).T for rows in groups
-            ]
-            scores[:, :n_sources, indices(readers, weights.device)] += torch.stack(products)
+        for reader, at_inputs in _by_reader(weights, run, gradients, slice(layout.n_live)):
+            n_sources, first = shape.n_sources(reader), shape.edge_number(INPUT, reader)
+            products = torch.stack(
+                [at_inputs[:, rows].flatten(1) @ changes[:n_sources, rows].flatten(1).T for rows in groups]
+            )  # [group, reader, source]
+            if catalog.level == "node":
+                scores[:, : n_sources - 1] += products.sum(1)[:, 1:]
+            else:
+                scores[:, first : first + len(at_inputs) * n_sources] += products.flatten(1)
     return scores.cpu()
 
 
 def _by_reader(
     weights: Weights, run: list[dense.Activations], gradients: Sequence[Tensor], live: slice
-) -> Iterator[tuple[list[int], Tensor]]:
-    """Readers that have the same sources, and the gradient [reader, live row, d_model] at their inputs."""
+) -> Iterator[tuple[int, Tensor]]:
+    """Yield the first of some readers with the same sources, and their gradients [reader, row, d_model]."""
     shape = weights.shape
     at_logits, at_qkvs, at_mlps = gradients[0], gradients[1::2], gradients[2::2]
-    yield [reader_of(shape.logits)], at_logits[None, live]
+    yield reader_of(shape.logits), at_logits[None, live]
     for number, layer in enumerate(weights.layers):
-        readers = [reader_of(node, part) for part in HEAD_PARTS for node in shape.heads(number)]
-        yield readers, _to_inputs(layer.attention, run[number].attention_in[live], at_qkvs[number][:, live])
+        by_part = _to_inputs(layer.attention, run[number].attention_in[live], at_qkvs[number][:, live])
+        by_head = by_part.unflatten(0, (len(HEAD_PARTS), -1)).transpose(0, 1).flatten(0, 1)
+        yield reader_of(shape.head(number, 0)), by_head
         if shape.mlps:
-            yield [reader_of(shape.mlp(number))], at_mlps[number][None, live]
+            yield reader_of(shape.mlp(number)), at_mlps[number][None, live]
 
 
 def _changes(

@@ -16,7 +16,7 @@ from circuitkit.circuits.shape import HEAD_PARTS, Shape
 from circuitkit.circuits.units import Unit, UnitSite, UnitSpace
 from circuitkit.engine import Floats, baselines, heads, logits, relevance
 from circuitkit.engine.answers import added, parts_of
-from circuitkit.engine.attribution import edge_scores, placed_edge_scores
+from circuitkit.engine.attribution import part_scores
 from circuitkit.engine.baselines import Prediction
 from circuitkit.engine.means import Groups, Means, MeanSums, compute_means
 from circuitkit.engine.metric import Metric, Read
@@ -184,24 +184,14 @@ class Session:
         return logits.clean_logits(self.weights, examples)
 
     def attributions(self, examples: Sequence[Example], points: Sequence[float], catalog: Catalog) -> Floats:
-        """[example, entry]; or, of a fine catalog, [1, entry]: their sum. See `edge_scores`."""
+        """[example, entry]; or, of a large catalog, [1, entry]: their sum. See `part_scores`."""
         weights, (parts, owners) = self.weights, parts_of(examples)
         if catalog.sites:
             coders = [Coder(weights, site, self.load) for site in catalog.sites]
             scores = unit_scores(weights, parts, self.metric, points, coders, catalog.wheres, self.budget)
             return scores.view(1, -1).numpy()
-        if catalog.places:
-            scores = placed_edge_scores(weights, parts, self.metric, points, catalog.wheres, self.budget)
-        else:
-            scores = added(edge_scores(weights, parts, self.metric, points, self.budget), owners, 0)
-        if catalog.level == "node":  # patching a node is patching every edge out of it
-            scores = scores.sum(2)[:, 1:]
-        else:
-            shape = self.shape
-            scores = torch.cat(
-                [scores[:, : shape.n_sources(reader), reader] for reader in shape.all_readers], 1
-            )
-        return (scores.T.reshape(1, -1) if catalog.places else scores).numpy()
+        scores = part_scores(weights, parts, self.metric, points, catalog, self.budget)
+        return (scores.T.reshape(1, -1) if catalog.is_large else added(scores, owners, 0)).numpy()
 
 
 def _norm(matrices: list[Tensor]) -> float:

@@ -20,7 +20,11 @@ from circuitkit.models.families import _native, family
 from circuitkit.prompts.tokens import Tokens
 
 _HALF = (torch.bfloat16, torch.float16)
-_LIBRARIES = ("transformers", "transformer_lens", "accelerate")  # whose own hooks leave the values as they are
+_LIBRARIES = (
+    "transformers",
+    "transformer_lens",
+    "accelerate",
+)  # whose own hooks leave the values as they are
 
 
 class _InFloat32(TorchFunctionMode):
@@ -65,7 +69,11 @@ def borrow(model: Any, tokenizer: Any = None) -> Borrowed:
         )
     if tokenizer is None:
         raise InputError("the model has no tokenizer. Pass `tokenizer`, or set `model.tokenizer`.")
-    modules = {module: name for whole in (wrapped, model) for name, module in whole.named_modules()}
+    modules = {
+        module: name.replace("._original_component", "")
+        for whole in (wrapped, model)
+        for name, module in whole.named_modules()
+    }
     _check_plain_weights(modules)
     _check_no_hooks(modules)
     if hasattr(wrapped, "tok_embed"):
@@ -92,7 +100,9 @@ def borrow(model: Any, tokenizer: Any = None) -> Borrowed:
     if getattr(model, "_weights_processed", False):
         processing = Processing.FOLDED_AND_CENTRED if weights.final_norm.centre else Processing.FOLDED
     sizes = {"head_width": weights.sizes.head_width}
-    return Borrowed(weights, Card(weights.shape, weights.d_model, weights.d_mlp, Tokens(**facts), sizes, processing))
+    return Borrowed(
+        weights, Card(weights.shape, weights.d_model, weights.d_mlp, Tokens(**facts), sizes, processing)
+    )
 
 
 def _text_part(model: Any) -> Any:
@@ -123,16 +133,23 @@ def _check_no_hooks(modules: Mapping[torch.nn.Module, str]) -> None:
         return str(getattr(function, "__module__", "")).partition(".")[0] not in _LIBRARIES
 
     everywhere = torch.nn.modules.module
-    if any(map(is_callers, [*everywhere._global_forward_hooks.values(), *everywhere._global_forward_pre_hooks.values()])):
-        raise InputError("torch has a forward hook on every module, which circuitkit would not run. Remove it.")
+    if any(
+        map(
+            is_callers,
+            [*everywhere._global_forward_hooks.values(), *everywhere._global_forward_pre_hooks.values()],
+        )
+    ):
+        raise InputError(
+            "torch has a forward hook on every module, which circuitkit would not run. Remove it."
+        )
     for module, name in modules.items():
         own = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         own += [vars(module)["forward"]] if "forward" in vars(module) else []
         if vars(module).get("fwd_hooks") or any(map(is_callers, own)):  # the first are TransformerLens's
             raise InputError(
-                f"the module `{name or type(module).__name__}` has a forward hook, which circuitkit would not "
-                "run. Remove it with its handle's `remove()` or with `model.reset_hooks(including_permanent="
-                "True)`, or make its edit in the weights."
+                f"the module `{name or type(module).__name__}` has a forward hook, which circuitkit would "
+                "not run. Remove it with its handle's `remove()` or with "
+                "`model.reset_hooks(including_permanent=True)`, or make its edit in the weights."
             )
 
 

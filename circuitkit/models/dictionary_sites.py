@@ -46,7 +46,8 @@ def site_of(hook: str | None, hook_out: str | None, fold_ln: bool) -> Dictionary
     With `fold_ln`, it was trained on a model whose norms had lost their weights to the next matrix.
     """
     first, last = (
-        re.fullmatch(r"blocks\.([0-9]+)\.(.+)", _as_hook_name(name or "")) for name in (hook, hook_out or hook)
+        re.fullmatch(r"blocks\.([0-9]+)\.(.+)", _as_hook_name(name or ""))
+        for name in (hook, hook_out or hook)
     )
     if first and last and first[1] == last[1]:
         layer, is_module_output = int(first[1]), last[2].endswith(".hook_out")

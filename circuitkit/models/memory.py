@@ -11,24 +11,32 @@ from circuitkit.models.card import Card
 
 LIBRARIES, PACKED_BELOW = 600 * MB, 384 * MB
 LOADING = 400 * MB  # what passes through main memory on its way to a GPU, or through the probe
+BYTES_A_SCORE = 24  # 4 in the array, and the rest while it is written to the store as text
 
 
 class Needs(NamedTuple):
     weights: int
     budget: int  # for activations
     one_prompt: int  # of the longest prompt, or of the positional means: no batch goes below it
+    scores: int = 0  # discovery's, with the copies that are made to sort and store them
 
     @property
     def activations(self) -> int:
         return max(self.budget, self.one_prompt)
 
     def main_memory(self, on_gpu: bool) -> int:
-        return LIBRARIES + (LOADING if on_gpu else self.weights + self.activations)
+        return (
+            LIBRARIES
+            + max(self.scores, LOADING if on_gpu else self.activations)
+            + (0 if on_gpu else self.weights)
+        )
 
     def __str__(self) -> str:
-        sizes = (self.weights, self.activations, LIBRARIES, self.main_memory(on_gpu=False))
-        return "{:,} MB of weights, {:,} MB of activations and {:,} MB of libraries, {:,} MB in all".format(
-            *(size // MB for size in sizes)
+        total = self.main_memory(on_gpu=False)
+        work = "activations" if self.activations >= self.scores else "discovery's scores"
+        return (
+            f"{self.weights // MB:,} MB of weights, {max(self.activations, self.scores) // MB:,} MB of "
+            f"{work} and {LIBRARIES // MB:,} MB of libraries, {total // MB:,} MB in all"
         )
 
 
@@ -44,6 +52,13 @@ def needs(card: Card, dtype: str, memory_mb: int | None, length: int, slots: int
     floats = memory.gradient_floats(sizes, length) if gradients else memory.least_floats(sizes)
     one_prompt = max(memory.example_bytes(sizes, length, floats), memory.means_bytes(sizes, slots))
     return Needs(weights, memory_mb * MB if memory_mb else memory.cpu_budget(mlp_bytes), one_prompt)
+
+
+def with_tables(need: Needs, card: Card, n_scores: int, n_features: int) -> Needs:
+    """Add the largest array of scores, and the dictionaries, with two float32 vectors a feature."""
+    return need._replace(
+        weights=need.weights + 8 * n_features * card.d_model, scores=BYTES_A_SCORE * n_scores
+    )
 
 
 def room_to_hold(device: Any, taken: int, main_memory: int | None) -> int:

@@ -71,7 +71,7 @@ _QUERIES = {
         FROM _circuits""",
         "circuit",
     ),
-    "edges": ("FROM edges WHERE score IS NOT NULL", "circuit"),
+    "edges": ("FROM _scored_edges", "circuit"),
     "history": (
         f"""FROM history SEMI JOIN featured USING ({KEY})
         WHERE started_at <= (SELECT max(started_at) FROM _stored_latest) AND status IN ('ok', 'inverted')

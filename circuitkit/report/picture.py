@@ -13,6 +13,7 @@ from circuitkit.circuits.names import ends_of, is_unit, stage_of
 from circuitkit.circuits.units import parts_of_name
 
 EVERY_POSITION = "every position"
+MOST_BACKGROUND = 500  # nodes that are drawn. The caption names a larger background.
 
 
 class Edge(NamedTuple):
@@ -40,6 +41,9 @@ class Picture:
         nodes = sorted(
             kept_at.keys() - {"input", "logits"}, key=lambda node: (stage_of(node), len(node), node)
         )
+        background = covered(graph.background, nodes)
+        if len(background) > MOST_BACKGROUND and graph.edges is None:
+            nodes, background = [node for node in nodes if node not in background], set()
         positions = {node: [EVERY_POSITION] if "" in kept_at[node] else kept_at[node] for node in nodes}
         scores, present = graph.scores if graph.scores_edges else {}, {*nodes, "input", "logits"}
         names = graph.edges
@@ -55,7 +59,6 @@ class Picture:
             return Edge(name, *ends_of(name), score)
 
         edges = sorted(map(edge, names), key=lambda edge: (-abs(edge.score or 0), edge.name))
-        background = covered(graph.background, nodes)
         return cls(positions, background, sorted(graph.background), edges, graph.edges is None)
 
     @property

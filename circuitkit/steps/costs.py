@@ -75,7 +75,7 @@ def _stand_ins(run: Run, discovery: Discovery) -> Iterator[Candidate]:
     assert discovery.scored_on
     catalog, entry, rng = discovery.catalog, discovery.entry, random.Random(0)
     shape, kind = catalog.shape, "nodes" if entry.finds_nodes else "edges"
-    scores = scores_in(catalog, numpy.random.default_rng(0).random(len(catalog)))
+    scores = scores_in(catalog, numpy.random.default_rng(0).random(len(catalog), numpy.float32))
     scored = entry.with_background(Graph(scores=scores, shape=shape, dictionaries=discovery.dictionaries))
     scored = discovery.model.fitted(scored)
     if not entry.picks:

@@ -67,18 +67,21 @@ class Average(Job):
     counted: list[bool]  # for each example
 
     def do(self, folder: Folder) -> Done:
-        total, counts = numpy.zeros(len(self.catalog)), numpy.array(self.counted, "float64")
+        folder.write_json("graphs", self.key, as_data(self._graph(folder)))
+        return Done()
+
+    def _graph(self, folder: Folder) -> Graph:
+        is_large, counts = self.catalog.is_large, numpy.array(self.counted, "float64")
+        total = numpy.zeros(len(self.catalog), "float32" if is_large else "float64")
         for key, (examples, some) in self.parts.items():
             scores, _ = folder.read_array("cache/parts", key)
-            total[slice(*some)] += scores[0] if self.catalog.is_fine else counts[slice(*examples)] @ scores
+            total[slice(*some)] += scores.sum(0) if is_large else counts[slice(*examples)] @ scores
         if not numpy.isfinite(total).all():
             raise InputError(
                 f"{self.context.task}: some scores are NaN or infinite. Check the metric, or use float32."
             )
         total *= (-1 if self.context.metric.lower_is_better else 1) / counts.sum()
-        graph = Graph(scores=scores_in(self.catalog, total), shape=self.catalog.shape, d_model=self.d_model)
-        folder.write_json("graphs", self.key, as_data(graph))
-        return Done()
+        return Graph(scores=scores_in(self.catalog, total), shape=self.catalog.shape, d_model=self.d_model)
 
 
 @dataclass(frozen=True)
@@ -165,7 +168,7 @@ def _to_make(run: Run, discovery: Discovery) -> Iterator[Scored]:
     for key, numbers in {discovery.key: every, **discovery.folds(run.study)}.items():
         if run.has("graphs", key):
             continue
-        if discovery.catalog.is_fine:
+        if discovery.catalog.is_large:
             examples = [discovery.examples[number] for number in numbers]
             yield Scored(key, examples, _parts(discovery, key, len(examples)), [True] * len(examples))
         else:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from circuitkit.models.memory import Needs, needs
+from circuitkit.models.memory import Needs, needs, with_tables
 from circuitkit.prompts.example import Example
 from circuitkit.steps import graphs, heads, performance, units
 from circuitkit.steps.audit import audits_of, stored_values
@@ -184,4 +184,9 @@ def memory_needed(run: Run, model: Model) -> Needs:
             n_slots = max(n_slots, len(setting.means.groups) * longest)
     gradients = any(discovery.entry.method.gradients for discovery in discoveries)
     length = max(len(example.clean) for example in examples)
-    return needs(model.card, model.entry.dtype, run.study.memory_mb, length, n_slots, gradients)
+    need = needs(model.card, model.entry.dtype, run.study.memory_mb, length, n_slots, gradients)
+    by_site = [discovery.dictionaries for discovery in discoveries]
+    by_site += [dict(c.graph.dictionaries) for c in run.plan.candidates if c.setting.model is model]
+    widths = {one.identity: one.width for some in by_site for one in some.values()}
+    n_scores = max((len(discovery.catalog) for discovery in discoveries), default=0)
+    return with_tables(need, model.card, n_scores, sum(widths.values()))

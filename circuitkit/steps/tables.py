@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 
-import numpy
-
+from circuitkit.circuits.background import Background
 from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.files import digest
@@ -19,7 +18,7 @@ from circuitkit.store.records import Fields
 from circuitkit.study.setting import Setting
 from circuitkit.study.wanted import found_on_key
 
-MOST_LISTED = 100_000  # in `attributions`, of the scores of units or at positions
+MOST_LISTED = 100_000  # in `attributions`, of scores that are kept as one array
 
 
 def tables(run: Run, all_wants: Sequence[Wants]) -> Fields:
@@ -103,7 +102,7 @@ def _predictions(setting: Setting, baselines: dict[int, Fields]) -> list[Fields]
 def _attributions(graph: Graph) -> list[Fields]:
     if not isinstance(table := graph.scores, ScoreTable):
         return [{"name": name, "score": score} for name, score in table.items()]
-    best = numpy.argsort(-abs(table.array), kind="stable")[:MOST_LISTED].tolist()
+    best = table.ranked(Background(table.catalog.shape), absolute=True).best(MOST_LISTED).tolist()
     return [{"name": table.catalog.name(entry), "score": float(table.array[entry])} for entry in best]
 
 

@@ -1,7 +1,9 @@
 """A stored circuit, as a graph again."""
 
+import json
 from collections.abc import Mapping
 from os import PathLike
+from typing import Any
 
 from duckdb import DuckDBPyConnection
 
@@ -30,7 +32,7 @@ def stored_circuit(
             ]
             hint = "Check its study, model and task." if name in known else choices(name, known)
             raise InputError(f"the store has no such circuit {shown(name)}. {hint[:300]}")
-        if len({repr([row[key] for key in ("nodes", "edges", "n_layers", "n_heads")]) for row in found}) > 1:
+        if len(set(map(_content, found))) > 1:
             places = "; ".join(", ".join(f"{key} {row[key]}" for key in where) for row in found[:10])
             raise InputError(
                 f"several circuits are named {shown(name)} ({places}). Choose with --study, --model or "
@@ -41,14 +43,24 @@ def stored_circuit(
             raise InputError(
                 f"a run of format 1 did not store the edges of {shown(name)}. Run its study again."
             )
-        query = "FROM edges WHERE (study, model, task, circuit) = ($1, $2, $3, $4) AND score IS NOT NULL"
-        scored = rows(database, query, row["study"], row["model"], row["task"], name)
+        own, names = (
+            "(study, model, task, circuit) = ($1, $2, $3, $4)",
+            [row["study"], row["model"], row["task"], name],
+        )
+        scored = rows(database, f"FROM _scored_edges WHERE {own}", *names)
+        listed = row["nodes"] if row["edges"] is None else row["edges"]
+        if "listed" in row["tags"]:
+            listed = json.loads(row["tags"]["listed"])
+        elif not row["tags"].get("level"):
+            spliced = f"FROM _wanted WHERE {own} AND role = 'circuit' AND _is_splice(intervention)"
+            _check_listing(row, rows(database, spliced, *names))
         return Graph(
-            row["nodes"] if row["edges"] is None else None,
-            row["edges"],
+            listed if row["edges"] is None else None,
+            None if row["edges"] is None else listed,
             {edge["edge"]: edge["score"] for edge in scored},
             shape=row["n_layers"] and Shape(row["n_layers"], row["n_heads"], row["parallel"], row["mlps"]),
             d_model=row["d_model"],
+            groups=json.loads(row["tags"].get("node_groups", "{}")),
             name=name,
             found_on=_marks(location, row["tags"].get("found_on"), name),
             background=row["tags"].get("background_names", "").split(),
@@ -56,6 +68,27 @@ def stored_circuit(
         )
 
     return read(location, find, [run] if run else [])
+
+
+def _content(row: dict[str, Any]) -> str:
+    tags = [row["tags"].get(name) for name in ("listed", "background_names", "dictionaries")]
+    return repr([*(row[key] for key in ("nodes", "edges", "n_layers", "n_heads")), *tags])
+
+
+def _check_listing(first: dict[str, Any], spliced: list[dict[str, Any]]) -> None:
+    """An earlier release stored only the pruned circuit, and a splice was scored on the unpruned one."""
+    has_background = "background_names" in first["tags"]
+    for row in spliced:
+        is_other = (
+            row["n_edges"] != first["n_edges"]
+            if row["kind"] == "edges"
+            else not has_background and row["n_nodes"] != first["n_nodes"]
+        )
+        if is_other:
+            raise InputError(
+                f"this run stored {shown(row['circuit'])} only as it is after pruning, which has another F "
+                f"under {row['intervention']}. Run its study again: every result is cached."
+            )
 
 
 def _dictionaries(location: str, run_id: str, tag: str) -> dict[str, object]:

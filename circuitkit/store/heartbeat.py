@@ -35,7 +35,7 @@ def _pid_space() -> str:
     if sys.platform != "linux":
         return digest(socket.gethostname(), round(psutil.boot_time()))
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return digest(boot, os.readlink("/proc/self/ns/pid"))
+    return digest(boot, str(Path("/proc/self/ns/pid").readlink()))
 
 
 @contextmanager
@@ -61,7 +61,7 @@ def beating(write: Callable[[], None], what: str) -> Iterator[None]:
 
 
 def is_alive(fields: Mapping[str, Any]) -> bool:
-    """Where we can see the process, a death shows at once, and a pause is none. Elsewhere, the heartbeat tells."""
+    """If we can see the process, a death shows at once, and a pause is none. Else the heartbeat tells."""
     heartbeat = datetime.fromisoformat(fields["heartbeat"])
     silent = (datetime.now(UTC) - heartbeat).total_seconds() > SILENT_SECONDS
     if (fields["host"], fields.get("pid_space")) != (socket.gethostname(), _pid_space()):

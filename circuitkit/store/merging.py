@@ -117,8 +117,10 @@ def _copy_files(source: Folder, target: Folder, kinds: tuple[str, ...]) -> int:
     return n_files
 
 
-def _copy_results(source: Folder, target: Folder, new_results: set[str], only: Container[str] | None = None) -> bool:
-    """Copy the blocks that the target lacks, of all results or `only` some, and return whether there were any.
+def _copy_results(
+    source: Folder, target: Folder, new_results: set[str], only: Container[str] | None = None
+) -> bool:
+    """Copy the blocks that the target lacks, of all results or `only` some. Return whether there were any.
 
     Their keys are added to `new_results`.
     """

@@ -205,6 +205,7 @@ def manifest_rows(study: Study, wanted: list[WantedResult]) -> Iterator[dict[str
                 tags["background_names"] = " ".join(sorted(candidate.graph.background))
             if background := backgrounds.get((candidate, result.intervention)):
                 tags |= {"background": background, "n_background": candidate.claim.n_background}
+            tags["listed"] = _listing(result)
             if groups := candidate.graph.groups:
                 tags["node_groups"] = json.dumps({name: sorted(nodes) for name, nodes in groups.items()})
             tags |= setting.causes(own := result.circuit, result.intervention) | _fine_tags(result)
@@ -256,10 +257,27 @@ def _fine_tags(result: WantedResult) -> dict[str, object]:
     return tags
 
 
+def _is_first_row(result: WantedResult) -> bool:
+    first = min(result.setting.interventions, key=lambda name: INTERVENTIONS[name].is_splice)
+    return result.variant.role == "circuit" and result.intervention == first
+
+
+def _listing(result: WantedResult) -> str | None:
+    """Return the circuit as a splice takes it, if pruning or a background has changed that list."""
+    graph, circuit = result.candidate.graph, result.circuit
+    names = graph.nodes if graph.edges is None else graph.edges
+    if names is None or not _is_first_row(result):
+        return None
+    if graph.edges is None:
+        is_changed = "input" in names
+    else:
+        is_changed = len({name.partition("@")[0] for name in names}) != circuit.n_edges
+    return json.dumps(sorted(names)) if is_changed or graph.background else None
+
+
 def names_in(result: WantedResult) -> dict[str, Any]:
     """The long columns, which only a circuit's first row has."""
-    first = min(result.setting.interventions, key=lambda name: INTERVENTIONS[name].is_splice)
-    if result.variant.role != "circuit" or result.intervention != first:
+    if not _is_first_row(result):
         return {}
     circuit = result.circuit
     return {"nodes": circuit.placed_names, "edges": None if circuit.edges is None else circuit.edge_names()}

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from circuitkit.engine.attribution import edge_scores
+from circuitkit.circuits.catalog import Catalog
+from circuitkit.engine.attribution import part_scores
 from circuitkit.metrics.functions import logit_diff, prob_diff
 from tests.support.circuits import all_edges
 from tests.support.models import FAMILIES, random_examples, tiny
@@ -29,10 +30,14 @@ def slope(twin, example, edge, point, squash):
     return float(value(STEP) - value(-STEP)) / (2 * STEP)
 
 
+def edge_scores(weights, examples, metric, points=(1.0,), budget=None):
+    return part_scores(weights, examples, metric, points, Catalog(weights.shape, "edge"), budget)
+
+
 def compare(name, metric, squash, points, n_edges):
     (model, weights), examples = tiny(name), random_examples(2)
     scores, twin = edge_scores(weights, examples, metric, points).mean(0), Twin(model)
-    ours = {edge: float(scores[weights.shape.edge(edge)]) for edge in all_edges(weights.shape)}
+    ours = dict(zip(all_edges(weights.shape), scores.tolist(), strict=True))
     largest = sorted(ours, key=lambda edge: -abs(ours[edge]))
     ends = ["<q>", "<k>", "<v>", "logits", *["m1"] * weights.shape.mlps]
     by_reader = [next(e for e in largest if e.endswith(end)) for end in ends]

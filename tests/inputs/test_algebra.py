@@ -2,6 +2,7 @@
 
 import operator
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -128,3 +129,31 @@ def test_a_node_is_removed_at_one_position(lab):
     scores = lab.scores()
     assert scores["less", "zero"] == scores["all-edited", "zero"] == pytest.approx(complement["faithfulness"])
     assert {"a1.h2@!end", "m0@!s1"} < Graph.from_store(lab.store, "less").nodes
+
+
+backgrounds = some.lists(some.sampled_from(["*", "a*", "m*", "a1.*", "m0"]), max_size=2)
+with_globs = some.builds(Graph, nodes=placed, background=backgrounds) | some.builds(
+    Graph, edges=some.lists(some.sampled_from(all_edges(SHAPE)), max_size=10), background=backgrounds
+)
+
+
+@given(with_globs, with_globs, operators)
+def test_a_glob_gives_without_a_model_what_it_gives_with_one(first, second, operation):
+    try:
+        result = operation(first, second).fit(SHAPE, 24)
+    except InputError:
+        return
+    expected = operation(replace(first, shape=SHAPE), second).fit(SHAPE, 24)
+    assert result.key == expected.key
+
+
+def test_the_neuron_circuit_of_the_docs():
+    graph = Graph(["m3.n17", "m8.n1253@end"], background=["a*", "m0"])
+    assert graph.node_names == {"m3.n17", "m8.n1253", "m0"}
+    fewer = graph - Graph(["m3.n17"])
+    assert (fewer.node_names, fewer.background) == ({"m8.n1253", "m0"}, {"a*", "m0"})
+    other = Graph(["m3.n17", "m5.n1"], background=["a*"])
+    assert ((graph - other).node_names, (graph & other).nodes) == ({"m8.n1253", "m0"}, {"m3.n17"})
+    assert (graph | other).background == {"a*", "m0"}
+    with pytest.raises(InputError, match="Give the graph a `model`"):
+        graph - Graph(["a9.h9"])

@@ -142,3 +142,15 @@ def test_who_is_alive():
         psutil.Process(process.pid).kill()
     assert not alive(process.pid, 0)
     assert [alive(process.pid, seconds, {"host": "another"}) for seconds in (100, 140)] == [True, False]
+    container = {"pid_space": "another"}  # it has our host's name, and we cannot see its processes
+    assert [alive(process.pid, seconds, container) for seconds in (100, 140)] == [True, False]
+
+
+def test_clean_does_not_start_beside_a_run_in_another_container(lab):
+    lab.run()
+    elsewhere = heartbeat.signs_of_life() | {"pid": 2**22 + 1, "pid_space": "another"}
+    Folder(str(lab.store)).write_json(
+        "leases", "a" * 32, {"work": "a run", "alone": False, "study": "x"} | elsewhere
+    )
+    outcome = lab.cli("clean", "--store", "results")
+    assert (outcome.status, "is in progress" in outcome.err) == (2, True)

@@ -25,7 +25,7 @@ from circuitkit.models.locate import locate
 from circuitkit.store.folder import Folder
 from circuitkit.store.results import rewrite, stored_results
 from tests.support.lab import HEADS, Lab, contents, query
-from tests.support.models import CONFIGS, save_model, telling_prompts
+from tests.support.models import CONFIGS, save_model
 
 METRIC = """
 from pathlib import Path
@@ -151,7 +151,10 @@ def test_two_files_of_one_stem_stay_apart(lab):
     assert scores == {name: score for (name, _), score in lab.scores().items()}
     assert scores["h"] != scores["other"]
 
-    swapped = [{"path": "c/h.json", "name": "other"}, "c/h.txt"]  # every value is cached, under the other name
+    swapped = [
+        {"path": "c/h.json", "name": "other"},
+        "c/h.txt",
+    ]  # every value is cached, under the other name
     lab.study(circuits=swapped, interventions="zero")
     assert "has changed since" in lab.cli("bundle", lab.folder / "study.yaml", "--out", "x.zip").err
 
@@ -166,8 +169,13 @@ def test_a_packed_model_and_prompt_file_say_nothing_of_their_author(lab, tmp_pat
     save_file(load_file(secret / "model.safetensors"), secret / "weights", {"format": "pt", "by": "doe-lab"})
     (secret / "weights").replace(secret / "model.safetensors")
     (lab.folder / "linked").symlink_to(secret)
-    lab.write("prompts.csv", ("Prompts of doe-lab, é\n" + (lab.folder / "prompts.csv").read_text()).encode("cp1252"))
-    task, expect = {"path": "prompts.csv", "encoding": "cp1252"}, [{"sql": "FROM scores WHERE study = 'doe-lab'"}]
+    lab.write(
+        "prompts.csv", ("Prompts of doe-lab, é\n" + (lab.folder / "prompts.csv").read_text()).encode("cp1252")
+    )
+    task, expect = (
+        {"path": "prompts.csv", "encoding": "cp1252"},
+        [{"sql": "FROM scores WHERE study = 'doe-lab'"}],
+    )
     files = packed(lab, model="./linked", task=task, interventions="zero", expect=expect)
     assert not [name for name, content in files.items() if b"doe-lab" in name.encode() + content]
     assert "inputs/1/linked/config.json" in files
@@ -178,7 +186,9 @@ def test_a_packed_model_and_prompt_file_say_nothing_of_their_author(lab, tmp_pat
 def test_a_model_that_is_written_anew_is_the_same_model(tmp_path, family, monkeypatch):
     monkeypatch.setattr("circuitkit.bundles.model_folder.SHARD_VALUES", 9000)
     write_model(locate(str(save_model(tmp_path / "a", family)), None, tmp_path), tmp_path / "b", chat=False)
-    old, new = (AutoModelForCausalLM.from_pretrained(tmp_path / name, attn_implementation="eager") for name in "ab")
+    old, new = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / name, attn_implementation="eager") for name in "ab"
+    )
     tokens = torch.arange(20)[None]
     assert torch.equal(old(tokens).logits, new(tokens).logits)
 
@@ -215,7 +225,9 @@ FORGERIES = {
         lambda store, _: edit_tables(store, "manifests", lambda row: {"nodes": row["nodes"] and ["m0"]}),
     ],
     "results/prompts": [lambda store, _: edit_tables(store, "prompts", lambda row: {"clean": "Other"})],
-    "results/predictions": [lambda store, _: edit_tables(store, "predictions", lambda row: {"answer_rank": 1})],
+    "results/predictions": [
+        lambda store, _: edit_tables(store, "predictions", lambda row: {"answer_rank": 1})
+    ],
     "results/attributions": [lambda store, _: edit_tables(store, "attributions", lambda row: {"score": 1})],
     "results/runs": [lambda store, _: edit_json(store, "runs", lambda record: record | {"warnings": ["x"]})],
     "results/views.sql": [lambda _, folder: edit_text(folder / "results/views.sql", "0.8", "0.1")],
@@ -242,9 +254,9 @@ def test_all_that_a_reviewer_reads_is_derived_again(lab, tmp_path):
             assert (outcome.status, named in outcome.out) == (1, True), (named, outcome)
 
 
-def test_changes_within_rounding_cannot_add_up_to_another_f(lab, tmp_path):
-    lab.write("prompts.csv", telling_prompts(lab.model, 24))
-    packed(lab, model={"name": str(lab.model), "dtype": "bfloat16"}, interventions="patching")
+def test_changes_within_rounding_cannot_add_up_to_another_f(lab, tmp_path, tiny_model, telling_rows):
+    lab.write("prompts.csv", telling_rows[:24])
+    packed(lab, model={"name": str(tiny_model), "dtype": "bfloat16"}, interventions="patching")
     step = 0.045 * max(max(abs(row["y_clean"]), abs(row["y_corrupt"])) for row in lab.sql("FROM examples"))
 
     def nudged(row):

@@ -39,7 +39,9 @@ def logits_of(model, site, intervention="zero"):
 
 def test_a_model_in_compatibility_mode_gives_the_right_input_or_is_refused(lab):
     plain, processed = bridge(lab), bridge(lab, processed=True)
-    centred, folded = ({"model_from_pretrained_kwargs": {key: True}} for key in ("center_writing_weights", "fold_ln"))
+    centred, folded = (
+        {"model_from_pretrained_kwargs": {key: True}} for key in ("center_writing_weights", "fold_ln")
+    )
     for site, hook, metadata, is_given in [
         ("m1", "mlp.hook_in", {"hook_name_out": OUT}, False),
         ("m1", "mlp.hook_in", {"hook_name_out": OUT, **folded}, True),
@@ -51,7 +53,9 @@ def test_a_model_in_compatibility_mode_gives_the_right_input_or_is_refused(lab):
         kind = "transcoder" if site == "m1" else "standard"
         save_dictionary(lab.folder / "sae", kind, f"blocks.1.{hook}", **metadata)
         if is_given:
-            torch.testing.assert_close(logits_of(processed, site)[0], logits_of(plain, site)[0], atol=1e-3, rtol=0)
+            torch.testing.assert_close(
+                logits_of(processed, site)[0], logits_of(plain, site)[0], atol=1e-3, rtol=0
+            )
         else:
             with pytest.raises(InputError, match="compatibility mode"):
                 logits_of(processed, site)
@@ -61,10 +65,15 @@ def test_a_model_in_compatibility_mode_gives_the_right_input_or_is_refused(lab):
 
 def test_fold_ln_gives_what_the_mlp_of_a_folded_model_reads(lab):
     name, folded = "blocks.1.mlp.hook_in", {"fold_ln": True}
-    sae = save_dictionary(lab.folder / "sae", "transcoder", name, hook_name_out=OUT, model_from_pretrained_kwargs=folded).float()
+    sae = save_dictionary(
+        lab.folder / "sae", "transcoder", name, hook_name_out=OUT, model_from_pretrained_kwargs=folded
+    ).float()
     (values, texts), model, seen = logits_of(bridge(lab), "m1"), bridge(lab, processed=True), {}
     kept = torch.zeros(20).index_fill(0, torch.tensor([2, 5]), 1)
-    hooks = [(name, lambda x, hook: seen.update(x=x)), (OUT, lambda x, hook: sae.decode(kept * sae.encode(seen["x"])))]
+    hooks = [
+        (name, lambda x, hook: seen.update(x=x)),
+        (OUT, lambda x, hook: sae.decode(kept * sae.encode(seen["x"]))),
+    ]
     logits = model.run_with_hooks(model.to_tokens(texts[0], prepend_bos=True), fwd_hooks=hooks)[0, -1]
     assert float(values[0]) == pytest.approx((logits[7] - logits[8]).item(), abs=1e-3)
 
@@ -79,7 +88,9 @@ def test_fold_ln_gives_what_the_mlp_of_a_folded_model_reads(lab):
         ("r-1", "blocks.0.hook_resid_pre", {}, slice(None)),
     ],
 )
-def test_only_the_tokens_that_it_was_trained_on_are_split_or_averaged(lab, site, hook, metadata, covered, intervention):
+def test_only_the_tokens_that_it_was_trained_on_are_split_or_averaged(
+    lab, site, hook, metadata, covered, intervention
+):
     sae, model = save_dictionary(lab.folder / "sae", "standard", hook, **metadata).float(), bridge(lab)
     (values, texts), name = logits_of(model, site, intervention), f"blocks.{int(site[1:]) + 1}.hook_resid_pre"
     prompts = [model.to_tokens(text, prepend_bos=True) for text in texts]
@@ -93,19 +104,29 @@ def test_only_the_tokens_that_it_was_trained_on_are_split_or_averaged(lab, site,
         return stream
 
     logits = torch.cat([model.run_with_hooks(tokens, fwd_hooks=[(name, split)])[:, -1] for tokens in prompts])
-    torch.testing.assert_close(values, (logits[:, 7] - logits[:, 8]).detach(), atol=1e-3, rtol=0, check_dtype=False)
+    torch.testing.assert_close(
+        values, (logits[:, 7] - logits[:, 8]).detach(), atol=1e-3, rtol=0, check_dtype=False
+    )
 
 
 def test_discovery_and_the_report_leave_those_tokens_out_too(lab, telling):
     sae = save_dictionary(lab.folder / "sae", "topk", "blocks.0.hook_resid_pre", seqpos_slice=(4, None))
-    entry = {"discover": "eap", "dictionaries": {"R-1": "sae"}, "positions": True, "nodes": 4, "held_out": False}
+    entry = {
+        "discover": "eap",
+        "dictionaries": {"R-1": "sae"},
+        "positions": True,
+        "nodes": 4,
+        "held_out": False,
+    }
     lab.run(circuits=[entry], interventions=["patching", "mean-positional"])
     assert not lab.sql("FROM failures")
     places = {row["name"].partition("@")[2] for row in lab.sql("FROM attributions WHERE score <> 0")}
     assert places and not places & {"0", "1", "2"}
     model = AutoModelForCausalLM.from_pretrained(lab.model).requires_grad_(False)
     prompts = [torch.tensor([example.clean]) for example in lab.plan().settings[0].examples]
-    stream = torch.cat([model(x, output_hidden_states=True).hidden_states[0][0, 4:] for x in prompts]).double()
+    stream = torch.cat(
+        [model(x, output_hidden_states=True).hidden_states[0][0, 4:] for x in prompts]
+    ).double()
     explained = 1 - (stream - sae(stream)).square().sum() / (stream - stream.mean(0)).square().sum()
     assert lab.sql("FROM dictionaries")[0]["explained"] == pytest.approx(float(explained), rel=1e-3)
     Report(lab.store).save_html("page.html")
@@ -113,12 +134,15 @@ def test_discovery_and_the_report_leave_those_tokens_out_too(lab, telling):
 
 
 @pytest.mark.parametrize(
-    ("module", "site"), [("h.1", "r1"), ("h.1.mlp", "m1"), ("transformer.h.2.attn", "a2"), ("layers.0.self_attn", "a0")]
+    ("module", "site"),
+    [("h.1", "r1"), ("h.1.mlp", "m1"), ("transformer.h.2.attn", "a2"), ("layers.0.self_attn", "a0")],
 )
 def test_sparsifys_folders_are_named_after_any_module(lab, module, site):
     from sparsify import SparseCoder, SparseCoderConfig
 
-    SparseCoder(24, SparseCoderConfig(num_latents=30, k=4)).save_to_disk(folder := lab.folder / "run" / module)
+    SparseCoder(24, SparseCoderConfig(num_latents=30, k=4)).save_to_disk(
+        folder := lab.folder / "run" / module
+    )
     lab.write("run/config.json", {"model": "gpt2"})
     facts = dictionaries.facts_of(described(folder))
     assert (facts.site, facts.model, facts.is_before_norm) == (site, "gpt2", site != "r1")
@@ -127,7 +151,7 @@ def test_sparsifys_folders_are_named_after_any_module(lab, module, site):
 def test_another_models_dictionary_is_refused_unless_it_is_meant(lab):
     save_dictionary(lab.folder / "sae", "standard", "blocks.1.hook_resid_post", model_name="gpt2-small")
     lab.write("f.json", {"nodes": ["r1.f0"], "dictionaries": {"r1": "sae"}})
-    with pytest.raises(InputError, match="another model.*other_model: true"):
+    with pytest.raises(InputError, match=r"another model.*other_model: true"):
         lab.plan(circuits="f.json")
     with pytest.raises(InputError, match="another model"):
         logits_of(bridge(lab), "r1")
@@ -163,7 +187,9 @@ def test_what_sae_lens_says_or_misreads_of_a_release(lab, monkeypatch, caplog):
     def fetched(release, name):
         if name != "l0r_400m_slimpajama_400m_openr1_math":
             warnings.warn(name, stacklevel=1)
-        return save_dictionary(lab.folder / "sae", "standard", "blocks.0.hook_resid_post", model_name=base).float()
+        return save_dictionary(
+            lab.folder / "sae", "standard", "blocks.0.hook_resid_post", model_name=base
+        ).float()
 
     monkeypatch.setattr("sae_lens.SAE.from_pretrained", fetched)
     base = "meta-llama/Llama-3.1-8B"

@@ -120,3 +120,16 @@ def test_eap_ig_finds_the_benchmark_circuit(lab):
 def test_single_effects_are_not_measured_in_bfloat16(lab, entry):
     with pytest.raises(InputError, match=r"bfloat16's rounding is larger .* in float32"):
         lab.plan(model={"name": str(lab.model), "dtype": "bfloat16"}, circuits=entry)
+
+
+def test_scores_that_are_summed_in_one_array_are_the_same(lab, telling, monkeypatch):
+    def found():
+        lab.run(
+            True, circuits=[{"discover": "eap-ig", "edges": 40, "greedy": True}], interventions="patching"
+        )
+        return {row["name"]: row["score"] for row in lab.sql("FROM attributions")}, lab.scores()
+
+    scores, faithfulness = found()
+    monkeypatch.setattr("circuitkit.circuits.catalog.MOST_NAMED", 10)
+    assert found() == (pytest.approx(scores, abs=1e-5), pytest.approx(faithfulness, abs=1e-4))
+    assert any(b"score_table" in path.read_bytes() for path in (lab.store / "graphs").iterdir())

@@ -1,4 +1,4 @@
-"""A pretend GPU. Tensors hold real values on the CPU, and those whose storage is marked say that they are on CUDA.
+"""A pretend GPU. Tensors hold real values on the CPU, and those with marked storage claim to be on CUDA.
 
 Marks are passed on where torch dispatches each operation, so gradients have them too.
 """

@@ -3,17 +3,36 @@
 import random
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, cycle
+from typing import Any
 
-from circuitkit.circuits.catalog import every_edge
+import numpy
+
+from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.circuit import Circuit, Edge, by_reader
 from circuitkit.circuits.claims.claim import Claim
 from circuitkit.circuits.derived import random_edges, without
 from circuitkit.circuits.positions import EVERYWHERE, Where
-from circuitkit.circuits.shape import INPUT, members, node_of
+from circuitkit.circuits.shape import INPUT, Shape, members, node_of
+from circuitkit.circuits.units import Numbers
 
 MOST_MISSES = 2000  # walks in a row that add no edge
+
+
+@dataclass(frozen=True)
+class _NumberedEdges(Sequence[Edge]):
+    """It makes an edge only when asked for it. A deep model has tens of millions."""
+
+    shape: Shape
+    numbers: range | Numbers
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.shape.numbered_edge(int(self.numbers[index]))
 
 
 class EdgeClaim(Claim[Edge]):
@@ -26,10 +45,12 @@ class EdgeClaim(Claim[Edge]):
         ]
 
     @cached_property
-    def possible(self) -> list[Edge]:
+    def possible(self) -> Sequence[Edge]:
         if self.background.is_empty:
-            return every_edge(self.shape)
-        return [edge for edge in every_edge(self.shape) if not self.background.has_edge(edge)]
+            return _NumberedEdges(self.shape, range(self.shape.n_edges))
+        return _NumberedEdges(
+            self.shape, numpy.flatnonzero(Catalog(self.shape, "edge").outside(self.background))
+        )
 
     @property
     def n_background(self) -> int:

@@ -6,7 +6,7 @@ import numpy
 from torch import Tensor
 
 from circuitkit.circuits.background import Background
-from circuitkit.circuits.catalog import Catalog, every_edge
+from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.circuit import complement, empty
 from circuitkit.circuits.positions import NOWHERE
 from circuitkit.circuits.shape import set_of
@@ -54,7 +54,7 @@ class Gates:
 
     def _of_edges(self, entries: Numbers, gates: Tensor) -> tuple[FinalStream, int]:
         weights, background, device = self.weights, self.background, self.weights.device
-        own = [every_edge(weights.shape)[part] for part in self.catalog.split(entries)[0].tolist()]
+        own = [weights.shape.numbered_edge(part) for part in self.catalog.split(entries)[0].tolist()]
         wiring = self._whole or edges.Wiring(weights, background.beside_edges(own))
         numbers = {edge: number for number, edge in enumerate(wiring.circuit.edge_list())}
         columns = numpy.array([numbers.get(edge, -1) for edge in own], numpy.int64)

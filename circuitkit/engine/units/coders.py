@@ -76,7 +76,10 @@ class Coder:
 
         At other rows the site is not split, and the live value flows on. None means that all are covered.
         """
-        skipped, positions = self.site.dictionary and self.site.dictionary.skipped_tokens, self.parts.positions
+        skipped, positions = (
+            self.site.dictionary and self.site.dictionary.skipped_tokens,
+            self.parts.positions,
+        )
         if not skipped and positions is None:
             return None
         tokens, place = torch.stack([layout.clean, layout.corrupt]), layout.position

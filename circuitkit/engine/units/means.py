@@ -72,7 +72,8 @@ class UnitMeans:
                     own = adder if covered is None else adder * covered.T
                     units = own @ coder.units(read)
                     sums[coder.site] = torch.cat(
-                        [own.sum(1, keepdim=True), own @ value, coder.decoded(units), units[:, numbers]], dim=1
+                        [own.sum(1, keepdim=True), own @ value, coder.decoded(units), units[:, numbers]],
+                        dim=1,
                     )
         return sums
 

@@ -30,30 +30,49 @@ ORDER BY study, run_id, model, task, circuit, rank;
 CREATE VIEW _shapes AS
 SELECT DISTINCT study, model, n_layers, n_heads, d_model, parallel, mlps FROM _settings;
 
--- A node circuit has every edge from one of its nodes to a later one. A layer's heads are one stage, its MLP the next.
+-- Each whole node of a node circuit. A layer's heads are one stage, and its MLP the next.
+-- A node has an edge from every node whose stage is below its `reach`.
+CREATE VIEW _staged_nodes AS
+SELECT DISTINCT study, model, task, circuit, node,
+    CASE node WHEN 'input' THEN -1 WHEN 'logits' THEN 2 * n_layers
+        ELSE 2 * regexp_extract(node, '[0-9]+')::INTEGER + starts_with(node, 'm')::INTEGER END AS stage,
+    stage - (parallel AND starts_with(node, 'm'))::INTEGER AS reach,
+    if(starts_with(node, 'a'), ['<q>', '<k>', '<v>'], ['']) AS inputs
+FROM (
+    SELECT *, unnest([split_part(name, '@', 1) FOR name IN nodes IF NOT regexp_matches(name, '^[\w-]+\.[nfe]')] || ['input', 'logits']) AS node
+    FROM _circuits JOIN _shapes USING (study, model) WHERE kind = 'nodes'
+);
+
+CREATE MACRO _source_of(edge) AS split_part(edge, '->', 1);
+CREATE MACRO _target_of(edge) AS regexp_extract(edge, '->([^<@]+)', 1);
+
+CREATE VIEW _listed_edges AS SELECT study, model, task, circuit, unnest(edges) AS edge FROM _circuits;
+
+-- The edges of each circuit that have a score. A node circuit's others, which may be millions, are not spelled out.
+CREATE VIEW _scored_edges AS
+WITH scored AS MATERIALIZED (
+    SELECT study, model, task, circuit, lower(name) AS edge, score
+    FROM (SELECT study, unnest(scored, recursive := true) FROM _stored_latest)
+    JOIN _stored_attributions USING (attributions) WHERE contains(name, '->')
+), staged AS MATERIALIZED (FROM _staged_nodes)
+FROM scored SEMI JOIN _listed_edges USING (study, model, task, circuit, edge)
+UNION ALL
+SELECT study, model, task, circuit, edge, score
+FROM (SELECT *, _source_of(edge) AS source, _target_of(edge) AS target FROM scored WHERE NOT contains(edge, '@'))
+SEMI JOIN (SELECT * RENAME (node AS source) FROM staged) USING (study, model, task, circuit, source)
+SEMI JOIN (SELECT * RENAME (node AS target) FROM staged) USING (study, model, task, circuit, target);
+
 CREATE VIEW edges AS
-WITH own AS MATERIALIZED (FROM _circuits),
-staged AS (
-    SELECT DISTINCT run_id, study, model, task, circuit, ordinal, node, parallel,
-        CASE node WHEN 'input' THEN -1 WHEN 'logits' THEN 2 * n_layers
-            ELSE 2 * regexp_extract(node, '[0-9]+')::INTEGER + starts_with(node, 'm')::INTEGER END AS stage
-    FROM (
-        SELECT *, unnest([split_part(name, '@', 1) FOR name IN nodes IF NOT regexp_matches(name, '^[\w-]+\.[nfe]')] || ['input', 'logits']) AS node
-        FROM own JOIN _shapes USING (study, model) WHERE kind = 'nodes'
-    )
-), listed AS (
-    SELECT run_id, study, model, task, circuit, ordinal, unnest(edges) AS edge FROM own
+WITH staged AS MATERIALIZED (FROM _staged_nodes), listed AS (
+    FROM _listed_edges
     UNION ALL
-    SELECT run_id, study, model, task, circuit, ordinal,
-        s.node || '->' || r.node || unnest(if(starts_with(r.node, 'a'), ['<q>', '<k>', '<v>'], ['']))
-    FROM staged s JOIN staged r USING (run_id, study, model, task, circuit, ordinal)
-    WHERE s.stage < r.stage - (r.parallel AND starts_with(r.node, 'm'))::INTEGER
-), named AS (SELECT run_id, unnest(scored, recursive := true) FROM _stored_latest)
-SELECT study, model, task, circuit, edge, split_part(edge, '->', 1) AS source,
-    regexp_extract(edge, '->([^<@]+)', 1) AS target,
+    SELECT study, model, task, circuit, s.node || '->' || r.node || unnest(r.inputs)
+    FROM staged s JOIN staged r USING (study, model, task, circuit) WHERE s.stage < r.reach
+)
+SELECT study, model, task, circuit, edge, _source_of(edge) AS source, _target_of(edge) AS target,
     nullif(regexp_extract(edge, '<(.)>', 1), '') AS input, score, nullif(split_part(edge, '@', 2), '') AS position
-FROM listed l LEFT JOIN named n USING (run_id, model, task, circuit)
-LEFT JOIN _stored_attributions a ON a.attributions = n.attributions AND lower(a.name) = l.edge
+FROM listed LEFT JOIN _scored_edges USING (study, model, task, circuit, edge)
+JOIN (SELECT study, model, task, circuit, ordinal FROM _circuits) USING (study, model, task, circuit)
 ORDER BY study, ordinal, abs(score) DESC, edge;
 
 CREATE VIEW alerts AS

@@ -43,10 +43,29 @@ WITH listed AS MATERIALIZED (
         list_distinct([split_part(node, '@', 1) FOR node IN nodes]) AS names,
         _n_edges(n_layers, n_heads, parallel, mlps) AS all_edges
     FROM _circuits c JOIN _shapes USING (study, model)
-), kept AS MATERIALIZED (SELECT DISTINCT study, model, task, circuit, split_part(edge, '@', 1) AS edge FROM edges),
-shared AS (
+), kept AS MATERIALIZED (
+    SELECT DISTINCT study, model, task, circuit, split_part(edge, '@', 1) AS edge, _source_of(edge) AS source,
+        _target_of(edge) AS target
+    FROM _listed_edges
+), staged AS MATERIALIZED (FROM _staged_nodes),
+-- Two node circuits share every edge among the nodes that they share. Those are counted by stage.
+stages AS MATERIALIZED (
+    SELECT study, model, task, a.circuit AS circuit_a, b.circuit AS circuit_b, a.stage, a.reach,
+        count(*) AS n_sources, sum(len(a.inputs)) AS n_readers
+    FROM staged a JOIN staged b USING (study, model, task, node) GROUP BY ALL
+), edges_in_nodes AS MATERIALIZED (
+    SELECT study, model, task, of_edges, circuit, count(*) AS n
+    FROM (SELECT * RENAME (circuit AS of_edges) FROM kept)
+    JOIN (SELECT * RENAME (node AS source) FROM staged) USING (study, model, task, source)
+    SEMI JOIN (SELECT * RENAME (node AS target) FROM staged) USING (study, model, task, circuit, target)
+    GROUP BY ALL
+), shared AS (
     SELECT study, model, task, a.circuit AS circuit_a, b.circuit AS circuit_b, count(*) AS n
     FROM kept a JOIN kept b USING (study, model, task, edge) GROUP BY ALL
+    UNION ALL FROM edges_in_nodes
+    UNION ALL SELECT study, model, task, circuit, of_edges, n FROM edges_in_nodes
+    UNION ALL SELECT study, model, task, circuit_a, circuit_b, sum(s.n_sources * r.n_readers)::BIGINT
+    FROM stages s JOIN stages r USING (study, model, task, circuit_a, circuit_b) WHERE s.stage < r.reach GROUP BY ALL
 ), pairs AS (
     SELECT study, model, task, a.circuit AS circuit_a, b.circuit AS circuit_b, a.ordinal, b.ordinal AS second,
         _iou(len(list_intersect(a.names, b.names)), a.n_nodes, b.n_nodes) AS node_iou,
