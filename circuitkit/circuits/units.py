@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy
 from numpy.typing import NDArray
-from pydantic import TypeAdapter, ValidationError
 
 from circuitkit.circuits.positions import NOWHERE, Where
 from circuitkit.circuits.shape import Shape, set_of
@@ -42,17 +41,13 @@ class Dictionary(NamedTuple):
         if isinstance(given, str | Path):
             given = {"path": given}
         keys = {str(key).lower(): x for key, x in given.items()} if isinstance(given, Mapping) else {}
-        try:
-            other_model = TypeAdapter(bool).validate_python(keys.pop("other_model", False))
-        except ValidationError:
-            raise InputError(
-                f"`other_model` in {shown(given)} is not true or false. Write one of those."
-            ) from None
+        if (meant := str(keys.pop("other_model", False)).lower()) not in ("true", "false"):
+            raise InputError(f"`other_model` is {shown(meant)}. Write true or false.")
         is_text = all(isinstance(x, str | Path) and str(x) for x in keys.values())
         if keys.keys() not in ({"path"}, {"release", "id"}) or not is_text:
             raise InputError(f"{shown(given)} is not a dictionary. Give a folder, or its `release` and `id`.")
         folder = str(keys["path"]) if "path" in keys else None
-        return cls(folder, keys.get("release"), keys.get("id"), other_model=other_model)
+        return cls(folder, keys.get("release"), keys.get("id"), other_model=meant == "true")
 
     def as_data(self) -> str | dict[str, Any]:
         if self.folder and not self.other_model:

@@ -85,7 +85,7 @@ def test_a_half_precision_model_that_is_held_is_checked_in_float32():
     model = AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.bfloat16)
     tokenizer = AutoTokenizer.from_pretrained(PYTHIA)
     assert borrow(model, tokenizer)[0].layers[0].mlp.up.weight.dtype == torch.bfloat16
-    model.gpt_neox.rotary_emb.register_forward_hook(lambda module, given, out: (out[0] * 0 + 1, out[1] * 0))
+    model.gpt_neox.layers[0].mlp.act = torch.nn.Tanh()  # which its config does not say
     with pytest.raises(InputError, match="differ from the model's own"):
         borrow(model, tokenizer)
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}

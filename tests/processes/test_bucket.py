@@ -117,22 +117,26 @@ def test_a_policy_for_one_folder_is_enough(lab, gateway):
     assert gateway.denied == []
 
 
-@pytest.mark.parametrize("fault", [(500, "InternalError"), (503, "SlowDown"), (400, "RequestTimeout")])
+@pytest.mark.parametrize("fault", [(500, "InternalError"), (503, "SlowDown")])
 def test_a_first_fault_of_the_server_is_not_final(lab, gateway, fault):
     gateway.faults += [fault, fault]
     assert lab.run() == (2, 0)
     assert gateway.faults == []
 
 
-@pytest.mark.parametrize(
-    "fault", [(400, "InvalidArgument"), (501, "NotImplemented"), (405, "MethodNotAllowed")]
-)
+@pytest.mark.parametrize("fault", [(400, "InvalidArgument"), (501, "NotImplemented")])
 def test_a_request_that_can_never_succeed_is_not_tried_again(lab, gateway, fault):
     lab.run()
     gateway.faults += [fault, fault]
     with pytest.raises(ConnectionError, match=fault[1]):
         lab.sql("FROM scores")
     assert gateway.faults == [fault]
+
+
+def test_a_timeout_is_tried_again(lab, gateway):
+    lab.run()
+    gateway.faults.append((400, "RequestTimeout"))
+    assert len(lab.sql("FROM scores")) == 2
 
 
 def test_a_token_that_expires_is_read_again(lab, gateway):

@@ -29,7 +29,7 @@ def test_sizes_select_from_scores_that_are_computed_once(lab):
 def test_a_node_scores_the_sum_of_its_edges(lab):
     edges, nodes = discover(lab).scores, discover(lab, "--level", "node").scores
     sums = {node: sum(v for edge, v in edges.items() if edge.startswith(f"{node}->")) for node in NODES}
-    assert nodes == pytest.approx(sums)
+    assert nodes == pytest.approx(sums, abs=1e-8)  # the nodes' sums are taken in float32
 
 
 @pytest.mark.parametrize(("metric", "sign"), [("logit_diff", 1), ("kl", -1)])
