@@ -16,6 +16,7 @@ from circuitkit.audit.subject import Audited, OtherTask
 from circuitkit.audit.values import Values
 from circuitkit.circuits.claims import EdgeClaim, claim_of
 from circuitkit.circuits.graph import Graph
+from circuitkit.engine.heads import weight_norms
 from circuitkit.engine.session import Session
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.statistics import DEGENERATE_BELOW
@@ -75,7 +76,7 @@ class Scorer:
 
 def outcomes(case: Case, seed: int) -> dict[str, Outcome]:
     scorer, found = Scorer(case.model, seed), {}
-    claim, norms = claim_of(case.graph.fit(scorer.session.shape, 0)), scorer.session.weight_norms()
+    claim, norms = claim_of(case.graph.fit(scorer.session.model.shape, 0)), weight_norms(scorer.session.model)
     for name in TESTS:
         others = {OTHER_TASKS[name]: OtherTask()} if name in OTHER_TASKS else {}
         subject = Audited(

@@ -10,7 +10,7 @@ from benchmarks import gpt2
 from benchmarks.command import circuitkit, run_study, working_folder
 from benchmarks.measure import alone, print_table
 from circuitkit import Store
-from circuitkit.engine import dense, ops
+from circuitkit.engine import dense
 from circuitkit.engine.layout import Layout
 
 MODEL, LAYER, WIDTH, ACTIVE, STEPS, SIZES = "EleutherAI/pythia-70m", 2, 1024, 16, 1000, [2, 5, 10, 20, 50]
@@ -24,7 +24,7 @@ def streams(task: str) -> torch.Tensor:
     """[row, d_model], on other prompts than the study's seed gives."""
     weights, examples, _ = gpt2.load(model=MODEL, task=task, circuits=[], n_examples=600, seed=1)
     layout = Layout(examples, weights.device)
-    layers = dense.forward(weights, ops.embed(weights, layout.clean), layout)
+    layers = dense.clean_run(weights, layout)
     return next(run.out for number, run in enumerate(layers) if number == LAYER)
 
 

@@ -7,16 +7,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+
 from benchmarks.measure import Work, other_process, plain_forward
 from benchmarks.quiet import quiet_libraries
 from circuitkit.api.graph import Graph
+from circuitkit.backends.fast.weights import Weights
 from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.score_table import scores_in
 from circuitkit.engine.attribution import part_scores
-from circuitkit.engine.weights import Weights
 from circuitkit.metrics.functions import logit_diff
-from circuitkit.models.resident import resident
+from circuitkit.models.load import load as load_fast
 from circuitkit.prompts.example import Example
 from circuitkit.sections import validate
 from circuitkit.study.plan import Plan
@@ -41,7 +43,7 @@ def plan(store: Path, **keys: Any) -> Plan:
 def load(dtype: str = "float32", **keys: Any) -> tuple[Weights, list[Example], dict[str, Circuit]]:
     with TemporaryDirectory() as store:
         planned = plan(Path(store), **keys)
-    weights = resident(planned.models[0].located, dtype, "cpu")
+    weights = load_fast(planned.models[0].located, dtype, torch.device("cpu"))
     return weights, planned.settings[0].examples, {one.name: one.circuit for one in planned.candidates}
 
 

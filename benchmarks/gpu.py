@@ -9,13 +9,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.marginal import costs, intervention
 from benchmarks.measure import plain_forward, print_machine, print_table
+from benchmarks.scoring import score_circuits
+from circuitkit.backends.fast.weights import Weights
 from circuitkit.circuits.circuit import Circuit, full
 from circuitkit.circuits.derived import random_edges
-from circuitkit.engine.scoring import score_circuits
-from circuitkit.engine.weights import Weights
 from circuitkit.interventions import USUAL
 from circuitkit.metrics.functions import logit_diff
-from circuitkit.models.families import family
+from circuitkit.models.families import family_of
 from circuitkit.prompts.example import Example
 
 _LLAMA = {
@@ -57,7 +57,7 @@ def measure(name: str, options: argparse.Namespace) -> None:
     torch.manual_seed(0)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
-    weights, rng = family(config).read(model).to(device, dtype), random.Random(0)
+    weights, rng = family_of(config.model_type).read(model).to(device, dtype), random.Random(0)
     examples = random_pairs(options.examples, config.vocab_size)
     sizes = [size for size in SIZES if size < weights.shape.n_edges]
     circuits = {f"random-{size}": random_edges(weights.shape, size, rng) for size in sizes}

@@ -10,11 +10,11 @@ from torch import Tensor
 from benchmarks import gpt2
 from benchmarks.measure import print_machine, print_table, timed
 from benchmarks.quiet import quiet_libraries
+from benchmarks.scoring import score_circuits
+from circuitkit.backends.fast.weights import Weights
 from circuitkit.circuits.positions import Position
 from circuitkit.circuits.sites import Site
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.scoring import score_circuits
-from circuitkit.engine.weights import Weights
 from circuitkit.interventions import DENOISING
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.prompts.example import Example

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from benchmarks.measure import Work, best_of
+from circuitkit.backends.fast.compile import compile_all
+from circuitkit.backends.fast.runners import CompiledRunner
+from circuitkit.backends.fast.weights import Weights
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.engine.batches import map_batches
-from circuitkit.engine.compile import compile_all
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.means import compute_means
+from circuitkit.engine.metric import reader
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.runners import CompiledRunner
-from circuitkit.engine.weights import Weights
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.prompts.example import Example
@@ -41,7 +42,7 @@ def costs(
 
     def time_batch(some: list[Example]) -> dict[str, float]:
         batch = runner.prepare(Layout(some, weights.device, paired=how.intervention.paired), how)
-        read = logit_diff(weights, some)
+        read = reader(weights, logit_diff, some)
 
         def score(name: str) -> Tensor:
             return read(batch.last_streams(programs[name]))

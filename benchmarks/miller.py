@@ -13,10 +13,10 @@ import numpy
 
 from benchmarks import gpt2
 from benchmarks.measure import best_of, print_machine, print_table
+from benchmarks.scoring import score_circuits
 from circuitkit import Graph, Store, data
 from circuitkit.circuits.names import stage_of
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.scoring import score_circuits
 from circuitkit.flows.executor import Submit
 from circuitkit.flows.study import evaluate
 from circuitkit.metrics.functions import logit_diff

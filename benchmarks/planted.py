@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 import torch
 
-from circuitkit.engine.weights import Attention, Layer, Linear, Mlp, Norm, Weights
+from circuitkit.backends.fast.components import Attention, Mlp
+from circuitkit.backends.fast.weights import Layer, Weights
+from circuitkit.engine.matmuls import Linear
+from circuitkit.engine.norms import Norm
 from circuitkit.prompts.example import Example
 
 N_LAYERS, N_HEADS, D_HEAD, D_MLP, D_MODEL, N_VALUES = 3, 6, 4, 8, 24, 800

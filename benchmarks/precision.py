@@ -7,8 +7,8 @@ from torch import Tensor
 from benchmarks import gpt2
 from benchmarks.marginal import costs, intervention
 from benchmarks.measure import print_machine, print_table
+from benchmarks.scoring import score_circuits
 from circuitkit.engine.baselines import score_baselines
-from circuitkit.engine.scoring import score_circuits
 from circuitkit.interventions import USUAL
 from circuitkit.metrics.functions import logit_diff
 

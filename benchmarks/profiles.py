@@ -10,10 +10,10 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks import gpt2
 from benchmarks.measure import Work, best_of, plain_forward, print_machine, print_table
 from benchmarks.search import exact_trials
-from circuitkit.engine.compile import compile_all
+from circuitkit.backends.fast.compile import compile_all
+from circuitkit.backends.fast.runners import CompiledRunner
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.runners import CompiledRunner
 
 # A matmul's name in the profile -> the place of its two factors among its arguments.
 MATMULS = {"mkldnn::_linear_pointwise": 0, "aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1}

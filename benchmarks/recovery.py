@@ -12,24 +12,27 @@ from circuitkit.discovery import METHODS, search
 from circuitkit.discovery.method import Method, Part
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
-from circuitkit.engine.training import Aim
 from circuitkit.interventions import PATCHING
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.prompts.example import Example
+from circuitkit.training import Aim
+from circuitkit.training.masks import new_mask
 
 N_MODELS, N_EXAMPLES, MASK_STEPS = 10, 64, 200
 GOALS = {"threshold": 0.05, "target": 0.95}
 
 
 def found(method: Method, session: Session, examples: list[Example], size: int, seed: int) -> list[str]:
-    names, catalog = session.shape.names(nodes=False), Catalog(session.shape, "edge")
+    names, catalog = session.model.shape.names(nodes=False), Catalog(session.model.shape, "edge")
     if method.schedule:
         return searched(method, session, examples)
     if method.score:
         options = {key: option.default for key, option in method.options.items()}
         scores = method.score(session, Part(examples, range(len(names)), catalog, options)).mean(0)
     else:
-        mask = session.mask(examples, Replacer(PATCHING.name), Aim(catalog, "kl", MASK_STEPS, seed), False)
+        mask = new_mask(
+            session, examples, Replacer(PATCHING.name), Aim(catalog, "kl", MASK_STEPS, seed), False
+        )
         mask.warm_start()
         for _ in range(MASK_STEPS):
             mask.step()
@@ -41,7 +44,7 @@ def searched(method: Method, session: Session, examples: list[Example]) -> list[
     """From the whole model. A search chooses its own size."""
     assert method.schedule and method.goal
     progress, (clean, corrupt) = (
-        search.Progress.starting(full(session.shape)),
+        search.Progress.starting(full(session.model.shape)),
         session.baselines(examples).mean(1),
     )
     for _ in search.rounds(

@@ -11,11 +11,11 @@ from statistics import fmean
 from benchmarks import gpt2
 from benchmarks.measure import Work, best_of, print_machine, print_table, seconds
 from benchmarks.speed import PEER_TUNING
+from circuitkit.backends.fast.weights import Weights
 from circuitkit.circuits.circuit import full
 from circuitkit.circuits.derived import without_edge
 from circuitkit.engine.session import Session
 from circuitkit.engine.warm import Warm
-from circuitkit.engine.weights import Weights
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.prompts.example import Example
 

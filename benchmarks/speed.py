@@ -14,12 +14,12 @@ from benchmarks import gpt2
 from benchmarks.command import run_study
 from benchmarks.marginal import costs, intervention
 from benchmarks.measure import Work, best_of, print_machine, print_table, seconds
+from benchmarks.scoring import score_circuits
+from circuitkit.backends.fast.weights import Weights
 from circuitkit.circuits.circuit import Circuit, empty, full
 from circuitkit.engine.baselines import score_baselines
 from circuitkit.engine.means import compute_means
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.scoring import score_circuits
-from circuitkit.engine.weights import Weights
 from circuitkit.interventions import USUAL
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.prompts.example import Example

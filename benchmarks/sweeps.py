@@ -7,10 +7,10 @@ from statistics import mean
 from benchmarks import gpt2
 from benchmarks.marginal import costs
 from benchmarks.measure import best_of, print_machine, print_table, seconds
+from benchmarks.scoring import score_circuits
 from circuitkit.circuits.circuit import Circuit, full
 from circuitkit.circuits.derived import without, without_edge
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.scoring import score_circuits
 from circuitkit.metrics.functions import logit_diff
 
 COUNT, N_EXAMPLES, SAMPLE = 200, 16, 12

@@ -81,9 +81,9 @@ def load_first_model(run: Run, quiet: bool = False) -> None:
     from circuitkit.models.resident import is_resident, resident
 
     first = models[0]
-    if not is_resident(first.located, first.entry.dtype, run.device):
+    if not is_resident(first.located, first.entry.dtype, first.backend, run.device):
         with progress_bar(f"{first.label}: loading", None, quiet):
-            resident(first.located, first.entry.dtype, run.device)
+            resident(first.located, first.entry.dtype, first.backend, run.device)
 
 
 def _check_memory(run: Run, model: Model) -> None:

@@ -16,16 +16,16 @@ class HeldModel:
         half = any(x.element_size() < 4 for x in getattr(wrapped, "parameters", tuple)())
         self.keys = {"name": f"{self._name} (in memory)", "dtype": "bfloat16" if half else "float32"}
 
-    def read(self) -> HeldFacts:
-        """As it is now: it may have been edited since the last run."""
+    def read(self, backend: str) -> HeldFacts:
+        """Read it as it is now: it may have been edited since the last run."""
         from circuitkit.models.borrowed import borrow, content_hash
 
-        self._weights, card = borrow(self._model, self._tokenizer)
-        self._identity, tokenizer = content_hash(self._weights), self._tokenizer or self._model.tokenizer
+        self._network, card, content = borrow(self._model, self._tokenizer, backend)
+        self._identity, tokenizer = content_hash(content), self._tokenizer or self._model.tokenizer
         return HeldFacts(Located("memory", None, self._identity), card, tokenizer, self._name)
 
     def lending(self) -> AbstractContextManager[None]:
-        """Of what was last read."""
+        """Lend the model that was last read to the run."""
         from circuitkit.models.resident import lent
 
-        return lent(self._identity, vars(self).pop("_weights"))
+        return lent(self._identity, vars(self).pop("_network"))

@@ -66,6 +66,7 @@ class Pipeline:
         chat: bool | Mapping[str, bool | int | str] | None = None,
         align: bool | None = None,
         literal_answers: bool | None = None,
+        backend: str | None = None,
     ) -> None:
         self._held = None if isinstance(model, str | PathLike | Mapping) else HeldModel(model, tokenizer)
         if self._held and (device or precision):
@@ -73,7 +74,9 @@ class Pipeline:
         if tokenizer is not None and not self._held:
             raise InputError("`tokenizer` goes with a model that you hold. Remove it.")
         model = self._held.keys if self._held else model
-        self._model = _with(ModelEntry, validate(ModelEntry, model), dtype=precision, chat=chat)
+        self._model = _with(
+            ModelEntry, validate(ModelEntry, model), dtype=precision, chat=chat, backend=backend
+        )
         self._tables: dict[str, Table] = {}
         self._task = _with(
             TaskEntry,
@@ -315,7 +318,7 @@ class Pipeline:
         usual = {"model": [self._model], "task": [self._task], "seed": self._seed, "split": self._split}
         study, lent = (
             validate(Study, usual | keys),
-            {self._model.name: self._held.read()} if self._held else {},
+            {self._model.name: self._held.read(self._model.backend)} if self._held else {},
         )
         return Request(
             self._name,

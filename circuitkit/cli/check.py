@@ -27,9 +27,10 @@ def check(arguments: Namespace) -> None:
     plan = make_plan(open_study(arguments.study, arguments.store))
     run, screen = new_run(plan, repair=False), console()
     for setting in plan.settings:
-        model, task = setting.model, setting.task
+        model, task, revision = setting.model, setting.task, setting.model.located.revision[:12]
         screen.print(
-            plain(f"{model.label} ({model.card.shape}; revision {model.located.identity[:12]})"), style="bold"
+            plain(f"{model.label} ({model.card.shape}; revision {revision}; {model.backend} back end)"),
+            style="bold",
         )
         screen.print(plain(f"{task.label}: {len(setting.examples):,} examples, metric {task.metric.name}"))
         screen.print(_examples(setting), "")

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from circuitkit.engine import dense, ops
+from circuitkit.engine import dense
 from circuitkit.engine.answers import added, parts_of
 from circuitkit.engine.batches import map_batches
-from circuitkit.engine.metric import Metric
-from circuitkit.engine.weights import Weights
+from circuitkit.engine.metric import Metric, reader
+from circuitkit.engine.network import Network
 from circuitkit.prompts.example import Example
 
 TOP_TOKENS = 5
@@ -37,26 +37,26 @@ class Prediction(NamedTuple):
 
 @torch.inference_mode()
 def score_baselines(
-    weights: Weights, examples: Sequence[Example], metric: Metric, budget: int | None = None
+    model: Network, examples: Sequence[Example], metric: Metric, budget: int | None = None
 ) -> Tensor:
     """[2, example]: clean and corrupt, in the weights' precision."""
-    values = torch.empty(2, len(examples), dtype=weights.dtype)
-    for numbers, (part, _) in map_batches(weights, examples, partial(_run, weights, metric), 0, budget):
+    values = torch.empty(2, len(examples), dtype=model.dtype)
+    for numbers, (part, _) in map_batches(model, examples, partial(_run, model, metric), 0, budget):
         values[:, numbers] = part
     return values
 
 
 @torch.inference_mode()
 def predict(
-    weights: Weights, examples: Sequence[Example], metric: Metric, budget: int | None = None
+    model: Network, examples: Sequence[Example], metric: Metric, budget: int | None = None
 ) -> list[Prediction]:
     def run_batch(batch: list[Example]) -> tuple[Tensor, list[NextToken]]:
-        values, streams = _run(weights, metric, batch)
-        return values, list(map(_next_token, batch, ops.logits(weights, streams).cpu()))
+        values, streams = _run(model, metric, batch)
+        return values, list(map(_next_token, batch, model.logits(streams).cpu()))
 
     parts, owners = parts_of(examples)
     part_values, guesses = torch.empty(2, len(parts), dtype=torch.float64), dict[int, NextToken]()
-    for numbers, (values, next_tokens) in map_batches(weights, parts, run_batch, 0, budget):
+    for numbers, (values, next_tokens) in map_batches(model, parts, run_batch, 0, budget):
         part_values[:, numbers] = values.double()
         guesses.update(zip(numbers, next_tokens, strict=True))
     firsts = [guesses[number] for number, part in enumerate(parts) if not part.tail]
@@ -66,12 +66,12 @@ def predict(
     ]
 
 
-def _run(weights: Weights, metric: Metric, batch: list[Example]) -> tuple[Tensor, Tensor]:
+def _run(model: Network, metric: Metric, batch: list[Example]) -> tuple[Tensor, Tensor]:
     """The values [2, example], and the clean prompts' last streams."""
-    read = metric(weights, batch)
-    clean = dense.last_stream(weights, [example.clean for example in batch])
-    corrupt = dense.last_stream(weights, [example.corrupt for example in batch])
-    return torch.stack([read(clean), read(corrupt)]).cpu().to(weights.dtype), clean
+    read = reader(model, metric, batch)
+    clean = dense.last_stream(model, [example.clean for example in batch])
+    corrupt = dense.last_stream(model, [example.corrupt for example in batch])
+    return torch.stack([read(clean), read(corrupt)]).cpu().to(model.dtype), clean
 
 
 def _next_token(example: Example, logits: Tensor) -> NextToken:

@@ -8,9 +8,9 @@ from typing import TypeVar
 import torch
 
 from circuitkit.engine import memory
-from circuitkit.engine.ops import exact_matmuls
+from circuitkit.engine.matmuls import exact_matmuls
+from circuitkit.engine.network import Network
 from circuitkit.engine.warm import evict
-from circuitkit.engine.weights import Weights
 from circuitkit.prompts.example import Example
 
 log = logging.getLogger(__name__)
@@ -20,21 +20,21 @@ T = TypeVar("T")
 MAX_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
-def default_budget(weights: Weights) -> int:
+def default_budget(model: Network) -> int:
     """Bytes for activations."""
-    if weights.device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(weights.device)
-        idle = torch.cuda.memory_reserved(weights.device) - torch.cuda.memory_allocated(weights.device)
+    if model.device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(model.device)
+        idle = torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(model.device)
         return (free + idle) // 2
-    return memory.cpu_budget(3 * len(weights.layers) * weights.layers[0].mlp.up.weight.nbytes)
+    return memory.cpu_budget(3 * len(model.layers) * model.layers[0].mlp.down.weight.nbytes)
 
 
-def max_tokens(weights: Weights) -> int:
-    return MAX_TOKENS.get(weights.device.type, 4096)
+def max_tokens(model: Network) -> int:
+    return MAX_TOKENS.get(model.device.type, 4096)
 
 
 def map_batches(
-    weights: Weights,
+    model: Network,
     examples: Sequence[Example],
     work: Callable[[list[Example]], T],
     floats_a_row: int = 0,
@@ -45,11 +45,11 @@ def map_batches(
     def work_on(numbers: list[int]) -> Iterator[tuple[list[int], T]]:
         yield numbers, work([examples[number] for number in numbers])
 
-    return stream_batches(weights, examples, work_on, floats_a_row, budget)
+    return stream_batches(model, examples, work_on, floats_a_row, budget)
 
 
 def stream_batches(
-    weights: Weights,
+    model: Network,
     examples: Sequence[Example],
     work: Callable[[list[int]], Iterable[T]],
     floats_a_row: int,
@@ -60,13 +60,13 @@ def stream_batches(
     After an out-of-memory error, the batch is tried again with no warm batch in its way, and then at half the
     size, which stays.
     """
-    room = budget or default_budget(weights)
+    room = budget or default_budget(model)
     lengths = [max(len(example.clean), len(example.corrupt)) for example in examples]
     order = sorted(range(len(examples)), key=lambda i: (lengths[i], examples[i].group, examples[i].clean))
 
     def capacity(length: int) -> int:
-        by_memory = room // memory.example_bytes(weights.sizes, length, floats_a_row)
-        return max(1, min(by_memory, max_tokens(weights) // length))
+        by_memory = room // memory.example_bytes(model.sizes, length, floats_a_row)
+        return max(1, min(by_memory, max_tokens(model) // length))
 
     n_done, limit = 0, len(order)
     while n_done < len(order):

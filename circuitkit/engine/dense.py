@@ -1,102 +1,66 @@
-"""The dense pass: the whole model, layer by layer. It serves baselines, means, replacements and gradients."""
+"""The dense pass: the whole model, layer by layer, with edits."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import TypeVar
 
-import torch
 from torch import Tensor
 
-from circuitkit.engine import ops
+from circuitkit.engine.edits import Edit, Hook, Live, Step
 from circuitkit.engine.layout import Layout
-from circuitkit.engine.weights import Weights
+from circuitkit.engine.network import Activations, Network
 from circuitkit.prompts.example import Example
 
-
-@dataclass(frozen=True)
-class Activations:
-    """One layer's activations."""
-
-    attention_in: Tensor  # [row, d_model]
-    qkv: Tensor  # [3 * head, row, d_head]
-    raw_z: Tensor  # [head, row, d_head]
-    z: Tensor  # raw_z over the divisor of a norm after attention: a head's output is linear in this
-    mlp_in: Tensor  # [row, d_model]
-    mlp_out: Tensor  # [row, d_model]
-    out: Tensor  # [row, d_model]: the stream after the layer
-
-    def at(self, rows: Tensor) -> "Activations":
-        raw_z = self.raw_z[:, rows]
-        z = raw_z if self.z is self.raw_z else self.z[:, rows]
-        return Activations(
-            self.attention_in[rows],
-            self.qkv[:, rows],
-            raw_z,
-            z,
-            self.mlp_in[rows],
-            self.mlp_out[rows],
-            self.out[rows],
-        )
+K = TypeVar("K")
+_RECORDED = (Hook.QKV, Hook.Z, Hook.Z_NORMED, Hook.MLP_OUT)
 
 
-class Outputs(NamedTuple):
-    """What a layer's heads and MLP write, in the terms of `Activations`."""
-
-    raw_z: Tensor
-    z: Tensor
-    mlp_out: Tensor
-
-
-class Hooks:
-    """Where a caller can see or change a pass, in their order in a layer. These change nothing."""
-
-    def replacement(self, layer: int) -> Outputs | None:
-        """What the layer is to write, in place of computing its own outputs."""
-        return None
-
-    def on_the_way(self, middle: Tensor, mlp_raw: Tensor) -> None:
-        """What `Activations` lacks: the stream after attention, and the MLP's output before any norm."""
+def through_layer(model: Network, number: int, stream: Tensor, step: Step, wired: bool = False) -> Tensor:
+    """Run one layer, with the edits of the stream before and after it."""
+    before = step.edited(Hook.EMBEDDED, stream, lambda: stream)
+    after = (model.wired_layer if wired else model.run_layer)(number, before, step)
+    return step.edited(Hook.STREAM, after, lambda: after)
 
 
 def forward(
-    weights: Weights, embedded: Tensor, layout: Layout, hooks: Hooks | None = None
+    model: Network, embedded: Tensor, layout: Layout, edits: Sequence[Edit] = (), wired: bool = False
 ) -> Iterator[Activations]:
-    """Each layer is computed when it is asked for, and autograd can follow it."""
-    hooks, rows = hooks or Hooks(), layout.all_rows()
-    entries = torch.arange(3 * weights.shape.n_heads, device=weights.device).view(3, -1)
-    stream = ops.with_positions(weights, embedded, layout)
-    for number, layer in enumerate(weights.layers):
-        attention, given = layer.attention, hooks.replacement(number)
-        qkv = ops.project_all(attention, stream)
-        if given:
-            raw_z, z = given.raw_z, given.z
-            heads_out = ops.sum_heads(attention, z)
-        else:
-            z = raw_z = ops.attend(attention, qkv, entries, rows, layout)
-            heads_out = ops.sum_heads(attention, raw_z)
-            if attention.post_norm:
-                scale = ops.inverse_divisor(heads_out, attention.post_norm)
-                z, heads_out = raw_z * scale, heads_out * scale
-        middle = ops.add_attention(attention, stream, heads_out)
-        # An alias, so that it has a gradient of its own.
-        mlp_in = (stream if weights.parallel else middle)[:]
-        if given:
-            mlp_out = given.mlp_out
-        else:
-            hooks.on_the_way(middle, mlp_raw := ops.raw_mlp(layer.mlp, mlp_in))
-            mlp_out = ops.after_mlp(layer.mlp, mlp_raw)
-        activations = Activations(stream, qkv, raw_z, z, mlp_in, mlp_out, middle + mlp_out)
-        yield activations
-        stream = activations.out
+    """Run every row. Each layer is computed when it is asked for, and autograd can follow it.
+
+    With `wired`, the components are called one by one, so that each reader's input has a gradient.
+    """
+    stream, rows = model.with_positions(embedded, layout), layout.all_rows()
+    for number, layer in enumerate(model.layers):
+        seen: dict[Hook, Live] = {}
+        own = [edit for edit in edits if edit.layer == number]
+        own += [Edit(number, hook, partial(noted, seen, hook)) for hook in _RECORDED]
+        out = through_layer(model, number, stream, Step(layout, rows, own), wired)
+        qkv, raw_z, mlp = seen[Hook.QKV].value if Hook.QKV in seen else None, seen[Hook.Z], seen[Hook.MLP_OUT]
+        z = seen.get(Hook.Z_NORMED, raw_z).value
+        seen.clear()  # its values refer to the step, which refers to it
+        yield Activations(layer.attention, qkv, stream, raw_z.value, z, mlp.read, mlp.value, out)
+        stream = out
 
 
-def final_stream(weights: Weights, layout: Layout) -> Tensor:
+def noted(seen: dict[K, Live], key: K, live: Live) -> Tensor:
+    """Note a live value under a key, and leave it as it is."""
+    seen[key] = live
+    return live.value
+
+
+def clean_run(model: Network, layout: Layout) -> Iterator[Activations]:
+    return forward(model, model.embed(layout.clean), layout)
+
+
+def final_stream(model: Network, layout: Layout) -> Tensor:
     """[row, d_model]: what the logits read on the clean prompts."""
-    return deque(forward(weights, ops.embed(weights, layout.clean), layout), maxlen=1)[0].out
+    stream, step = model.with_positions(model.embed(layout.clean), layout), Step(layout, layout.all_rows())
+    for number in range(len(model.layers)):
+        stream = model.run_layer(number, stream, step)
+    return stream
 
 
-def last_stream(weights: Weights, prompts: Sequence[tuple[int, ...]]) -> Tensor:
+def last_stream(model: Network, prompts: Sequence[tuple[int, ...]]) -> Tensor:
     """[prompt, d_model]: what the logits read at each prompt's last token."""
-    layout = Layout([Example(prompt, prompt) for prompt in prompts], weights.device)
-    return final_stream(weights, layout)[layout.last]
+    layout = Layout([Example(prompt, prompt) for prompt in prompts], model.device)
+    return final_stream(model, layout)[layout.last]

@@ -7,6 +7,7 @@ same values in every run, so they are numbered last and no circuit computes them
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +36,52 @@ class RowSet:
         return len(self.numbers)
 
 
+class _Token(NamedTuple):
+    """All that decides a row's values. Tokens of several examples that agree in all of it share a row."""
+
+    before: Hashable  # the row of the token before it; or, for the first, `_setting_of` its example
+    clean: int
+    corrupt: int
+    counterpart: Hashable  # where its replacement comes from, if a pair's lengths differ
+    owner: int | None  # its example, if that is to share no live row
+
+
+class _Row(NamedTuple):
+    owner: int  # the first example that has it
+    position: int
+    clean: int
+    corrupt: int
+    is_live: bool  # whether any circuit can change its values
+
+
+def _setting_of(example: Example) -> Hashable:
+    """Return what decides an example's means, and where its named positions fall."""
+    setting = (example.length, example.start, example.group, *example.positions.items())
+    return (setting, example.original.counterparts) if example.original else setting
+
+
+def _share_rows(examples: Sequence[Example], paired: bool, apart: bool) -> tuple[list[_Row], list[list[int]]]:
+    """Return the distinct rows, and for each example the numbers of its own."""
+    numbers: dict[_Token, int] = {}
+    rows, grid = list[_Row](), list[list[int]]()
+    for owner, example in enumerate(examples):
+        before, is_live, own = _setting_of(example), not paired, []
+        is_unequal = paired and bool(example.counterparts)
+        for position, clean in enumerate(example.clean):
+            partner = example.counterparts[position] if is_unequal else position
+            corrupt = example.corrupt[partner] if paired else clean
+            is_live = is_live or clean != corrupt or partner != position or position >= example.length - 1
+            # Counterparts may skip tokens, which bear on the replacement all the same.
+            counterpart = (partner, example.corrupt) if is_live and is_unequal else None
+            token = _Token(before, clean, corrupt, counterpart, owner if apart and is_live else None)
+            if token not in numbers:
+                numbers[token] = len(rows)
+                rows.append(_Row(owner, position, clean, corrupt, is_live))
+            own.append(before := numbers[token])
+        grid.append(own)
+    return rows, grid
+
+
 class Layout:
     def __init__(
         self, examples: Sequence[Example], device: torch.device, paired: bool = False, apart: bool = False
@@ -44,40 +91,22 @@ class Layout:
         With `apart`, examples share no live row, and each one's are a run: `live_counts` has the lengths.
         """
         self.examples, self.device = examples, device
-        width = max(len(example.clean) for example in examples)
-        known: dict[Hashable, int] = {}
-        owners: list[tuple[int, int, int, int]] = []
-        grid, live = [], []
-        for number, example in enumerate(examples):
-            # Sharing a row needs all that decides its value, including where `node@position` falls.
-            row: Hashable = (example.length, example.start, example.group, *example.positions.items())
-            row = (row, example.original.counterparts) if example.original else row
-            differs, rows = not paired, []
-            partners = example.counterparts if paired and example.counterparts else range(len(example.clean))
-            for position, (clean, partner) in enumerate(zip(example.clean, partners, strict=True)):
-                corrupt = example.corrupt[partner] if paired else clean
-                differs = differs or clean != corrupt or partner != position or position >= example.length - 1
-                # Counterparts may skip tokens, which bear on the replacement all the same.
-                skipped = (partner, example.corrupt) if differs and paired and example.counterparts else None
-                row = known.setdefault(
-                    (row, clean, corrupt, skipped, number if apart and differs else -1), len(known)
-                )
-                if row == len(owners):
-                    owners.append((number, position, clean, corrupt))
-                    live.append(differs)
-                rows.append(row)
-            grid.append(rows + rows[-1:] * (width - len(rows)))
-
-        order = torch.tensor(live).logical_not().argsort(stable=True)
-        table = torch.tensor(owners)[order]
-        self._grid = order.argsort()[torch.tensor(grid)]
+        rows, grid = _share_rows(examples, paired, apart)
+        width, table = max(map(len, grid)), torch.tensor(rows)
+        order = table[:, -1].logical_not().argsort(stable=True)  # the live rows first
+        table = table[order, :-1]
+        self._grid = order.argsort()[torch.tensor([own + own[-1:] * (width - len(own)) for own in grid])]
         self._owner, self._position = table[:, 0], table[:, 1]
         self._selected: dict[Where, RowSet] = {}
-        self.n_rows, self.n_live = len(owners), sum(live)
+        self.n_rows, self.n_live = len(rows), sum(row.is_live for row in rows)
         self.live_counts = self._owner[: self.n_live].bincount(minlength=len(examples)).tolist()
         self.grid = indices(self._grid, device)  # [example, position], padded with the last row
         self.owner, self.position, self.clean, self.corrupt = indices(table.T.contiguous(), device)  # [row]
         self.last = self.grid[:, -1]  # [example]
+
+    def of_grid(self, grid: Tensor, rows: RowSet) -> Tensor:
+        """[example, position, width] -> [selected, width]"""
+        return grid[self.owner[rows.at], self.position[rows.at]]
 
     def counterparts(self) -> tuple["Layout", Tensor]:
         """The corrupt prompts laid out by themselves, and for each row here, its counterpart's row there."""

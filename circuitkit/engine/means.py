@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from circuitkit.engine import dense, ops
+from circuitkit.engine import Floats, dense
 from circuitkit.engine.batches import map_batches
 from circuitkit.engine.layout import Layout, indices
-from circuitkit.engine.weights import Weights
+from circuitkit.engine.network import Network
 from circuitkit.prompts.example import Example
 
 Groups = dict[str, tuple[int, int]]  # a group -> its first slot, and how many positions it reaches
@@ -21,6 +21,10 @@ class Means:
 
     table: Tensor  # [slot, width]: the embedding, then for each layer z, raw z if it differs, and the MLP
     groups: Groups
+
+    @classmethod
+    def stored(cls, table: Floats, groups: Groups, device: torch.device) -> "Means":
+        return cls(torch.from_numpy(table).to(device), groups)
 
     def slots(self, layout: Layout, positional: bool) -> Tensor:
         """[row]: the slot that replaces each row."""
@@ -37,49 +41,49 @@ class Means:
         return indices(slots, layout.device)[layout.owner, layout.position]
 
 
-def widths(weights: Weights) -> list[int]:
+def widths(model: Network) -> list[int]:
     """The widths of the parts of a slot."""
-    heads = [weights.shape.n_heads * weights.d_head] * (2 if weights.coupled else 1)
-    return [weights.d_model, *[*heads, weights.d_model] * len(weights.layers)]
+    heads = [model.shape.n_heads * model.sizes.d_head] * (2 if model.coupled else 1)
+    return [model.d_model, *[*heads, model.d_model] * len(model.layers)]
 
 
 class MeanSums:
     """Running sums over each prompt's `clean` tokens, within its `group`. The last column counts them."""
 
-    def __init__(self, weights: Weights, prompts: Sequence[Example], positional: bool = True) -> None:
+    def __init__(self, model: Network, prompts: Sequence[Example], positional: bool = True) -> None:
         """Unless `positional`, every token goes to its group's first slot, which spares memory."""
         self.positional = positional
         reaches: dict[str, int] = {}
         for prompt in prompts:
             reaches[prompt.group] = max(reaches.get(prompt.group, 0), len(prompt.clean) if positional else 1)
-        self.weights, self.groups, n_slots = weights, {}, 0
+        self.model, self.groups, n_slots = model, {}, 0
         for group, reach in sorted(reaches.items()):
             self.groups[group] = (n_slots, reach)
             n_slots += reach + 1
-        self.sums = torch.zeros(n_slots, sum(widths(weights)) + 1, dtype=torch.float64)
+        self.sums = torch.zeros(n_slots, sum(widths(model)) + 1, dtype=torch.float64)
 
     @torch.no_grad()
     def add(self, prompts: Sequence[Example], budget: int | None = None) -> None:
         for _, (slots, total) in map_batches(
-            self.weights, prompts, self._sum, 3 * len(self.sums[0]) * self.positional, budget
+            self.model, prompts, self._sum, 3 * len(self.sums[0]) * self.positional, budget
         ):
             self.sums.index_add_(0, slots, total.double())
 
     def _sum(self, batch: list[Example]) -> tuple[Tensor, Tensor]:
-        weights, layout = self.weights, Layout(batch, self.weights.device)
+        model, layout = self.model, Layout(batch, self.model.device)
         tokens = [(i, t) for i, example in enumerate(batch) for t in range(len(example.clean))]
         wanted = torch.tensor(
             [self.groups[batch[i].group][0] + batch[i].mean_position(t) * self.positional for i, t in tokens]
         )
         slots, slot = wanted.unique(return_inverse=True)
-        tally = torch.zeros(len(slots), layout.n_rows, dtype=weights.dtype)  # how often a slot takes a row
+        tally = torch.zeros(len(slots), layout.n_rows, dtype=model.dtype)  # how often a slot takes a row
         row = layout.grid.cpu()[tuple(torch.tensor(tokens).T)]
         tally.index_put_((slot, row), tally.new_ones(()), accumulate=True)
-        adder = tally.to(weights.device)
-        embedded = ops.embed(weights, layout.clean)
+        adder = tally.to(model.device)
+        embedded = model.embed(layout.clean)
         parts = [adder @ embedded]
-        for seen in dense.forward(weights, embedded, layout):
-            heads = (seen.z, seen.raw_z) if weights.coupled else (seen.z,)
+        for seen in dense.forward(model, embedded, layout):
+            heads = (seen.z, seen.raw_z) if model.coupled else (seen.z,)
             parts += [*(adder @ z.transpose(0, 1).flatten(1) for z in heads), adder @ seen.mlp_out]
         return slots, torch.cat([*parts, adder.sum(1, keepdim=True)], dim=1).cpu()
 
@@ -88,10 +92,10 @@ class MeanSums:
         for first, reach in self.groups.values():
             self.sums[first + reach] = self.sums[first : first + reach].sum(0)
         table = self.sums[:, :-1].div_(self.sums[:, -1:])
-        return Means(table.to(self.weights.dtype).contiguous().to(self.weights.device), self.groups)
+        return Means(table.to(self.model.dtype).contiguous().to(self.model.device), self.groups)
 
 
-def compute_means(weights: Weights, prompts: Sequence[Example], budget: int | None = None) -> Means:
-    sums = MeanSums(weights, prompts)
+def compute_means(model: Network, prompts: Sequence[Example], budget: int | None = None) -> Means:
+    sums = MeanSums(model, prompts)
     sums.add(prompts, budget)
     return sums.means()

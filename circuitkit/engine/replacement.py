@@ -2,25 +2,39 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from circuitkit.circuits.circuit import Circuit, complement
-from circuitkit.circuits.shape import VALUE
-from circuitkit.engine import dense, ops
-from circuitkit.engine.dense import Activations, Outputs
-from circuitkit.engine.layout import Layout, indices
+from circuitkit.engine import dense
+from circuitkit.engine.edits import Edit, Hook
+from circuitkit.engine.layout import Layout
 from circuitkit.engine.means import Means, widths
-from circuitkit.engine.weights import Attention, Weights
+from circuitkit.engine.network import Activations, Network
 from circuitkit.interventions import INTERVENTIONS, Intervention
 from circuitkit.prompts.example import Example
 
+if TYPE_CHECKING:
+    from circuitkit.engine.units.splitter import UnitReplacement, UnitSources
 
-@dataclass(frozen=True)
-class Replacement:
+OfUnits = Callable[["UnitSources"], "UnitReplacement"]
+
+
+class Replacement(NamedTuple):
     embedded: Tensor  # [row, d_model]
     layers: Iterator[Activations]  # each is computed when it is asked for
+    of_units: OfUnits | None  # None if neurons and features have no replacement
+
+
+class Outputs(NamedTuple):
+    """What a layer's heads and MLP write, in the terms of `Activations`."""
+
+    raw_z: Tensor
+    z: Tensor
+    mlp_out: Tensor
 
 
 @dataclass(frozen=True)
@@ -53,48 +67,52 @@ class Replacer:
         """What is computed, and not replaced."""
         return complement(circuit) if self.intervention.is_splice else circuit
 
-    def run(self, weights: Weights, layout: Layout) -> Replacement:
-        return self.intervention.replace(StandIns(weights, layout, self))
+    def run(self, model: Network, layout: Layout) -> Replacement:
+        return self.intervention.replace(Sources(model, layout, self))
 
 
 @dataclass(frozen=True)
-class StandIns:
-    """What an intervention chooses from."""
+class Sources:
+    """The replacements that an intervention can choose from."""
 
-    weights: Weights
+    model: Network
     layout: Layout
     replacer: Replacer
 
     def corrupt_run(self) -> Replacement:
-        """The model's own outputs on the corrupt prompts, each row's taken at its counterpart."""
-        weights, layout = self.weights, self.layout
+        """Take the model's own outputs on the corrupt prompts, each row's at its counterpart."""
+        model, layout = self.model, self.layout
         if not any(example.counterparts for example in layout.examples):
-            embedded = ops.embed(weights, layout.corrupt)
-            return Replacement(embedded, dense.forward(weights, embedded, layout))
+            embedded = model.embed(layout.corrupt)
+            return Replacement(embedded, dense.forward(model, embedded, layout), lambda units: units.of_run())
         other, rows = layout.counterparts()
-        embedded = ops.embed(weights, other.clean)
-        layers = (seen.at(rows) for seen in dense.forward(weights, embedded, other))
+        embedded = model.embed(other.clean)
+        layers = (seen.at(rows) for seen in dense.forward(model, embedded, other))
         # A counterpart brings its learned position with it, so that the empty circuit is the corrupt run.
-        own_positions = ops.with_positions(weights, torch.zeros_like(embedded[rows]), layout)
-        return Replacement(ops.with_positions(weights, embedded, other)[rows] - own_positions, layers)
+        own_positions = model.with_positions(torch.zeros_like(embedded[rows]), layout)
+        moved = model.with_positions(embedded, other)[rows] - own_positions
+        return Replacement(moved, layers, lambda units: units.of_run())
 
     def zeros(self) -> Replacement:
-        weights, n_rows = self.weights, self.layout.n_rows
-        zero = torch.zeros(weights.d_model, dtype=weights.dtype, device=weights.device).expand(n_rows, -1)
+        """With `process_weights`, a head keeps its constant part."""
+        zero, n_rows = torch.zeros_like(self.model.final_norm.weight), self.layout.n_rows
 
         def outputs(layer: int) -> Outputs:
-            z = constant_z(weights.layers[layer].attention, self.replacer.process_weights)
+            z = self.model.layers[layer].attention.constant_z(zero) * self.replacer.process_weights
             z = z[:, None].expand(-1, n_rows, -1)
-            return Outputs(z, z, zero)
+            return Outputs(z, z, zero.expand(n_rows, -1))
 
-        return self.given(zero, outputs)
+        return self.given(zero.expand(n_rows, -1), outputs, lambda units: units.constants(None))
 
     def means(self, positional: bool) -> Replacement:
-        return self._from_table(self._means.slots(self.layout, positional))
+        return self._from_table(
+            self._means.slots(self.layout, positional), lambda units: units.means(positional)
+        )
 
     def constants(self) -> Replacement:
-        """They are a table of means with one slot."""
-        return self._from_table(torch.zeros_like(self.layout.owner))
+        """Trained constants are a table of means with one slot. Those of units follow the nodes'."""
+        of_units = self._means.table[:, sum(widths(self.model)) :]
+        return self._from_table(torch.zeros_like(self.layout.owner), lambda units: units.constants(of_units))
 
     @property
     def _means(self) -> Means:
@@ -102,39 +120,32 @@ class StandIns:
             raise ValueError(f"The intervention {self.replacer.name!r} needs means.")
         return self.replacer.means
 
-    def _from_table(self, slots: Tensor) -> Replacement:
-        weights = self.weights
-        embedded, *columns = self._means.table[:, : sum(widths(weights))].split(widths(weights), dim=1)
-        n_columns = len(columns) // len(weights.layers)
+    def _from_table(self, slots: Tensor, of_units: OfUnits) -> Replacement:
+        model = self.model
+        embedded, *columns = self._means.table[:, : sum(widths(model))].split(widths(model), dim=1)
+        n_columns = len(columns) // len(model.layers)
 
         def by_head(column: Tensor) -> Tensor:
-            return column[slots].unflatten(1, (-1, weights.d_head)).transpose(0, 1).contiguous()
+            return column[slots].unflatten(1, (-1, model.sizes.d_head)).transpose(0, 1).contiguous()
 
         def outputs(layer: int) -> Outputs:
             *heads, mlp_out = columns[layer * n_columns : (layer + 1) * n_columns]
             z = by_head(heads[0])
-            return Outputs(by_head(heads[1]) if weights.coupled else z, z, mlp_out[slots])
+            return Outputs(by_head(heads[1]) if model.coupled else z, z, mlp_out[slots])
 
-        return self.given(embedded[slots], outputs)
+        return self.given(embedded[slots], outputs, of_units)
 
-    def given(self, embedded: Tensor, outputs: Callable[[int], Outputs]) -> Replacement:
-        """The run in which `input` is `embedded`, and each layer writes these outputs."""
-        return Replacement(embedded, dense.forward(self.weights, embedded, self.layout, _Given(outputs)))
+    def given(
+        self, embedded: Tensor, outputs: Callable[[int], Outputs], of_units: OfUnits | None = None
+    ) -> Replacement:
+        """Make the run in which `input` is `embedded`, and each layer writes these outputs."""
+        of_layer = lru_cache(maxsize=1)(outputs)
 
+        def edit(layer: int, hook: Hook, field: int) -> Edit:
+            return Edit(layer, hook, lambda live: of_layer(layer)[field])
 
-class _Given(dense.Hooks):
-    def __init__(self, outputs: Callable[[int], Outputs]) -> None:
-        self._outputs = outputs
-
-    def replacement(self, layer: int) -> Outputs:
-        return self._outputs(layer)
-
-
-def constant_z(attention: Attention, process_weights: bool) -> Tensor:
-    """[head, d_head]. Attention weights sum to 1, so a constant in v passes to z unchanged."""
-    heads = range(len(attention.w_out))
-    values = indices([attention.projection(VALUE, head) for head in heads], attention.w_out.device)
-    constant = attention.b_qkv[values]
-    if attention.norm.bias is not None:
-        constant = constant + attention.w_qkv[values].to(constant.dtype) @ attention.norm.bias
-    return constant if process_weights else torch.zeros_like(constant)
+        hooks = list(enumerate((Hook.Z, Hook.Z_NORMED, Hook.MLP_OUT)))
+        edits = [edit(layer, hook, field) for layer in range(len(self.model.layers)) for field, hook in hooks]
+        return Replacement(
+            embedded, dense.forward(self.model, embedded, self.layout, edits, wired=True), of_units
+        )

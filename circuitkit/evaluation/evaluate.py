@@ -9,7 +9,10 @@ from torch import Tensor
 
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.graph import Graph
-from circuitkit.engine.session import Session
+from circuitkit.engine.logits import circuit_logits, clean_logits
+from circuitkit.engine.means import compute_means
+from circuitkit.engine.replacement import Replacer
+from circuitkit.engine.units.splitter import Splitter, units_in
 from circuitkit.errors import InputError, at, choices, shown
 from circuitkit.interventions import INTERVENTIONS, PATCHING
 from circuitkit.interventions.intervention import DRAWS
@@ -23,6 +26,7 @@ from circuitkit.prompts.example import Example
 from circuitkit.prompts.named_positions import DIFF, last_difference
 from circuitkit.prompts.pairing import counterparts
 from circuitkit.prompts.tokens import Tokens
+from circuitkit.training.constants import train_constants
 
 log = logging.getLogger(__name__)
 MetricFunction = Callable[[Tensor, Tensor | None, Tensor, Any], Tensor]
@@ -48,11 +52,11 @@ def evaluate_graph(
     """
     functions = [metrics] if callable(metrics) else list(metrics)
     _check_arguments(intervention, intervention_dataloader, functions)
-    weights, card = borrow(model)
-    session, tokens = Session(weights, load=dictionaries.load), card.tokens
+    network, card, _ = borrow(model)
+    tokens = card.tokens
     graph = with_units(graph, [name_of(model)], card, log.warning)
     how = INTERVENTIONS[intervention]
-    circuit = graph.fit(weights.shape, weights.d_model, as_listed=how.is_splice)
+    circuit = graph.fit(card.shape, card.d_model, as_listed=how.is_splice)
     batches = _encoded(dataloader, "dataloader", tokens, prepend_bos, how.paired)
     _check_positions(circuit, [example for examples, _ in batches for example in examples])
     prompts = []
@@ -66,19 +70,21 @@ def evaluate_graph(
         prompts = [example for examples, _ in mean_set for example in examples]
     if how.donors:
         batches = [(_with_donors(examples, prompts), labels) for examples, labels in batches]
-    means = session.means(prompts) if how.means else None
+    means = compute_means(network, prompts) if how.means else None
     if how.trained:
-        [means] = session.constants(_unscored(prompts, batches, circuit), [circuit], seed=0)
-    replacer = session.replacer(intervention, means, False)
-    values, splitter = [], session.splitter([circuit], prompts)
+        [means] = train_constants(
+            network, dictionaries.load, _unscored(prompts, batches, circuit), [circuit], 0, None
+        )
+    replacer = Replacer(intervention, means, False)
+    values, splitter = [], Splitter(network, units_in([circuit]), dictionaries.load, prompts)
     with progress_bar(intervention, len(batches), quiet):
         for examples, labels in batches:
-            clean = None if skip_clean else session.clean_logits(examples)
-            lengths = torch.tensor([len(example.clean) for example in examples], device=weights.device)
+            clean = None if skip_clean else clean_logits(network, examples)
+            lengths = torch.tensor([len(example.clean) for example in examples], device=network.device)
             draws, by_draw = [replacer.draws(example) for example in examples], []
             for number in range(max(map(len, draws))):  # an example with fewer repeats its last
                 drawn = [own[min(number, len(own) - 1)] for own in draws]
-                logits = session.circuit_logits(drawn, circuit, replacer, splitter)
+                logits = circuit_logits(network, drawn, circuit, replacer, splitter)
                 by_draw.append([_measure(function, logits, clean, lengths, labels) for function in functions])
             counts = torch.tensor(list(map(len, draws)))
             values.append([_mean_over_draws(own, counts) for own in zip(*by_draw, strict=True)])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from circuitkit.engine.replacement import Replacement, StandIns
+    from circuitkit.engine.replacement import Replacement, Sources
     from circuitkit.prompts.example import Example
 
 
@@ -35,7 +35,7 @@ class Intervention:
     phrase: str  # ends "Each output outside the circuit is replaced by", or "of the circuit" for a splice
     colour: str  # mostly from Okabe and Ito's palette, which readers with colour blindness can tell apart
     is_ablation: bool  # if so, it is set against patching for a verdict
-    replace: Callable[["StandIns"], "Replacement"]
+    replace: Callable[["Sources"], "Replacement"]
     # The options that it depends on, for the cache. Leaving one out would serve a stale result.
     key: Callable[[Options], object] = lambda options: options
     # Given a task's examples and the seed, those that the engine is to see. Baselines keep the originals.

@@ -8,7 +8,7 @@ MEAN = Intervention(
     phrase="its mean over all tokens of the mean set",
     colour="#cc79a7",
     is_ablation=True,
-    replace=lambda stand_ins: stand_ins.means(positional=False),
+    replace=lambda sources: sources.means(positional=False),
     key=lambda options: [options.means, options.groups],
     rows_apart=True,
     means=True,

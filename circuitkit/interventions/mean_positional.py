@@ -8,7 +8,7 @@ MEAN_POSITIONAL = Intervention(
     phrase="its mean at that position over the mean set",
     colour="#009e73",
     is_ablation=True,
-    replace=lambda stand_ins: stand_ins.means(positional=True),
+    replace=lambda sources: sources.means(positional=True),
     key=lambda options: [options.means, options.groups, *["from the end"] * options.from_end],
     rows_apart=True,
     means=True,

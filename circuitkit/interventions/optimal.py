@@ -10,7 +10,7 @@ OPTIMAL = Intervention(
     phrase="a constant, trained for that circuit to minimise KL on prompts that are not scored",
     colour="#444444",
     is_ablation=True,
-    replace=lambda stand_ins: stand_ins.constants(),
+    replace=lambda sources: sources.constants(),
     key=lambda options: [options.unscored, options.seed, STEPS, EXAMPLES_A_STEP, RATE],
     trained=True,
 )

@@ -8,7 +8,7 @@ ZERO = Intervention(
     phrase="zero",
     colour="#d55e00",
     is_ablation=True,
-    replace=lambda stand_ins: stand_ins.zeros(),
+    replace=lambda sources: sources.zeros(),
     key=lambda options: options.process_weights,
     rows_apart=True,
 )

@@ -3,7 +3,7 @@
 import importlib
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from circuitkit.engine import ops
-from circuitkit.engine.metric import Metric
-from circuitkit.engine.weights import Weights
+from circuitkit.engine.metric import Metric, MetricBatch, Reading
 from circuitkit.errors import InputError
 from circuitkit.metrics import functions
 from circuitkit.metrics.sources import Source, find_source
 from circuitkit.metrics.spec import MetricSpec
 from circuitkit.metrics.watch import Note, Watch, forget_modules
-from circuitkit.prompts.example import Example
 
 
 def metric_function(spec: MetricSpec, note: Note | None = None) -> Metric:
@@ -85,21 +82,19 @@ def _import(name: str, source: Source) -> tuple[Callable[..., Any], Watch]:
         sys.path.remove(source.root)
 
 
-def _users_metric(
-    name: str, function: Callable[..., Any], weights: Weights, examples: Sequence[Example]
-) -> functions.Read:
-    clean = functions.clean_logits(weights, examples)[:, None]
-    lengths = torch.ones(len(examples), dtype=torch.long, device=weights.device)
+def _users_metric(name: str, function: Callable[..., Any], batch: MetricBatch) -> Reading:
+    examples, clean = batch.examples, batch.clean_logits()[:, None]
+    lengths = torch.ones(len(examples), dtype=torch.long, device=batch.device)
     answers = [(example.correct, example.incorrect) for example in examples]
     labels: object = None
     if all(len(correct) == len(incorrect) == 1 for correct, incorrect in answers):
-        labels = torch.tensor(answers, device=weights.device)[..., 0]
+        labels = torch.tensor(answers, device=batch.device)[..., 0]
     elif answers[0][0]:
-        labels = [tuple(torch.tensor(ids, device=weights.device) for ids in pair) for pair in answers]
+        labels = [tuple(torch.tensor(ids, device=batch.device) for ids in pair) for pair in answers]
 
-    def read(stream: Tensor) -> Tensor:
-        each = ops.logits(weights, stream).unsqueeze(-2).view(-1, *clean.shape)
+    def value(logits: Tensor) -> Tensor:
+        each = logits.reshape(-1, *clean.shape)
         values = [per_example(function(x, clean, lengths, labels), len(examples), name) for x in each]
-        return torch.stack(values).view(stream.shape[:-1])
+        return torch.stack(values).view(logits.shape[:-1])
 
-    return read
+    return Reading(value)

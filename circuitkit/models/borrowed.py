@@ -1,25 +1,25 @@
 """Reading a model that a caller holds, without changing it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
-from circuitkit.engine.ops import exact_matmuls
-from circuitkit.engine.weights import Weights
+from circuitkit.backends.fast.weights import Weights
+from circuitkit.backends.general.hooks import InFloat32
+from circuitkit.engine.matmuls import exact_matmuls
+from circuitkit.engine.network import Network
 from circuitkit.errors import InputError
 from circuitkit.models import probe
+from circuitkit.models.bridging import bridged, sharing_weights
 from circuitkit.models.card import Card, Processing, token_facts
-from circuitkit.models.families import _native, family
+from circuitkit.models.families import _native, backend_for, family_of, why_not_fast
 from circuitkit.prompts.tokens import Tokens
 
-_HALF = (torch.bfloat16, torch.float16)
 _LIBRARIES = (
     "transformers",
     "transformer_lens",
@@ -27,26 +27,10 @@ _LIBRARIES = (
 )  # whose own hooks leave the values as they are
 
 
-class _InFloat32(TorchFunctionMode):
-    """Runs a half-precision model in float32, widening each tensor as it is used.
-
-    Its own rounding would be no standard: Pythia's logits are in the hundreds, where bfloat16 counts in twos.
-    """
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        def widened(value: Any) -> Any:
-            if isinstance(value, torch.Tensor) and value.dtype in _HALF:
-                return value.float()
-            return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
-
-        if getattr(function, "__name__", "") not in ("__get__", "__set__"):  # such as a tensor's shape
-            arguments, options = tree_map(widened, (arguments, options))
-        return function(*arguments, **(options or {}))
-
-
 class Borrowed(NamedTuple):
-    weights: Weights
+    network: Network
     card: Card
+    content: object  # all that decides what it computes, for `content_hash`
 
 
 def name_of(model: Any) -> str:
@@ -54,7 +38,7 @@ def name_of(model: Any) -> str:
     return getattr(wrapped, "name_or_path", None) or type(wrapped).__name__
 
 
-def borrow(model: Any, tokenizer: Any = None) -> Borrowed:
+def borrow(model: Any, tokenizer: Any = None, backend: str = "auto") -> Borrowed:
     """Read a TransformerLens model, or a Hugging Face one with its tokenizer."""
     wrapped, tokenizer = (
         getattr(model, "original_model", model),
@@ -76,33 +60,54 @@ def borrow(model: Any, tokenizer: Any = None) -> Borrowed:
     }
     _check_plain_weights(modules)
     _check_no_hooks(modules)
-    if hasattr(wrapped, "tok_embed"):
-        weights, context = _native.read(wrapped), wrapped.cfg.n_ctx
+    weights, context, lacking = _read(wrapped)
+    network: Network
+    if backend_for(backend, lacking) == "fast":
+        assert weights
+        network = _checked(weights, model, context, modules)
+    elif hasattr(wrapped, "tok_embed") or (wrapped is not model and wrapped.training):
+        raise InputError(
+            "the general back end takes Hugging Face's models, and bridges of them in `eval()` mode."
+        )
     else:
-        text = _text_part(wrapped)
-        weights, context = family(text.config).read(text), text.config.max_position_embeddings
-    facts = token_facts(tokenizer, len(weights.embedding), context)
+        network = bridged(model if wrapped is not model else sharing_weights(model))
+    facts = token_facts(tokenizer, network.sizes.vocab, context)
     if wrapped is not model and tokenizer.init_kwargs.get("bos_token") is None:
         facts["bos"] = None  # TransformerLens lends the EOS token to a tokenizer that has no BOS
-    weights = weights.to(weights.device, weights.layers[0].attention.w_out.dtype)
+    processing, sizes = None, network.sizes
+    if getattr(model, "_weights_processed", False):
+        processing = Processing.FOLDED_AND_CENTRED if network.final_norm.centre else Processing.FOLDED
+    counts = {"head_width": sizes.head_width}
+    card = Card(sizes.shape, sizes.d_model, sizes.d_mlp, Tokens(**facts), counts, lacking, processing)
+    return Borrowed(network, card, weights or (wrapped.config.to_json_string(), *wrapped.parameters()))
+
+
+def _read(model: Any) -> tuple[Weights | None, int, str | None]:
+    """Return its weights for the fast back end, the length of its context, and what that back end lacks."""
+    if hasattr(model, "tok_embed"):
+        weights, context = _native.read(model), model.cfg.n_ctx
+    else:
+        text = _text_part(model)
+        context = text.config.max_position_embeddings
+        if lacking := why_not_fast(text.config):
+            return None, context, lacking
+        weights = family_of(text.config.model_type).read(text)
+    return weights.to(weights.device, weights.layers[0].attention.w_out.dtype), context, None
+
+
+def _checked(weights: Weights, model: Any, context: int, modules: Iterable[torch.nn.Module]) -> Weights:
     tokens = probe.probe_tokens(len(weights.embedding), context)
     training = [module for module in modules if module.training]
     try:
         for module in training:
             module.training = False
-        with torch.no_grad(), exact_matmuls(), _InFloat32():
+        with torch.no_grad(), exact_matmuls(), InFloat32():
             output = model(torch.tensor([tokens], device=weights.device))
     finally:
         for module in training:
             module.training = True
     probe.check(weights, tokens, (output if isinstance(output, torch.Tensor) else output[0])[0])
-    processing = None
-    if getattr(model, "_weights_processed", False):
-        processing = Processing.FOLDED_AND_CENTRED if weights.final_norm.centre else Processing.FOLDED
-    sizes = {"head_width": weights.sizes.head_width}
-    return Borrowed(
-        weights, Card(weights.shape, weights.d_model, weights.d_mlp, Tokens(**facts), sizes, processing)
-    )
+    return weights
 
 
 def _text_part(model: Any) -> Any:
@@ -153,8 +158,8 @@ def _check_no_hooks(modules: Mapping[torch.nn.Module, str]) -> None:
             )
 
 
-def content_hash(weights: Weights) -> str:
-    """Of every value and setting, so that an edit in place gives another."""
+def content_hash(content: object) -> str:
+    """Hash every value and setting, so that an edit in place gives another hash."""
     hashed = hashlib.sha256()
 
     def add(part: Any) -> None:
@@ -167,5 +172,5 @@ def content_hash(weights: Weights) -> str:
         else:
             hashed.update(repr(part).encode())
 
-    add(weights)
+    add(content)
     return hashed.hexdigest()[:32]

@@ -10,7 +10,7 @@ from circuitkit.circuits.shape import Shape
 from circuitkit.errors import InputError
 from circuitkit.memo import remembered
 from circuitkit.models.configs import empty_model, read_config
-from circuitkit.models.families import family
+from circuitkit.models.families import family_of, why_not_fast
 from circuitkit.models.locate import Located, check_unchanged, model_file
 from circuitkit.prompts.tokens import Tokens
 
@@ -39,15 +39,21 @@ class Card:
     d_mlp: int
     tokens: Tokens
     sizes: dict[str, int]  # for `memory`; mostly counts of parameters
+    why_not_fast: str | None = None  # what the fast back end lacks for it
     processing: Processing | None = None
 
 
 @lru_cache(maxsize=4)
 def describe(model: Located) -> Card:
     """Only the first sight of a model imports transformers."""
-    facts = remembered(["card", 5, model.identity], lambda: _read(model))
+    facts = remembered(["card", 6, model.identity], lambda: _read(model))
     return Card(
-        Shape(*facts["shape"]), facts["d_model"], facts["d_mlp"], Tokens(**facts["tokens"]), facts["sizes"]
+        Shape(*facts["shape"]),
+        facts["d_model"],
+        facts["d_mlp"],
+        Tokens(**facts["tokens"]),
+        facts["sizes"],
+        facts["why_not_fast"],
     )
 
 
@@ -89,8 +95,15 @@ def _read(model: Located) -> dict[str, Any]:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError("it has no tokenizer files. Save the tokenizer in the model's folder.")
     check_unchanged(model)
-    parallel = getattr(config, "use_parallel_residual", getattr(family(config), "PARALLEL", False))
+    if lacking := why_not_fast(config):
+        from circuitkit.models.bridging import is_parallel
+
+        parallel = is_parallel(config)
+    else:
+        by_family = getattr(family_of(config.model_type), "PARALLEL", False)
+        parallel = getattr(config, "use_parallel_residual", by_family)
     return {
+        "why_not_fast": lacking,
         "shape": [config.num_hidden_layers, config.num_attention_heads, parallel],
         "d_model": config.hidden_size,
         "d_mlp": d_mlp_of(config),

@@ -2,8 +2,9 @@
 
 import json
 import math
+import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -78,6 +79,26 @@ class Checkpoint:
         if self.shapes[first] != self.shapes[second]:
             return False
         return all(torch.equal(self.read(first, rows), self.read(second, rows)) for rows in self.parts(first))
+
+
+def tensor_reader(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
+) -> Callable[[str], torch.Tensor]:
+    """The layers' matrices are read in `dtype`. Embeddings, norms and biases lose no precision."""
+    tables: dict[str, torch.Tensor] = {}  # tied embeddings stay one tensor
+
+    def read(key: str) -> torch.Tensor:
+        if key in tables:
+            return tables[key]
+        is_matrix = len(checkpoint.shapes[key]) > 1
+        if is_matrix and re.search(r"\.\d+\.", key):
+            return checkpoint.read_onto(key, device, dtype)
+        kept = torch.float32
+        if is_matrix and (saved := checkpoint.saved_dtype(key)).itemsize == dtype.itemsize:
+            kept = saved  # it is widened, exactly, as it is used
+        return tables.setdefault(key, checkpoint.read_onto(key, device, kept))
+
+    return read
 
 
 def _files(model: Located) -> list[Path]:

@@ -1,10 +1,9 @@
 """A model's config, and the model that it describes, without weights. Both import transformers."""
 
-import json
 from typing import Any
 
 from circuitkit.errors import InputError
-from circuitkit.models.families import check_type, family
+from circuitkit.models.families import why_not_fast
 from circuitkit.models.locate import Located, model_file
 
 
@@ -13,12 +12,9 @@ def read_config(model: Located) -> Any:
     path = model_file(model, "config.json")
     assert path
     try:
-        check_type(json.loads(path.read_bytes()).get("model_type"))
         from transformers import AutoConfig
 
         whole = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
-    except InputError:
-        raise
     except Exception as error:  # noqa: BLE001 - its validators raise many kinds, and each means the same
         raise InputError(f"its config cannot be read ({_line(error)}). Correct {path}.") from None
     config = whole.get_text_config()
@@ -26,7 +22,12 @@ def read_config(model: Located) -> Any:
     config.quantization_config = getattr(whole, "quantization_config", None)
     if not config.quantization_config:
         del config.quantization_config
-    family(config)
+    needed = ("num_hidden_layers", "num_attention_heads", "hidden_size", "max_position_embeddings")
+    if lacking := [name for name in needed if not isinstance(getattr(config, name, None), int)]:
+        raise InputError(
+            f"models of type {config.model_type!r} have no `{lacking[0]}`, and are not supported."
+        )
+    why_not_fast(config)
     return config
 
 

@@ -127,7 +127,8 @@ def _trained_positions(metadata: Any) -> list[int] | None:
 
 def load(dictionary: Dictionary, device: "torch.device", dtype: "torch.dtype") -> "Autoencoder":
     """Put it on the device. Nothing here keeps it there: it is freed when its caller drops it."""
-    from circuitkit.engine.units.coders import Autoencoder, Hook
+    from circuitkit.engine.edits import Hook
+    from circuitkit.engine.units.coders import Autoencoder
 
     if (facts := facts_of(dictionary)).identity != dictionary.identity:
         raise InputError(f"the dictionary {dictionary} has changed since the run began. Run the study again.")

@@ -1,19 +1,17 @@
-"""Loading a model as plain tensors, each straight into its dtype and onto its device, and checking it."""
+"""Loading a model for the fast back end, each tensor straight into its dtype and onto its device."""
 
-import re
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from circuitkit.backends.fast.weights import Weights
 from circuitkit.engine import ENGINE_VERSION
-from circuitkit.engine.ops import with_packed_mlps
-from circuitkit.engine.weights import Weights
 from circuitkit.errors import InputError, at
 from circuitkit.memo import remembered
 from circuitkit.models import probe
-from circuitkit.models.checkpoint import Checkpoint
+from circuitkit.models.checkpoint import Checkpoint, tensor_reader
 from circuitkit.models.families import family_of
 from circuitkit.models.locate import Located, check_unchanged
 from circuitkit.models.reference import Reference
@@ -63,20 +61,7 @@ def load(model: Located, dtype: str, device: torch.device) -> Weights:
 
 
 def _read(bones: Bones, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Weights:
-    tables: dict[str, torch.Tensor] = {}  # tied embeddings stay one tensor
-
-    def read(key: str) -> torch.Tensor:
-        if key in tables:
-            return tables[key]
-        is_matrix = len(checkpoint.shapes[key]) > 1
-        if is_matrix and re.search(r"\.\d+\.", key):
-            return checkpoint.read_onto(key, device, dtype)
-        kept = torch.float32
-        if is_matrix and (saved := checkpoint.saved_dtype(key)).itemsize == dtype.itemsize:
-            kept = saved  # it is widened, exactly, as it is used
-        return tables.setdefault(key, checkpoint.read_onto(key, device, kept))
-
-    model: Any = Skeleton(bones["modules"], read, device)
+    model: Any = Skeleton(bones["modules"], tensor_reader(checkpoint, dtype, device), device)
     model.config = SimpleNamespace(**bones["config"])
     weights: Weights = family_of(model.config.model_type).read(model)
-    return with_packed_mlps(weights)
+    return weights.with_packed_mlps()

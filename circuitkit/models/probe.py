@@ -1,16 +1,16 @@
 """Checking, before any number is reported, that the engine computes the same function as the model."""
 
+from collections import deque
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from circuitkit.circuits.circuit import full
-from circuitkit.engine.logits import circuit_logits
-from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.weights import Weights
+from circuitkit.engine import dense
+from circuitkit.engine.layout import Layout
+from circuitkit.engine.matmuls import exact_matmuls
+from circuitkit.engine.network import Network
 from circuitkit.errors import InputError
-from circuitkit.interventions import ZERO
 from circuitkit.prompts.example import Example
 
 VERSION = 2  # raise this when the check grows stricter, since a pass is remembered
@@ -35,14 +35,21 @@ def probe_tokens(vocab: int, context: int) -> tuple[int, ...]:
     return tuple((257 + 37 * i * i) % min(vocab, 2000) for i in range(min(LENGTH, context)))
 
 
-def check(weights: Weights, tokens: tuple[int, ...], expected: Tensor) -> None:
-    """Compare the full circuit with `expected` [position, vocab], the model's own logits."""
-    ours = circuit_logits(weights, [Example(tokens, tokens)], full(weights.shape), Replacer(ZERO.name))[0]
+def check(model: Network, tokens: tuple[int, ...], expected: Tensor, wired: bool = False) -> None:
+    """Compare the full circuit with `expected` [position, vocab], the model's own logits.
+
+    With `wired`, the components are called one by one, as for a circuit of edges, and must add up to the
+    same.
+    """
+    layout = Layout([Example(tokens, tokens)], model.device)
+    with torch.no_grad(), exact_matmuls():
+        [last] = deque(dense.forward(model, model.embed(layout.clean), layout, wired=wired), maxlen=1)
+        ours = model.logits(last.out[layout.grid[0]])
     ours, expected = ours.cpu().double(), expected.cpu().double()  # in that order: Apple's MPS has no float64
     if not expected.isfinite().all():
         raise InputError("the model's own logits are not finite on a probe. Check its weights.")
     error = _error(ours, expected)
-    half = weights.layers[0].attention.w_out.dtype.itemsize < 4
+    half = model.layers[0].attention.w_out.dtype.itemsize < 4
     allowed = HALF_PRECISION_TOLERANCE if half else TOLERANCE
     if not (error.probability <= allowed.probability and error.logits <= allowed.logits):
         raise InputError(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from circuitkit.errors import InputError
-from circuitkit.models.checkpoint import Checkpoint
+from circuitkit.models.checkpoint import Checkpoint, tensor_reader
 from circuitkit.models.configs import empty_model, read_config
 from circuitkit.models.locate import Located
 from circuitkit.models.skeleton import Bones, bones_of
@@ -79,6 +79,15 @@ class Reference:
                     "config.json."
                 )
         return keys
+
+    def filled(self, dtype: torch.dtype, device: torch.device) -> Any:
+        """Return the model with its weights, each in the precision that the fast back end gives it."""
+        read = tensor_reader(self._checkpoint, dtype, device)
+        tensors = {key: torch.nn.Parameter(read(key), requires_grad=False) for key in set(self.keys.values())}
+        for name, key in self.keys.items():
+            owner, _, own = name.rpartition(".")
+            setattr(self._model.get_submodule(owner), own, tensors[key])
+        return self._model.to(device)
 
     @torch.no_grad()
     def logits(self, tokens: tuple[int, ...]) -> torch.Tensor:

@@ -22,7 +22,6 @@ from circuitkit.store.folder import Folder
 
 if TYPE_CHECKING:
     from circuitkit.engine.replacement import Replacer
-    from circuitkit.engine.scoring import Scoring
 
 
 @dataclass(frozen=True)
@@ -97,26 +96,37 @@ class _Scorer:
         self.session, self._job, self._folder, context = job.session(), job, folder, job.context
         self._replacer = self._replacer_with(job.means)
         self._splitter = self.session.splitter(job.circuits.values(), job.mean_set)
-        model = (context.located.identity, context.dtype, context.process_weights, context.device)
+        model = (
+            context.located.identity,
+            context.dtype,
+            context.backend,
+            context.process_weights,
+            context.device,
+        )
         subject = (model, context.metric, job.name, job.means, job.parent, job.blocks)
         self._warm = warm.only(subject, job.room(self.session)) if warm else None
 
     def _replacer_with(self, file: str | None) -> "Replacer":
+        from circuitkit.engine.means import Means
+        from circuitkit.engine.replacement import Replacer
+
         means = None
         if file:
             table, facts = self._folder.read_array("cache/means", file)
-            means = self.session.stored_means(table, facts["groups"])
-        return self.session.replacer(self._job.name, means, self._job.context.process_weights)
+            means = Means.stored(table, facts["groups"], self.session.model.device)
+        return Replacer(self._job.name, means, self._job.context.process_weights)
 
     def first_values(self, examples: Sequence[Example], keys: Sequence[str], seconds: float) -> Floats:
         """[result, example], for as many of the results as take about so long, and at least one."""
+        from circuitkit.engine.scoring import Scoring, Work
+
         job, circuits = self._job, [self._job.circuits[key] for key in keys]
         if job.constants:
             advance(len(examples))
             return self.session.score(examples, circuits[:1], self._replacer_with(job.constants[keys[0]]))
-        scoring: Scoring = self.session.scoring(
-            examples, circuits, self._replacer, job.parent, self._warm, self._splitter
-        )
+        session = self.session
+        work = Work(examples, circuits, self._replacer, self._splitter, job.parent, self._warm)
+        scoring = Scoring(session.model, session.metric, work)
         began, deadline = time.monotonic(), math.inf
         for progress in scoring:
             advance(round(progress.n_new * progress.share * len(examples)))

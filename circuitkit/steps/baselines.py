@@ -24,13 +24,17 @@ class Baselines(Job):
     examples: dict[str, Example]  # by key
 
     def do(self, folder: Folder) -> Done:
+        from circuitkit.engine.baselines import predict
+
         session, saved = self.session(), results.written_by(folder, "baselines", self.writer)
         done = results.baseline_files(saved)
         keys = [key for key in self.examples if key not in done]
         rows, since, step = [], time.monotonic(), MAX_EXAMPLES if session.on_gpu else BLOCK
         for start in range(0, len(keys), step):
             some = keys[start : start + step]
-            predictions = session.predictions([self.examples[key] for key in some])
+            predictions = predict(
+                session.model, [self.examples[key] for key in some], session.metric, session.budget
+            )
             rows += [{"key": key, **row._asdict()} for key, row in zip(some, predictions, strict=True)]
             advance(len(some))
             if time.monotonic() - since > SAVE_SECONDS or start + step >= len(keys):

@@ -26,10 +26,19 @@ class TrainConstants(Job):
     seed: int
 
     def do(self, folder: Folder) -> Done:
+        from circuitkit.training.constants import train_constants
+
         session = self.session()
         keys = [key for key in self.circuits if self.context.fresh or not folder.has("cache/means", key)]
         advance(self.size - len(keys))
-        trained = session.constants(self.prompts, [self.circuits[key] for key in keys], self.seed)
+        trained = train_constants(
+            session.model,
+            session.load,
+            self.prompts,
+            [self.circuits[key] for key in keys],
+            self.seed,
+            session.budget,
+        )
         with at(self.context.task):
             for key, constants in zip(keys, trained, strict=True):
                 folder.write_array("cache/means", key, constants.table.cpu().numpy(), groups={})

@@ -100,7 +100,7 @@ class ReachTarget(Job):
     def do(self, folder: Folder) -> Done:
         session, graph = self.session(), from_data(folder.read_json("graphs", self.graph))
         graph = replace(
-            graph, background=self.background, dictionaries=self.dictionaries, d_mlp=session.weights.d_mlp
+            graph, background=self.background, dictionaries=self.dictionaries, d_mlp=session.model.sizes.d_mlp
         )
         most = len(graph.ranked())
         baselines, checkpoint = session.baselines(self.examples), digest(self.key, "sizes")
@@ -111,7 +111,9 @@ class ReachTarget(Job):
         def faithfulness(size: int) -> float:
             if str(size) not in tried:
                 selected = (graph.greedy if self.greedy else graph.top_n)(size, self.absolute)
-                values = session.score(self.examples, [selected.fit(session.shape, session.weights.d_model)])
+                values = session.score(
+                    self.examples, [selected.fit(session.model.shape, session.model.d_model)]
+                )
                 tried[str(size)] = checked_faithfulness(self.context.task, baselines, values)[0]
                 folder.write_json("graphs", checkpoint, {"tried": tried})
             return float(tried[str(size)])
@@ -133,7 +135,10 @@ class WeightNorms(Job):
     step = "discover"
 
     def do(self, folder: Folder) -> Done:
-        folder.write_json("graphs", self.key, {"norms": (session := self.session()).weight_norms()})
+        from circuitkit.engine.heads import weight_norms
+
+        session = self.session()
+        folder.write_json("graphs", self.key, {"norms": weight_norms(session.model)})
         return Done(session.device_name)
 
 

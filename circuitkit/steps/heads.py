@@ -29,17 +29,19 @@ class ObserveHeads(Job):
     positions: dict[str, Position]
 
     def do(self, folder: Folder) -> Done:
-        session, first = self.session(), self.examples[0]
-        means = session.observe(
-            self.examples, self.nodes, list(self.positions.values()), self.context.process_weights
+        from circuitkit.engine.heads import observe
+
+        session, first, positions = self.session(), self.examples[0], list(self.positions.values())
+        means = observe(
+            session.model, self.examples, self.nodes, positions, self.context.process_weights, session.budget
         )
         if not all(value.isfinite().all() for values in means for value in values.values()):
             raise InputError(f"{self.context.task}: some activations are NaN or infinite. Use float32.")
         shown = [Position("end", offset) for offset in range(1 - min(len(first.clean), MOST_TOKENS), 1)]
-        patterns = session.observe([first], self.nodes, shown, False).attention
+        patterns = observe(session.model, [first], self.nodes, shown, False, session.budget).attention
         facts: dict[str, dict[str, object]] = {}
         for node in self.nodes:
-            own = facts[session.shape.node_names[node]] = {}
+            own = facts[session.model.shape.node_names[node]] = {}
             if node in means.effects:
                 own["effect"] = float(means.effects[node])
             if node in patterns:

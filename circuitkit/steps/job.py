@@ -26,6 +26,7 @@ class Context:
     task: str
     located: Located
     dtype: str
+    backend: str  # fast or general
     process_weights: bool
     metric: MetricSpec
     device: str | None
@@ -72,7 +73,7 @@ class Job:
         """Bytes for batches that stay warm."""
         if self.context.budget:
             return self.context.budget
-        return room_to_hold(session.weights.device, session.weights.n_bytes, self.context.main_memory)
+        return room_to_hold(session.model.device, session.model.n_bytes, self.context.main_memory)
 
     def session(self) -> "Session":
         """On this process's model. This is where a run first imports torch."""
@@ -81,13 +82,13 @@ class Job:
         from circuitkit.models.resident import resident
 
         context = self.context
-        weights = resident(context.located, context.dtype, context.device)
+        model = resident(context.located, context.dtype, context.backend, context.device)
         note = (
             partial(note_read, Folder(context.store), context.metric.key[1])
             if context.metric.source
             else None
         )
-        return Session(weights, metric_function(context.metric, note), context.budget, dictionaries.load)
+        return Session(model, metric_function(context.metric, note), context.budget, dictionaries.load)
 
 
 def in_shares(keys: list[str], size: int) -> list[list[str]]:

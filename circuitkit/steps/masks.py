@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from circuitkit.circuits.export import as_data
 from circuitkit.circuits.graph import Graph, claim_in
 from circuitkit.circuits.score_table import scores_in
-from circuitkit.engine.training import Aim
 from circuitkit.errors import at
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
@@ -18,6 +17,7 @@ from circuitkit.steps.job import SAVE_SECONDS, Done, Job
 from circuitkit.steps.run import Run
 from circuitkit.store.folder import Folder
 from circuitkit.study.discovery import Discovery
+from circuitkit.training import Aim
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,16 @@ class TrainMask(Job):
     curve: str | None  # the key to store the training curve under
 
     def do(self, folder: Folder) -> Done:
+        from circuitkit.engine.means import compute_means
+        from circuitkit.engine.replacement import Replacer
+        from circuitkit.training.masks import new_mask
+
         session, context, checkpoint = self.session(), self.context, digest(self.key, "progress")
-        means = session.means(self.mean_set) if self.mean_set else None
-        replacer = session.replacer(self.intervention, means, context.process_weights)
-        mask = session.mask(self.examples, replacer, self.aim, context.metric.lower_is_better, self.mean_set)
+        means = compute_means(session.model, self.mean_set, session.budget) if self.mean_set else None
+        replacer = Replacer(self.intervention, means, context.process_weights)
+        mask = new_mask(
+            session, self.examples, replacer, self.aim, context.metric.lower_is_better, self.mean_set
+        )
         with at(context.task):
             if not context.fresh and (saved := folder.find("cache/parts", checkpoint, folder.read_array)):
                 mask.resume(saved[0])
@@ -51,7 +57,7 @@ class TrainMask(Job):
                 advance(1)
 
         scores = scores_in(self.aim.catalog, mask.scores())
-        graph = Graph(scores=scores, shape=session.shape, d_model=session.weights.d_model)
+        graph = Graph(scores=scores, shape=session.model.shape, d_model=session.model.d_model)
         if self.curve:
             folder.write_json("graphs", self.curve, {"steps": mask.curve})
         folder.write_json("graphs", self.key, as_data(graph))

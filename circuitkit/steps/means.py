@@ -22,9 +22,11 @@ class Means(Job):
     positional: bool
 
     def do(self, folder: Folder) -> Done:
+        from circuitkit.engine.means import MeanSums
+
         session, checkpoint, done = self.session(), digest(self.key, "sums"), 0
         prompts = sorted(self.prompts, key=lambda prompt: (len(prompt.clean), prompt.group, prompt.clean))
-        running = session.mean_sums(prompts, self.positional)
+        running = MeanSums(session.model, prompts, self.positional)
         if not self.context.fresh and (saved := folder.find("cache/parts", checkpoint, folder.read_array)):
             sums, facts = saved
             running.sums.numpy()[:], done = sums, facts["done"]

@@ -81,7 +81,7 @@ def _description(run: Run) -> Fields:
     models = [
         {"model": model.label, "source": model.located.source, "revision": model.located.revision}
         | model.entry.model_dump(exclude={"name", "revision"})
-        | {"prepend_bos": model.entry.bos}
+        | {"prepend_bos": model.entry.bos, "backend": model.backend}
         | {name: getattr(model.card.shape, name) for name in ("n_layers", "n_heads")}
         for model in plan.models
     ]

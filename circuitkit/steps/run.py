@@ -67,6 +67,7 @@ class Run:
             task=task.label,
             located=model.located,
             dtype=model.entry.dtype,
+            backend=model.backend,
             process_weights=model.entry.process_weights,
             metric=task.metric,
             device=self.device,

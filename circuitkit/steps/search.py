@@ -64,7 +64,7 @@ class Search(Job):
             )
         goal = search.Goal(self.amount, *(sign * float(y.mean()) for y in (*baselines, first)))
         if not self.context.fresh and (resumed := folder.find("graphs", checkpoint, folder.read_json)):
-            progress = search.Progress.from_data(resumed, session.shape)
+            progress = search.Progress.from_data(resumed, session.model.shape)
         assert method.schedule
         shown, saved = 0, time.monotonic()
         with at(self.context.task):
@@ -74,7 +74,7 @@ class Search(Job):
                 if time.monotonic() - saved >= SAVE_EVERY:
                     folder.write_json("graphs", checkpoint, progress.as_data())
                     saved = time.monotonic()
-        shape, d_model = session.shape, session.weights.d_model
+        shape, d_model = session.model.shape, session.model.d_model
         graph = Graph(
             edges=progress.circuit.edge_names(), scores=progress.costs, shape=shape, d_model=d_model
         )

@@ -27,8 +27,12 @@ class ObserveUnits(Job):
     units: list[Unit]
 
     def do(self, folder: Folder) -> Done:
+        from circuitkit.engine.units.observation import observe_units
+
         session = self.session()
-        units, fits = session.observe_units(self.examples, self.circuit, self.units)
+        units, fits = observe_units(
+            session.splitter([self.circuit]), self.examples, self.units, session.budget
+        )
         by_name = {
             "units": {u.name: x for u, x in units.items()},
             "fits": {s.name: x for s, x in fits.items()},

@@ -9,13 +9,14 @@ from circuitkit.errors import InputError, at
 from circuitkit.files import digest
 from circuitkit.models.card import Card, describe
 from circuitkit.models.chat import render, rendered
+from circuitkit.models.families import backend_for
 from circuitkit.models.fitting import Warn, with_units
 from circuitkit.models.locate import Located, locate
 from circuitkit.prompts.chat import Render
 from circuitkit.study.request import Request
 from circuitkit.study.schema import ModelEntry
 
-_OPTIONS = ("dtype", "process_weights", "prepend_bos", "chat")
+_OPTIONS = ("dtype", "process_weights", "prepend_bos", "chat", "backend")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class Model:
     entry: ModelEntry
     card: Card = field(repr=False)
     names: tuple[str, ...]  # as it was typed, and what that stands for
+    backend: str  # fast or general. It is in no key.
     render: Render | None = None  # its chat template, if the study asks for it
 
     @property
@@ -61,5 +63,9 @@ def plan_models(request: Request) -> list[Model]:
             with at(f"model {name}"):
                 card, template = describe(located), partial(rendered, located, arguments)
         known_as = (lent.name,) if lent else (entry.name, located.source)
-        models[label] = Model(label, located, entry, card, known_as, template if entry.chat else None)
+        with at(f"model {name}"):
+            backend = backend_for(entry.backend, card.why_not_fast)
+        models[label] = Model(
+            label, located, entry, card, known_as, backend, template if entry.chat else None
+        )
     return list(models.values())

@@ -62,6 +62,7 @@ class ModelEntry(Section):
     name: Text
     revision: Many[Text] = []
     dtype: Annotated[Literal["float32", "bfloat16"], BeforeValidator(_dtype)] = "float32"
+    backend: Word[Literal["auto", "fast", "general"]] = "auto"
     process_weights: bool = True
     prepend_bos: bool = True
     chat: Annotated[bool | dict[str, bool | int | str], BeforeValidator(_chat)] = False

@@ -9,8 +9,8 @@ from markdown_it import MarkdownIt
 from nbclient import NotebookClient
 
 from circuitkit import Graph, Store
+from circuitkit.backends.fast.compile import compile_all
 from circuitkit.circuits.positions import END, EVERYWHERE
-from circuitkit.engine.compile import compile_all
 from circuitkit.sections import validate
 from circuitkit.study import schema
 from circuitkit.study.yaml_text import parse_yaml

@@ -12,16 +12,18 @@ from circuitkit.circuits.background import Background
 from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.claims import claim_of
 from circuitkit.circuits.units import UnitSpace
+from circuitkit.engine.logits import circuit_logits
+from circuitkit.engine.means import compute_means
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
-from circuitkit.engine.training.constants import Constants, first_constants
-from circuitkit.engine.training.gates import Gates
-from circuitkit.engine.training.losses import loss_and_gradients
 from circuitkit.engine.units.splitter import Splitter
 from circuitkit.interventions import SPLICES, USUAL
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.models.card import d_mlp_of
 from circuitkit.models.dictionaries import load
+from circuitkit.training.constants import Constants, first_constants
+from circuitkit.training.gates import Gates
+from circuitkit.training.losses import loss_and_gradients
 from tests.engine.test_twin import CLOSE, difference
 from tests.support.circuits import at_places, random_graph
 from tests.support.models import CONFIGS, FAMILIES, random_examples, tiny
@@ -38,7 +40,7 @@ def test_edges_at_positions(name):
     for intervention in ("patching", rng.choice(USUAL[1:]), rng.choice(SPLICES)):
         graph, replacer = (
             random_graph(weights.shape, "placed edges", rng, 0.5),
-            Replacer(intervention, session.means(examples)),
+            Replacer(intervention, compute_means(session.model, examples, session.budget)),
         )
         circuit = graph.fit(weights.shape, 24, as_listed=intervention in SPLICES)
         assert circuit.edge_places
@@ -53,7 +55,7 @@ def test_edges_at_positions(name):
 def check(session, examples, circuit, replacer, expected):
     splitter = session.splitter([circuit], examples)
     [values] = session.score(examples, [circuit], replacer, splitter=splitter)
-    everywhere = session.circuit_logits(examples, circuit, replacer, splitter)
+    everywhere = circuit_logits(session.model, examples, circuit, replacer, splitter)
     for value, ours, theirs, example in zip(values, everywhere, expected, examples, strict=True):
         assert value == pytest.approx(float(difference(theirs, example)), abs=1e-4), replacer.name
         torch.testing.assert_close(ours[: len(theirs)], theirs, atol=1e-4, rtol=1e-5)
@@ -101,21 +103,27 @@ def test_neurons_and_features(name, tmp_path):
             names,
             background=background,
             dictionaries=dictionaries if with_features else {},
-            d_mlp=weights.d_mlp,
+            d_mlp=weights.sizes.d_mlp,
         )
         circuit = graph.fit(weights.shape, 24, as_listed=intervention in SPLICES)
         pairs = zip(examples, twin.stand_ins(examples, intervention), strict=True)
         expected = [twin.unit_logits(names, sites, example, intervention, own) for example, own in pairs]
-        check(session, examples, circuit, Replacer(intervention, session.means(examples)), expected)
+        check(
+            session,
+            examples,
+            circuit,
+            Replacer(intervention, compute_means(session.model, examples, session.budget)),
+            expected,
+        )
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_card_knows_how_many_neurons_there_are(name):
-    assert d_mlp_of(tiny(name)[0].config) == tiny(name)[1].d_mlp
+    assert d_mlp_of(tiny(name)[0].config) == tiny(name)[1].sizes.d_mlp
 
 
 def catalog_of(weights, level, dictionaries, places=PLACES):
-    space = UnitSpace.of(weights.shape, weights.d_mlp, dictionaries if level == "feature" else {})
+    space = UnitSpace.of(weights.shape, weights.sizes.d_mlp, dictionaries if level == "feature" else {})
     sites = space.neuron_sites if level == "neuron" else space.dictionary_sites
     return Catalog(weights.shape, level, sites, places), space
 
@@ -153,7 +161,7 @@ def test_the_gradients_of_units_gates_and_their_attributions(name, tmp_path):
             weights, {site: numpy.arange(site.width) for site in catalog.sites}, load, examples
         )
         final_stream, _ = Gates(splitter, catalog, background).wire(numpy.arange(len(catalog)), gates, 8)
-        replacer = Replacer(intervention, session.means(examples))
+        replacer = Replacer(intervention, compute_means(session.model, examples, session.budget))
         value, [gradient] = loss_and_gradients(
             weights, examples, replacer, final_stream, logit_diff, [gates], 0, None
         )
@@ -202,9 +210,9 @@ def test_identities_of_units(name, tmp_path):
     session, (dictionaries, _) = Session(weights, logit_diff, load=load), dictionaries_for(name, tmp_path)
 
     def fit(names, **keys):
-        return Graph(names, d_mlp=weights.d_mlp, **keys).fit(weights.shape, 24)
+        return Graph(names, d_mlp=weights.sizes.d_mlp, **keys).fit(weights.shape, 24)
 
-    every = [f"m1.n{n}" for n in range(weights.d_mlp)]
+    every = [f"m1.n{n}" for n in range(weights.sizes.d_mlp)]
     some = fit(["r0.f1", "a0.error", "m1.f2", "m0.n3@s"], background=["a*"], dictionaries=dictionaries)
     same = {
         "all of an MLP's neurons": (fit(["a0.h1", "m2", *every]), fit(["a0.h1", "m2", "m1"])),
@@ -212,12 +220,15 @@ def test_identities_of_units(name, tmp_path):
         "an MLP at a position": (fit(["m1@end", "m1.n0"]), fit(["m1.n0", *(f"{x}@end" for x in every)])),
     }
     for intervention in USUAL:
-        replacer = Replacer(intervention, session.means(examples))
+        replacer = Replacer(intervention, compute_means(session.model, examples, session.budget))
         for what, pair in same.items():
             first, second = session.score(examples, pair, replacer, splitter=session.splitter(pair, examples))
             assert first == pytest.approx(second), (what, intervention)
 
-    splitter, mean = session.splitter([some], examples), Replacer("mean", session.means(examples))
+    splitter, mean = (
+        session.splitter([some], examples),
+        Replacer("mean", compute_means(session.model, examples, session.budget)),
+    )
     untrained = Constants(first_constants(splitter, examples, None)).replacer
     [expected] = session.score(examples, [some], mean, splitter=splitter)
     assert session.score(examples, [some], untrained)[0] == pytest.approx(expected)
@@ -227,7 +238,7 @@ def test_identities_of_units(name, tmp_path):
     )
 
     claim = claim_of(some, ["a*"])
-    noised = Graph(some.placed_names, background=["a*"], dictionaries=dictionaries, d_mlp=weights.d_mlp)
+    noised = Graph(some.placed_names, background=["a*"], dictionaries=dictionaries, d_mlp=weights.sizes.d_mlp)
     [without] = session.score(examples, [claim.model_without(claim.parts)])
     assert session.score(examples, [noised.fit(weights.shape, 24, True)], Replacer("noising"))[
         0

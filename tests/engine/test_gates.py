@@ -10,18 +10,17 @@ import torch
 from circuitkit import Graph
 from circuitkit.circuits.background import Background
 from circuitkit.circuits.catalog import Catalog
-from circuitkit.engine import dense, ops
+from circuitkit.engine import dense
 from circuitkit.engine.gated.circuits import GatedCircuit
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.means import compute_means
-from circuitkit.engine.relevance import by_relevance
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
-from circuitkit.engine.training.constants import Constants, first_constants
-from circuitkit.engine.training.gates import Gates
-from circuitkit.engine.training.losses import Divergence, loss_and_gradients
 from circuitkit.engine.units.splitter import Splitter
 from circuitkit.metrics.functions import kl, logit_diff
+from circuitkit.training.constants import Constants, first_constants
+from circuitkit.training.gates import Gates
+from circuitkit.training.losses import Divergence, loss_and_gradients
 from tests.support.circuits import random_graph
 from tests.support.models import CONFIGS, FAMILIES, random_examples, tiny
 from tests.support.twin import Twin, prune
@@ -162,8 +161,8 @@ def test_relp_is_the_gradient_under_its_rules(name):
             hook.remove()
     session = Session(weights, logit_diff)
     relp, eap = (
-        torch.tensor(s.attributions([example], [1.0], Catalog(weights.shape, "edge"))[0])
-        for s in (session.by_relevance(), session)
+        torch.tensor(session.attributions([example], [1.0], Catalog(weights.shape, "edge"), by_relevance)[0])
+        for by_relevance in (True, False)
     )
     torch.testing.assert_close(relp, torch.autograd.grad(value, gates)[0], atol=1e-4, rtol=1e-4)
     assert not torch.allclose(relp, eap, atol=1e-2)
@@ -172,8 +171,8 @@ def test_relp_is_the_gradient_under_its_rules(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_relp_changes_no_value_and_conserves_what_an_mlp_writes(name):
     weights, layout = tiny(name)[1], Layout(random_examples(), torch.device("cpu"))
-    ruled = by_relevance(weights)
-    torch.testing.assert_close(dense.final_stream(ruled, layout), dense.final_stream(weights, layout))
+    with weights.by_relevance() as ruled:
+        torch.testing.assert_close(dense.final_stream(ruled, layout), dense.final_stream(weights, layout))
 
     def unbiased(part):
         return part and replace(part, bias=None)
@@ -183,5 +182,5 @@ def test_relp_changes_no_value_and_conserves_what_an_mlp_writes(name):
         mlp, **{x: unbiased(getattr(mlp, x)) for x in ("norm", "up", "gate", "down", "hidden_norm")}
     )
     x = torch.randn(3, 24, dtype=torch.float64, requires_grad=True)
-    out = ops.run_mlp(mlp, x).sum()
+    out = mlp.output(x).sum()
     torch.testing.assert_close((x * torch.autograd.grad(out, x)[0]).sum(), out)

@@ -6,17 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.scoring import score_circuits
 from circuitkit import Graph
+from circuitkit.backends.fast.compile import compile_all
 from circuitkit.circuits import derived
 from circuitkit.circuits.circuit import empty, full, of_edges
 from circuitkit.circuits.shape import members
-from circuitkit.engine import ops
 from circuitkit.engine.baselines import score_baselines
 from circuitkit.engine.batches import map_batches
-from circuitkit.engine.compile import compile_all
 from circuitkit.engine.means import MeanSums, compute_means
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.scoring import Scoring, score_circuits
+from circuitkit.engine.scoring import Scoring, Work
+from circuitkit.engine.units.splitter import Splitter
 from circuitkit.interventions import USUAL
 from circuitkit.metrics.functions import logit_diff
 from tests.support.circuits import random_graph
@@ -100,7 +101,14 @@ def test_lower_precision_stays_close(name, dtype, tolerance):
 def test_a_caller_may_settle_for_the_first_circuits():
     weights = tiny("gpt2")[1]
     circuits = drawn(weights, 4, KINDS * 30)
-    scoring, asked = Scoring(weights, EXAMPLES, circuits, Replacer("zero"), logit_diff, 50_000), []
+    scoring, asked = (
+        Scoring(
+            weights,
+            logit_diff,
+            Work(EXAMPLES, circuits, Replacer("zero"), Splitter(weights, {}, budget=50_000)),
+        ),
+        [],
+    )
     for progress in scoring:
         if progress.is_first_batch and progress.n_done > 2:
             asked.append(progress.n_done)
@@ -112,7 +120,11 @@ def test_a_caller_may_settle_for_the_first_circuits():
 
 def test_unfinished_work_gives_no_values():
     weights = tiny("gpt2")[1]
-    scoring = Scoring(weights, EXAMPLES, drawn(weights, 4), Replacer("zero"), logit_diff, 50_000)
+    scoring = Scoring(
+        weights,
+        logit_diff,
+        Work(EXAMPLES, drawn(weights, 4), Replacer("zero"), Splitter(weights, {}, budget=50_000)),
+    )
     next(progress for progress in scoring if not progress.is_first_batch)
     with pytest.raises(RuntimeError, match="unfinished"):
         scoring.values()
@@ -136,7 +148,7 @@ def test_long_prompts_attend_a_few_heads_at_a_time(monkeypatch):
     weights = tiny("gemma2")[1]
     circuits = drawn(weights, 5)
     whole = scores(weights, circuits, "patching")
-    monkeypatch.setattr(ops, "MAX_SCORES", 1000)
+    monkeypatch.setattr("circuitkit.backends.fast.components.MAX_SCORES", 1000)
     torch.testing.assert_close(scores(weights, circuits, "patching"), whole, **EXACT)
 
 

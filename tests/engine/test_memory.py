@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from circuitkit import InputError, machine
+from circuitkit.backends.fast import trace
+from circuitkit.backends.fast.components import Mlp
 from circuitkit.circuits.derived import without
 from circuitkit.circuits.shape import members
-from circuitkit.engine import ops, trace
 from circuitkit.engine.session import Session
 from circuitkit.engine.warm import Warm, evict
 from circuitkit.files import MB
@@ -29,7 +30,9 @@ def session():
 
 def circuits(session, count):
     rng = random.Random(0)
-    return [random_graph(session.shape, "nodes", rng).fit(session.shape, 24) for _ in range(count)]
+    return [
+        random_graph(session.model.shape, "nodes", rng).fit(session.model.shape, 24) for _ in range(count)
+    ]
 
 
 @pytest.fixture
@@ -71,7 +74,7 @@ def test_the_weights_take_from_the_room(session, cgroup):
     cgroup("0::/", "memory.max", 4600)
     assert [room_to_hold(CPU, taken * MB, None) // MB for taken in (0, 3000, 5000)] == [1150, 500, 0]
     model = tiny("gpt2")[0]
-    assert session.weights.n_bytes == sum(parameter.nbytes for parameter in model.parameters())
+    assert session.model.n_bytes == sum(parameter.nbytes for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("as_trials", [False, True])
@@ -79,7 +82,7 @@ def test_warm_batches_give_way_when_memory_runs_out(session, monkeypatch, as_tri
     examples, [parent] = random_examples(), circuits(session, 1)
     trials = [without(parent, node) for node in members(parent.nodes)]
     options = {"parent": parent} if as_trials else {}
-    expected, warm, real = session.score(examples, trials), Warm(10**8), ops.run_mlp
+    expected, warm, real = session.score(examples, trials), Warm(10**8), Mlp.output
     session.score(examples, trials, warm=warm, **options)
 
     def crowded(*arguments):
@@ -87,7 +90,7 @@ def test_warm_batches_give_way_when_memory_runs_out(session, monkeypatch, as_tri
             raise torch.OutOfMemoryError
         return real(*arguments)
 
-    monkeypatch.setattr(ops, "run_mlp", crowded)
+    monkeypatch.setattr(Mlp, "output", crowded)
     other = replace(examples[0], clean=examples[0].corrupt, corrupt=examples[0].clean)
     assert session.score([other], trials[:1]).shape == (1, 1)
     for _ in range(2):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.scoring import score_circuits
 from circuitkit import Graph
 from circuitkit.circuits.circuit import Circuit, empty
 from circuitkit.circuits.positions import Position
@@ -13,7 +14,6 @@ from circuitkit.circuits.sites import Site
 from circuitkit.engine.baselines import score_baselines
 from circuitkit.engine.heads import observe
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.scoring import score_circuits
 from circuitkit.interventions import SPLICES
 from circuitkit.metrics.functions import answer_logprob_diff, logit_diff
 from circuitkit.prompts.donors import with_donors

@@ -5,15 +5,16 @@ import random
 import pytest
 import torch
 
+from benchmarks.scoring import score_circuits
 from circuitkit import Graph
+from circuitkit.backends.fast import trials
+from circuitkit.backends.fast.compile import compile_all
+from circuitkit.backends.fast.components import Mlp
 from circuitkit.circuits.circuit import empty, full, of_edges
 from circuitkit.circuits.derived import without, without_edge
 from circuitkit.circuits.shape import members
-from circuitkit.engine import ops, trials
-from circuitkit.engine.compile import compile_all
 from circuitkit.engine.means import compute_means
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.scoring import score_circuits
 from circuitkit.engine.warm import Warm
 from circuitkit.interventions import USUAL
 from circuitkit.metrics import functions
@@ -65,9 +66,9 @@ def test_trials_are_the_circuits_run_from_nothing(name, kind, monkeypatch):
 @pytest.fixture
 def mlp_rows(monkeypatch):
     """How many rows each call of an MLP computes."""
-    counts, run_mlp = [], ops.run_mlp
+    counts, run_mlp = [], Mlp.output
     monkeypatch.setattr(
-        ops, "run_mlp", lambda mlp, stream, *hook: counts.append(len(stream)) or run_mlp(mlp, stream, *hook)
+        Mlp, "output", lambda mlp, stream, *hook: counts.append(len(stream)) or run_mlp(mlp, stream, *hook)
     )
     return counts
 

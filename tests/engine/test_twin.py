@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from circuitkit.engine import ops
+from benchmarks.scoring import score_circuits
+from circuitkit.engine import matmuls
 from circuitkit.engine.baselines import score_baselines
 from circuitkit.engine.logits import circuit_logits
+from circuitkit.engine.matmuls import ACTIVATIONS, Linear, batched, linear, onednn_works, pack, plain_linear
 from circuitkit.engine.means import compute_means
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.scoring import score_circuits
-from circuitkit.engine.weights import Linear
 from circuitkit.interventions import USUAL
 from circuitkit.metrics.functions import logit_diff
 from tests.support.circuits import random_graph
@@ -66,20 +66,20 @@ def test_random_circuits(name, kind):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("activation", ops.ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("only_avx2", [False, True])
 def test_fused_linear_is_the_plain_one(activation, dtype, only_avx2, monkeypatch):
-    monkeypatch.setattr(ops, "ONLY_AVX2", only_avx2)
+    monkeypatch.setattr(matmuls, "ONLY_AVX2", only_avx2)
     torch.manual_seed(0)
     x, weight, bias = torch.randn(37, 48), torch.randn(48, 80).to(dtype).T / 4, torch.randn(80)
     tolerance = 1e-5 if dtype == torch.float32 else 5e-2
-    for layer in (Linear(weight, bias), Linear(weight.contiguous()), ops.pack(Linear(weight, bias))):
-        fast, plain = ops.linear(x, layer, activation), ops.plain_linear(x, layer, activation)
+    for layer in (Linear(weight, bias), Linear(weight.contiguous()), pack(Linear(weight, bias))):
+        fast, plain = linear(x, layer, activation), plain_linear(x, layer, activation)
         torch.testing.assert_close(fast, plain, atol=tolerance, rtol=tolerance)
         leaf, direction = x.clone().requires_grad_(), torch.randn_like(plain)
         fast, plain = (
             torch.autograd.grad(linear(leaf, layer, activation), leaf, direction)
-            for linear in (ops.linear, ops.plain_linear)
+            for linear in (linear, plain_linear)
         )
         torch.testing.assert_close(fast, plain, atol=4 * tolerance, rtol=tolerance)
 
@@ -88,12 +88,12 @@ def test_fused_linear_is_the_plain_one(activation, dtype, only_avx2, monkeypatch
 @pytest.mark.parametrize(("n", "rows"), [(1, 5), (3, 5), (3, 200), (1, 0)])
 @pytest.mark.parametrize("mkl", [False, True])
 def test_batched_is_a_plain_matmul(n, rows, dtype, mkl, monkeypatch):
-    monkeypatch.setattr(ops, "MKL_IS_FAST", mkl)
+    monkeypatch.setattr(matmuls, "MKL_IS_FAST", mkl)
     torch.manual_seed(0)
     x, matrices = torch.randn(rows, n, 48).transpose(0, 1), torch.randn(n, 20, 48).to(dtype).mT / 4
     tolerance, out = 1e-5 if dtype == torch.float32 else 5e-2, torch.empty(n, rows, 20)
-    ops.batched(x, matrices, out)
-    for fast in (out, ops.batched(x, matrices).float()):
+    batched(x, matrices, out)
+    for fast in (out, batched(x, matrices).float()):
         torch.testing.assert_close(fast, x @ matrices.float(), atol=tolerance, rtol=tolerance)
 
 
@@ -104,18 +104,18 @@ def test_a_torch_without_the_private_calls_falls_back(fault, monkeypatch, caplog
         "_linear_pointwise": lambda x, w, *_: x @ w.T + 1,
     }
     monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace(**calls if fault == "wrong" else {}))
-    monkeypatch.setattr(ops, "onednn_works", ops.onednn_works.__wrapped__)
+    monkeypatch.setattr(matmuls, "onednn_works", onednn_works.__wrapped__)
     x, layer = torch.randn(5, 8), Linear(torch.randn(3, 8))
-    assert torch.equal(ops.linear(x, ops.pack(layer), "gelu"), ops.plain_linear(x, layer, "gelu"))
+    assert torch.equal(linear(x, pack(layer), "gelu"), plain_linear(x, layer, "gelu"))
     assert "slower plain ones" in caplog.text or not torch.backends.mkldnn.is_available()
 
 
 def test_a_narrow_unembedding_gives_the_wide_ones_logits_and_gradients(monkeypatch):
-    monkeypatch.setattr(ops, "VOCAB_ROWS", 16)
+    monkeypatch.setattr("circuitkit.backends.fast.weights.VOCAB_ROWS", 16)
     weights = tiny("gemma2")[1].to(torch.device("cpu"), torch.float32)
     rounded, stream = weights.unembedding.weight.bfloat16(), torch.randn(4, 24, requires_grad=True)
     narrow, wide = (
-        ops.logits(replace(weights, unembedding=Linear(w)), stream) for w in (rounded, rounded.float())
+        replace(weights, unembedding=Linear(w)).logits(stream) for w in (rounded, rounded.float())
     )
     torch.testing.assert_close(narrow, wide)
     torch.testing.assert_close(

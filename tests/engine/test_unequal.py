@@ -12,6 +12,8 @@ from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.circuit import empty, full
 from circuitkit.circuits.derived import without
 from circuitkit.circuits.shape import members
+from circuitkit.engine.means import MeanSums
+from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
 from circuitkit.metrics.functions import answer_logprob, logit_diff
 from circuitkit.prompts.pairing import counterparts
@@ -143,9 +145,9 @@ def test_means_from_the_end(name):
         ]
         return torch.stack([torch.stack(column).mean(0) for column in columns])
 
-    (sums := session.mean_sums(examples)).add(examples)
+    (sums := MeanSums(session.model, examples)).add(examples)
     means = sums.means()
-    replacer = session.replacer("mean-positional", means, True)
+    replacer = Replacer("mean-positional", means, True)
     found = session.score(examples, [graph.fit(weights.shape, 24)], replacer)[0]
     for value, example in zip(found, examples, strict=True):
         logits = twin.circuit_logits(

@@ -24,7 +24,7 @@ from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
 from circuitkit.interventions import USUAL
 from circuitkit.metrics import functions
-from circuitkit.models.families import family
+from circuitkit.models.families import family_of
 from tests.support.circuits import random_graph
 from tests.support.models import random_examples, random_model
 
@@ -40,7 +40,7 @@ def weights_of(name):
         parameter.copy_(
             torch.tensor([rng.gauss(0, 0.3) for _ in range(parameter.numel())]).view_as(parameter)
         )
-    return family(model.config).read(model).to(torch.device("cpu"), torch.float64)
+    return family_of(model.config.model_type).read(model).to(torch.device("cpu"), torch.float64)
 
 
 def scores(name):
@@ -53,7 +53,9 @@ def scores(name):
         found[metric] = session.baselines(examples)
     for how in USUAL:
         found[how] = session.score(examples, circuits, Replacer(how, compute_means(weights, examples)))
-    found["attributions"] = session.attributions(examples, [0.5, 1], Catalog(session.shape, "node")).mean(0)
+    found["attributions"] = session.attributions(
+        examples, [0.5, 1], Catalog(session.model.shape, "node")
+    ).mean(0)
     return found
 
 
@@ -68,7 +70,7 @@ def whole_answers(name):
     return {
         "baselines": session.baselines(examples),
         "circuit": session.score(examples, [circuit]),
-        "attributions": session.attributions(examples, [1], Catalog(session.shape, "node")).mean(0),
+        "attributions": session.attributions(examples, [1], Catalog(session.model.shape, "node")).mean(0),
     }
 
 
@@ -80,13 +82,13 @@ def searches(name):
 
     clean, corrupt = -session.baselines(examples).mean(1)
     for method, amount in (("acdc", -corrupt / 200), ("shrink", 0.7)):
-        progress = search.Progress.starting(full(session.shape))
+        progress = search.Progress.starting(full(session.model.shape))
         list(
             search.rounds(
                 progress, METHODS[method].schedule, search.Goal(amount, clean, corrupt, clean), measure
             )
         )
-        assert 0 < progress.circuit.n_edges < session.shape.n_edges / 2
+        assert 0 < progress.circuit.n_edges < session.model.shape.n_edges / 2
         found[method] = numpy.array(progress.circuit.edge_list())
     return found
 

@@ -94,7 +94,7 @@ def test_refusals_are_value_errors(model, options, message):
 
 
 def test_splices_donors_and_constants_are_a_studys(lab, model, monkeypatch):
-    monkeypatch.setattr("circuitkit.engine.training.constants.STEPS", 3)
+    monkeypatch.setattr("circuitkit.training.constants.STEPS", 3)
     keys = {"model": {"name": str(lab.model), "process_weights": False}, "circuits": "circuits/heads.json"}
     lab.run(**keys, interventions=["denoising", "noising", "resample"])
     for name in ("denoising", "noising", "resample"):

@@ -7,6 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from circuitkit import Graph, InputError
+from circuitkit.engine.means import MeanSums
+from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
 from circuitkit.metrics.functions import answer_logprob_diff
 from tests.support.models import pretrained, random_examples, save_model, tiny
@@ -63,9 +65,9 @@ def test_whole_answers_against_the_twin(intervention):
         for e in random_examples()
     ]
     session = Session(weights, answer_logprob_diff)
-    (sums := session.mean_sums(examples)).add(examples)
+    (sums := MeanSums(session.model, examples)).add(examples)
     means = sums.means()
-    replacer = session.replacer(intervention, means, True)
+    replacer = Replacer(intervention, means, True)
     [ours] = session.score(examples, [Graph(nodes=nodes).fit(weights.shape, 24)], replacer)
     assert list(ours) == pytest.approx(
         [twin_value(Twin(model), nodes, examples, n, intervention) for n in range(5)], abs=1e-4

@@ -20,11 +20,11 @@ from circuitkit.circuits.formats import from_data
 from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.circuits.shape import Shape
 from circuitkit.circuits.units import Dictionary, UnitSite
-from circuitkit.engine.training import constants
 from circuitkit.errors import InputError
 from circuitkit.evaluation.evaluate import evaluate_graph
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.models import dictionaries
+from circuitkit.training import constants
 from tests.support.lab import read_csv
 from tests.support.units import described, save_dictionary
 

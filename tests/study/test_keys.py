@@ -132,7 +132,7 @@ DONOR = Intervention(
     phrase="its value on another prompt",
     colour="#000000",
     is_ablation=IS_ABLATION,
-    replace=lambda stand_ins: stand_ins.corrupt_run(),
+    replace=lambda sources: sources.corrupt_run(),
     prepare=_with_donors,
     paired=True,
 )

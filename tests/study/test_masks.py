@@ -8,14 +8,15 @@ import pytest
 from benchmarks import planted
 from circuitkit import Graph, Pipeline, Report
 from circuitkit.circuits.catalog import Catalog
+from circuitkit.engine.means import compute_means
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
-from circuitkit.engine.training import Aim, constants
-from circuitkit.engine.training.masks import Mask
 from circuitkit.errors import InputError
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.steps import masks
+from circuitkit.training import Aim, constants
+from circuitkit.training.masks import Mask, new_mask
 from tests.support.lab import read_csv
 
 MASK = {"discover": "mask", "steps": 12, "edges": 40, "n_examples": 8}
@@ -28,15 +29,21 @@ def briefly(monkeypatch):
 
 def ranking(model, intervention, nodes, objective="kl", avoided=()):
     session, examples = Session(model.weights, logit_diff), planted.prompts("main", 64, 0)
-    names = session.shape.names(nodes)
+    names = session.model.shape.names(nodes)
     aim = Aim(
-        Catalog(session.shape, "node" if nodes else "edge"),
+        Catalog(session.model.shape, "node" if nodes else "edge"),
         objective,
         60,
         0,
         avoided=[names.index(name) for name in avoided],
     )
-    mask = session.mask(examples, Replacer(intervention, session.means(examples)), aim, False)
+    mask = new_mask(
+        session,
+        examples,
+        Replacer(intervention, compute_means(session.model, examples, session.budget)),
+        aim,
+        False,
+    )
     mask.warm_start()
     for _ in range(aim.n_steps):
         mask.step()

@@ -21,7 +21,7 @@ KL = {"task": {"path": "prompts.csv", "metric": "kl"}, "interventions": "patchin
 
 def plain_acdc(session, examples, threshold):
     """One edge at a time, each circuit run from nothing."""
-    shape, kept, costs = session.shape, set(session.shape.all_edges()), {}
+    shape, kept, costs = session.model.shape, set(session.model.shape.all_edges()), {}
 
     def kl(edges):
         return session.score(examples, [of_edges(shape, edges)]).mean()
@@ -39,7 +39,7 @@ def test_acdc_is_the_plain_algorithm(name):
     session, examples, warm = Session(tiny(name)[1], functions.kl), random_examples(3), Warm(10**8)
     threshold = session.baselines(examples)[1].mean() / 200
     expected, costs = plain_acdc(session, examples, threshold)
-    progress = search.Progress.starting(full(session.shape))
+    progress = search.Progress.starting(full(session.model.shape))
     for _ in search.rounds(
         progress,
         METHODS["acdc"].schedule,
@@ -48,7 +48,7 @@ def test_acdc_is_the_plain_algorithm(name):
     ):
         pass
     assert progress.circuit.key == expected.key
-    assert 5 < expected.n_edges < session.shape.n_edges / 2
+    assert 5 < expected.n_edges < session.model.shape.n_edges / 2
     assert progress.costs == pytest.approx({edge: costs[edge] for edge in progress.costs}, abs=1e-9)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from circuitkit.models.families import _native, family
+from circuitkit.models.families import _native, family_of
 from circuitkit.prompts.example import Example
 from tests.support.lab import PROMPTS, read_csv
 
@@ -54,6 +54,21 @@ CONFIGS = {
 }
 
 
+# Families that the fast back end does not know.
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+}
+OTHER_CONFIGS = {
+    "smollm3": ("smollm3", {**_LLAMA, "no_rope_layer_interval": 2}),
+    "granite": ("granite", {**_LLAMA, **_MULTIPLIERS}),
+    "phi": ("phi", {"intermediate_size": 40, "hidden_size": 32}),
+    "starcoder2": ("starcoder2", {**_LLAMA, "sliding_window": 4}),
+    "cohere": ("cohere", {**_LLAMA, "logit_scale": 0.5}),
+}
+
 # TransformerLens's own models.
 _NATIVE = {"n_layers": 3, "n_heads": 4, "d_model": 24, "d_head": 6, "d_mlp": 40, "n_ctx": 64}
 NATIVE = {
@@ -79,7 +94,7 @@ def native_config(name, vocab=VOCAB):
 
 
 def random_model(name, vocab=VOCAB, seed=0, **changes):
-    kind, settings = CONFIGS[name]
+    kind, settings = (CONFIGS | OTHER_CONFIGS)[name]
     tokens = {"vocab_size": vocab, "bos_token_id": vocab - 1, "eos_token_id": vocab - 1, "pad_token_id": None}
     sizes = _SIZES | ({"num_layers": 3} if kind == "gpt_neo" else {})
     config = AutoConfig.for_model(kind, **sizes | tokens | settings | changes)
@@ -107,7 +122,7 @@ def tiny(name):
         model = randomized(NativeModel(native_config(name))).double()
         return model, _native.read(model).to(torch.device("cpu"), torch.float64)
     model = random_model(name).double()
-    return model, family(model.config).read(model).to(torch.device("cpu"), torch.float64)
+    return model, family_of(model.config.model_type).read(model).to(torch.device("cpu"), torch.float64)
 
 
 @cache

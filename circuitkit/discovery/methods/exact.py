@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 
 
 def _score(session: "Session", part: Part) -> Floats:
-    whole = full(session.shape)
+    whole = full(session.model.shape)
     if part.catalog.level == "node":
         trials = [without(whole, 1 + name) for name in part.names]
     else:
-        edges = islice(session.shape.all_edges(), part.names.start, part.names.stop)
+        edges = islice(session.model.shape.all_edges(), part.names.start, part.names.stop)
         trials = [without_edge(whole, *edge) for edge in edges]
     values = session.score(part.examples, [whole, *trials], parent=whole)
     return (values[0] - values[1:]).T

@@ -4,7 +4,7 @@ from circuitkit.discovery.method import Method
 
 RELP = Method(
     "relp",
-    lambda session, part: session.by_relevance().attributions(part.examples, [1.0], part.catalog),
+    lambda session, part: session.attributions(part.examples, [1.0], part.catalog, by_relevance=True),
     gradients=True,
     refuses={"kl": "`kl` has a gradient of 0 on the clean run, where relp takes it. Use eap-ig or mask."},
 )

@@ -1,29 +1,36 @@
-"""What a gated pass starts from."""
+"""What the circuits on one batch share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import Tensor
 
 from circuitkit.circuits.units import UnitSite
-from circuitkit.engine import ops
-from circuitkit.engine.dense import Activations
+from circuitkit.engine import dense
 from circuitkit.engine.layout import Layout
-from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.units.splitter import StandIn
-from circuitkit.engine.weights import Weights
+from circuitkit.engine.network import Activations, Network
+from circuitkit.engine.replacement import OfUnits, Replacer
+from circuitkit.engine.units.splitter import UnitReplacement
 
 
 @dataclass(frozen=True)
 class GatedBatch:
+    model: Network
     layout: Layout
-    replacer: Replacer
     input_change: Tensor  # [live row, d_model]: the embedding less its replacement
     base: Sequence[Activations]  # the replacement run
-    stand_ins: dict[UnitSite, StandIn] = field(default_factory=dict)  # that `Splitter` keeps
+    of_units: OfUnits | None
+    kept_units: dict[UnitSite, UnitReplacement] = field(default_factory=dict)  # for the next circuit
 
     @classmethod
-    def of(cls, weights: Weights, layout: Layout, replacer: Replacer) -> "GatedBatch":
-        replacement = replacer.run(weights, layout)
-        change = ops.embed(weights, layout.clean) - replacement.embedded
-        return cls(layout, replacer, change[: layout.n_live], list(replacement.layers))
+    def of(cls, model: Network, layout: Layout, replacer: Replacer) -> "GatedBatch":
+        embedded, layers, of_units = replacer.run(model, layout)
+        return cls(
+            model, layout, (model.embed(layout.clean) - embedded)[: layout.n_live], list(layers), of_units
+        )
+
+    @cached_property
+    def own(self) -> Sequence[Activations]:
+        """The unmodified model's run, from which a circuit that replaces little can start."""
+        return list(dense.clean_run(self.model, self.layout))

@@ -1,4 +1,7 @@
-"""The gated pass over edges. It computes only the nodes of one circuit, whose edges have the gates."""
+"""Circuits of edges, in which each reader has an input of its own. Only the circuit's nodes are computed.
+
+A reader's input is the replacement run's, plus each source's difference from that run times the edge's gate.
+"""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -7,15 +10,13 @@ import torch
 from torch import Tensor
 
 from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.needed import positions, stages
 from circuitkit.circuits.positions import END, EVERYWHERE, Where
 from circuitkit.circuits.shape import HEAD_PARTS, INPUT, Kind, members, node_of
-from circuitkit.engine import ops
-from circuitkit.engine.dense import Activations
 from circuitkit.engine.gated.batch import GatedBatch
 from circuitkit.engine.gated.pool import Pool
-from circuitkit.engine.layout import Layout, indices
-from circuitkit.engine.trace import positions, stages
-from circuitkit.engine.weights import Weights
+from circuitkit.engine.layout import indices
+from circuitkit.engine.network import Network, Reader
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,9 @@ class Stage:
 class Wiring:
     """A circuit's edges, stage by stage."""
 
-    def __init__(self, weights: Weights, circuit: Circuit, output: Where = END) -> None:
-        shape, inputs, device = circuit.shape, circuit.inputs(), weights.device
-        where = positions(circuit, output, weights.coupled)
+    def __init__(self, model: Network, circuit: Circuit, output: Where = END) -> None:
+        shape, inputs, device = circuit.shape, circuit.inputs(), model.device
+        where = positions(circuit, output, model.coupled)
         self.circuit, self.nodes, self.stages = circuit, [INPUT, *members(circuit.nodes)], list[Stage]()
         slot_of, n_slots, n_edges = {node: slot for slot, node in enumerate(self.nodes)}, 1, 0
         for nodes in [*stages(circuit), [shape.logits]]:
@@ -73,9 +74,7 @@ def _matrix(stage: Stage, gates: Tensor) -> Tensor:
     return flat.unflatten(-1, (len(stage.readers), stage.slots.start))
 
 
-def final_stream(
-    weights: Weights, wiring: Wiring, batch: GatedBatch, gates: Tensor, prunes: bool = False
-) -> Tensor:
+def final_stream(wiring: Wiring, batch: GatedBatch, gates: Tensor, prunes: bool = False) -> Tensor:
     """[live row, d_model]: what the logits read. `gates` is [live row, edge].
 
     If it `prunes`, a node that no open gate feeds gives its replacement. The gates into it still have a
@@ -89,9 +88,9 @@ def final_stream(
         base, changes = batch.base[stage.layer], pool.read(_matrix(stage, gates))
         is_fed, rows = fed[None, stage.slots, None], layout.rows(stage.where)
         if stage.kind is Kind.HEAD:
-            change = _heads(weights, stage, base, layout, changes + base.attention_in[live, None], is_fed)
+            change = _heads(batch, stage, changes + base.attention_in[live, None], is_fed)
         else:
-            out = ops.run_mlp(weights.layers[stage.layer].mlp, changes[rows.at].sum(1) + base.mlp_in[rows.at])
+            out = batch.model.layers[stage.layer].mlp.output(changes[rows.at].sum(1) + base.mlp_in[rows.at])
             change = (out - base.mlp_out[rows.at])[:, None]
         if stage.where != EVERYWHERE:
             change = change.new_zeros(layout.n_live, *change.shape[1:]).index_copy(0, rows.numbers, change)
@@ -99,26 +98,24 @@ def final_stream(
     return batch.base[-1].out[live] + pool.read(_matrix(wiring.stages[-1], gates)).sum(1)
 
 
-def _heads(
-    weights: Weights, stage: Stage, base: Activations, layout: Layout, inputs: Tensor, fed: Tensor
-) -> Tensor:
-    """From [live row, reader, d_model] to how each head's output differs [selected, head, d_model]."""
-    attention, shape, device = weights.layers[stage.layer].attention, weights.shape, weights.device
-    live, numbers = slice(layout.n_live), [shape.nodes[node].head for node in stage.nodes]
-    places = [shape.head_and_part(reader) for reader in stage.readers]
-    matrices = [attention.projection(part, head) for head, part in places]
-    projected = ops.project_each(attention, inputs.transpose(0, 1), matrices)
+def _heads(batch: GatedBatch, stage: Stage, inputs: Tensor, fed: Tensor) -> Tensor:
+    """From its readers' inputs [live row, reader, d_model], find each head's change [selected, head,
+    d_model].
+    """
+    layout, base, shape = batch.layout, batch.base[stage.layer], batch.model.shape
+    attention, rows = batch.model.layers[stage.layer].attention, layout.rows(stage.where)
+    numbers = [shape.nodes[node].head for node in stage.nodes]
+    readers = [Reader(*shape.head_and_part(reader)) for reader in stage.readers]
+    heads = indices(numbers, layout.device)
+    entries = indices([part * len(numbers) + numbers.index(head) for head, part in readers], layout.device)
 
-    heads = indices(numbers, device)
-    table = base.qkv.unflatten(0, (len(HEAD_PARTS), -1))[:, heads].flatten(0, 1)
-    table[indices([part * len(heads) + numbers.index(head) for head, part in places], device), live] = (
-        projected
-    )
-    entries = torch.arange(len(table), device=device).view(len(HEAD_PARTS), -1)
-    z = ops.attend(attention, table, entries, rows := layout.rows(stage.where), layout)
+    qkv = base.qkv.unflatten(0, (len(HEAD_PARTS), -1))[:, heads].flatten(0, 1)
+    qkv[entries, : layout.n_live] = attention.project_each(inputs.transpose(0, 1), readers)
+    z = attention.attend(qkv, numbers, rows, layout)
     if attention.post_norm:
         replaced = base.raw_z[:, rows.at]
-        mixed = replaced.index_copy(0, heads, torch.lerp(replaced[heads], z, fed.transpose(0, 1)))
-        z = z * ops.inverse_divisor(ops.sum_heads(attention, mixed), attention.post_norm)
-    out = torch.bmm(z - base.z[heads][:, rows.at], attention.w_out[heads].to(z.dtype))
-    return ops.with_gain(attention, out).transpose(0, 1)
+        z = z * attention.inverse_divisor(
+            replaced.index_copy(0, heads, torch.lerp(replaced[heads], z, fed.transpose(0, 1)))
+        )
+    change = z - base.z[heads][:, rows.at]
+    return attention.with_gain(torch.bmm(change, attention.w_out[heads].to(z.dtype))).transpose(0, 1)

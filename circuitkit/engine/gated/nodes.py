@@ -1,105 +1,113 @@
-"""The gated pass over nodes and units. All readers read one stream, much as in the model's own pass."""
+"""Circuits of nodes and units, as edits of the model's forward pass.
 
-from collections.abc import Mapping
+A gate says how far an output is live, from 0 to 1. For the rest, it is the replacement run's.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from circuitkit.circuits.positions import EVERYWHERE
-from circuitkit.circuits.shape import INPUT, set_of
+from circuitkit.circuits.shape import INPUT, members, set_of
 from circuitkit.circuits.units import ERROR, UnitSite
-from circuitkit.engine import ops
+from circuitkit.engine import dense
+from circuitkit.engine.edits import Edit, Hook, Live, Step
 from circuitkit.engine.gated.batch import GatedBatch
-from circuitkit.engine.units.coders import Hook
-from circuitkit.engine.units.splitter import SiteGates, Splitter
-from circuitkit.engine.weights import Weights
+from circuitkit.engine.layout import RowSet
+from circuitkit.engine.units.splitter import SiteGates, Splitter, UnitSources
+from circuitkit.errors import InputError
 
 
 @dataclass(frozen=True)
-class NodePass:
-    weights: Weights
+class NodeEdits:
     batch: GatedBatch
+    rows: RowSet  # that the pass computes; all live ones, if there are units
     nodes: int  # those that are computed whole. The gates of the others are 0.
-    gates: Tensor  # [live row, source]
+    gates: Tensor  # [selected, source]
     splitter: Splitter
     sites: Mapping[UnitSite, SiteGates]
 
     def final_stream(self) -> Tensor:
-        """[live row, d_model]: what the logits read. A `change` is from the replacement run."""
-        live, change = self._live, self.gates[:, INPUT, None] * self.batch.input_change
-        if site := self._site(0, Hook.EMBEDDED):
-            embedded = self.batch.base[0].attention_in[live]
-            change = self._split(site, embedded + change) - embedded
-        for layer, base in enumerate(self.batch.base):
-            middle = change + self._attention(layer, base.attention_in[live] + change)
-            change = middle + self._mlp(
-                layer, base.mlp_in[live] + (change if self.weights.parallel else middle)
+        """[live row, d_model]: what the logits read. The layers before the first live part are skipped."""
+        shape, base = self.batch.model.shape, self.batch.base
+        layers = [shape.nodes[node].layer for node in members(self.nodes & ~(1 << INPUT))]
+        first = min([*layers, *(site.layer for site in self.sites)], default=shape.n_layers - 1)
+        stream = base[first].attention_in[self.rows.at] + self.gates[:, INPUT, None] * self.batch.input_change
+        for layer in range(first, shape.n_layers):
+            step = Step(self.batch.layout, self.rows, list(self.of_layer(layer)), base[layer])
+            stream = dense.through_layer(self.batch.model, layer, stream, step)
+        return stream
+
+    def of_layer(self, layer: int) -> Iterator[Edit]:
+        sites = {self.splitter.coders[site].parts.writes: site for site in self.sites if site.layer == layer}
+        yield from self._of_heads(layer, sites.pop(Hook.Z, None))
+        if self.batch.model.shape.mlps:
+            yield self._of_mlp(layer, sites.pop(Hook.MLP_RAW, None))
+        for hook, site in sites.items():
+            yield Edit(layer, hook, self._splitting(site))
+
+    def _towards(self, replaced: Tensor, gates: Tensor) -> Callable[[Live], Tensor]:
+        return lambda live: torch.lerp(replaced[..., self.rows.at, :], live.value, gates)
+
+    def _of_heads(self, layer: int, site: UnitSite | None) -> Iterator[Edit]:
+        base, heads, at = self.batch.base[layer], self.batch.model.shape.heads(layer), self.rows.at
+        gates = self.gates[:, heads.start : heads.stop].T[..., None]  # [head, selected, 1]
+
+        def split(live: Live) -> Tensor:
+            assert site
+            side_by_side = live.value.transpose(0, 1).flatten(1)
+            return (
+                self._split(site, side_by_side, side_by_side).unflatten(1, (len(heads), -1)).transpose(0, 1)
             )
-            if site := self._site(layer, Hook.STREAM):
-                change = self._split(site, base.out[live] + change) - base.out[live]
-        return self.batch.base[-1].out[live] + change
 
-    @property
-    def _live(self) -> slice:
-        return slice(self.batch.layout.n_live)
+        if not self.nodes & set_of(heads):
+            yield Edit(
+                layer,
+                Hook.ATTENTION_OUT,
+                lambda live: base.out[at] - base.mlp_out[at] - base.attention_in[at],
+            )
+        elif site:
+            yield from (Edit(layer, Hook.Z, self._towards(base.raw_z, gates)), Edit(layer, Hook.Z, split))
+        elif base.attention.post_norm:  # a replaced head bears on the divisor, and keeps its own output
+            yield Edit(layer, Hook.Z_FOR_NORM, self._towards(base.raw_z, gates))
+            yield Edit(layer, Hook.Z_NORMED, self._towards(base.z, gates))
+        else:
+            yield Edit(layer, Hook.Z, self._towards(base.z, gates))
 
-    def _site(self, layer: int, hook: Hook) -> UnitSite | None:
-        coders = (self.splitter.coders[site] for site in self.sites if site.layer == layer)
-        return next((coder.site for coder in coders if coder.parts.writes is hook), None)
+    def _of_mlp(self, layer: int, site: UnitSite | None) -> Edit:
+        """If the MLP is not computed whole, only its listed neurons are."""
+        node, replaced = self.batch.model.shape.mlp(layer), self.batch.base[layer].mlp_out
+        is_whole = self.nodes >> node & 1
+        if site:
+            return Edit(
+                layer,
+                Hook.MLP_RAW,
+                lambda live: self._split(site, live.read, live.value if is_whole else None),
+            )
+        if is_whole:
+            return Edit(layer, Hook.MLP_OUT, self._towards(replaced, self.gates[:, node, None]))
+        return Edit(layer, Hook.MLP_OUT, lambda live: replaced[self.rows.at])
 
-    def _split(self, site: UnitSite, read: Tensor, value: Tensor | None = None) -> Tensor:
-        """An autoencoder reads the `value` itself."""
-        batch, gates, coder = self.batch, self.sites[site], self.splitter.coders[site]
-        base, value = batch.base[site.layer], read if coder.parts.reads is coder.parts.writes else value
-        stand_in = self.splitter.stand_in(site, gates, batch.replacer, batch.layout, base, batch.stand_ins)
-        mixed = self.splitter.mixed(site, gates, read, value, stand_in)
-        if (covered := coder.covered(batch.layout)) is None:
+    def _splitting(self, site: UnitSite) -> Callable[[Live], Tensor]:
+        """An autoencoder reads the value itself, and a transcoder what the MLP reads."""
+        parts = self.splitter.coders[site].parts
+        return lambda live: self._split(
+            site, live.value if parts.reads is parts.writes else live.read, live.value
+        )
+
+    def _split(self, site: UnitSite, read: Tensor, value: Tensor | None) -> Tensor:
+        batch, gates = self.batch, self.sites[site]
+        if batch.of_units is None:
+            raise InputError("this intervention has no replacement for neurons or features. Use another.")
+        sources = UnitSources(
+            self.splitter, site, gates, batch.layout, batch.base[site.layer], batch.kept_units
+        )
+        mixed = self.splitter.mixed(site, gates, read, value, batch.of_units(sources))
+        if (covered := self.splitter.coders[site].covered(batch.layout)) is None:
             return mixed
         assert value is not None
-        return torch.where(covered[self._live], mixed, value)
-
-    def _attention(self, layer: int, stream: Tensor) -> Tensor:
-        """How its output differs from the replacement's."""
-        attention, base, layout = (
-            self.weights.layers[layer].attention,
-            self.batch.base[layer],
-            self.batch.layout,
-        )
-        heads, live = self.weights.shape.heads(layer), self._live
-        if not self.nodes & set_of(heads):
-            return stream.new_zeros(())
-        gates = self.gates[:, heads.start : heads.stop].T[..., None]  # [head, live row, 1]
-        qkv = torch.cat([ops.project_all(attention, stream), base.qkv[:, layout.n_live :]], dim=1)
-        entries = torch.arange(len(qkv), device=qkv.device).view(3, -1)
-        z = ops.attend(attention, qkv, entries, layout.rows(EVERYWHERE), layout)
-        if site := self._site(layer, Hook.Z):
-            side_by_side = torch.lerp(base.raw_z[:, live], z, gates).transpose(0, 1).flatten(1)
-            z = self._split(site, side_by_side).unflatten(1, (len(heads), -1)).transpose(0, 1)
-            gates = torch.ones_like(gates)
-        if attention.post_norm:
-            mixed = torch.lerp(base.raw_z[:, live], z, gates)
-            z = z * ops.inverse_divisor(ops.sum_heads(attention, mixed), attention.post_norm)
-        change = ops.with_gain(attention, ops.sum_heads(attention, gates * (z - base.z[:, live])))
-        if site := self._site(layer, Hook.ATTENTION_OUT):
-            _, replaced = self.splitter.coders[site].seen_in(base, live)
-            return self._split(site, replaced + change) - replaced
-        return change
-
-    def _mlp(self, layer: int, stream: Tensor) -> Tensor:
-        """How its output differs from the replacement's."""
-        shape, mlp = self.weights.shape, self.weights.layers[layer].mlp
-        out = replaced = self.batch.base[layer].mlp_out[self._live]
-        is_whole = shape.mlps and self.nodes >> shape.mlp(layer) & 1
-        raw = ops.raw_mlp(mlp, stream) if is_whole else None
-        if site := self._site(layer, Hook.MLP_RAW):
-            out = ops.after_mlp(mlp, self._split(site, stream, raw))
-        elif raw is not None:
-            out = torch.lerp(replaced, ops.after_mlp(mlp, raw), self.gates[:, shape.mlp(layer), None])
-        if site := self._site(layer, Hook.MLP_OUT):
-            is_transcoder = self.splitter.coders[site].parts.reads is not Hook.MLP_OUT
-            out = self._split(site, stream if is_transcoder else out, out)
-        return out - replaced
+        return torch.where(covered[self.rows.at], mixed, value)
 
 
 def site_gates(

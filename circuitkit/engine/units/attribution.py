@@ -7,19 +7,21 @@ import torch
 from torch import Tensor
 
 from circuitkit.circuits.positions import Where
-from circuitkit.engine import dense, memory, ops
+from circuitkit.engine import dense, memory
 from circuitkit.engine.batches import map_batches
+from circuitkit.engine.edits import Edit, Hook, Live
 from circuitkit.engine.layout import Layout
-from circuitkit.engine.metric import Metric
+from circuitkit.engine.matmuls import Linear, linear
+from circuitkit.engine.metric import Metric, reader
+from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.units.coders import Coder, Hook
-from circuitkit.engine.weights import Linear, Weights
+from circuitkit.engine.units.coders import Coder
 from circuitkit.interventions import PATCHING
 from circuitkit.prompts.example import Example
 
 
 def unit_scores(
-    weights: Weights,
+    model: Network,
     examples: Sequence[Example],
     metric: Metric,
     points: Sequence[float],
@@ -29,37 +31,38 @@ def unit_scores(
 ) -> Tensor:
     """[unit, place], summed over the examples. A dictionary's error comes before its features."""
     total = torch.zeros(sum(len(coder.site.numbers) for coder in coders), len(places), dtype=torch.float64)
-    floats = memory.gated_floats(weights.sizes, max(len(example.clean) for example in examples), 0)
+    floats = memory.gated_floats(model.sizes, max(len(example.clean) for example in examples), 0)
     floats += 5 * max(coder.site.width for coder in coders)
-    work = partial(_batch_scores, weights, metric, points, coders, places)
-    for _, part in map_batches(weights, examples, work, floats, budget):
+    work = partial(_batch_scores, model, metric, points, coders, places)
+    for _, part in map_batches(model, examples, work, floats, budget):
         total += part
     return total
 
 
 @torch.no_grad()
 def _batch_scores(
-    weights: Weights,
+    model: Network,
     metric: Metric,
     points: Sequence[float],
     coders: Sequence[Coder],
     places: Sequence[Where],
     examples: list[Example],
 ) -> Tensor:
-    layout = Layout(examples, weights.device, paired=True)
-    live, patched = slice(layout.n_live), Replacer(PATCHING.name).run(weights, layout)
-    read, clean = metric(weights, examples), ops.embed(weights, layout.clean)
-    gradients = [torch.zeros((), device=weights.device)] * len(coders)
+    layout = Layout(examples, model.device, paired=True)
+    live, patched = slice(layout.n_live), Replacer(PATCHING.name).run(model, layout)
+    read, clean = reader(model, metric, examples), model.embed(layout.clean)
+    gradients = [torch.zeros((), device=model.device)] * len(coders)
     for point in sorted(points):  # the clean run comes last, if it is among them
         with torch.enable_grad():
-            embedded, hooks = torch.lerp(patched.embedded, clean, point).requires_grad_(), _OnTheWay()
-            run = list(dense.forward(weights, embedded, layout, hooks))
-            values = [_in_graph(coder, run[coder.site.layer], hooks) for coder in coders]
+            embedded, seen = torch.lerp(patched.embedded, clean, point).requires_grad_(), dict[Coder, Live]()
+            edits = [Edit(x.site.layer, x.parts.writes, partial(dense.noted, seen, x)) for x in coders]
+            run = list(dense.forward(model, embedded, layout, edits))
+            values = [seen.pop(coder).value for coder in coders]
             found = torch.autograd.grad(read(run[-1].out[layout.last]).sum(), values)
         gradients = [total + part / len(points) for total, part in zip(gradients, found, strict=True)]
 
-    run = run if max(points) == 1 else list(dense.forward(weights, clean, layout))
-    corrupt, marks, scores = list(patched.layers), layout.marks(places).to(weights.dtype), []
+    run = run if max(points) == 1 else list(dense.forward(model, clean, layout))
+    corrupt, marks, scores = list(patched.layers), layout.marks(places).to(model.dtype), []
     for coder, gradient in zip(coders, gradients, strict=True):
         gradient = (gradient.transpose(0, 1).flatten(1) if coder.parts.writes is Hook.Z else gradient)[live]
         if (covered := coder.covered(layout)) is not None:
@@ -67,34 +70,9 @@ def _batch_scores(
         (ours, our_value), (theirs, their_value) = (
             coder.seen_in(x[coder.site.layer], live) for x in (run, corrupt)
         )
-        effects = (coder.units(ours) - coder.units(theirs)) * ops.linear(
-            gradient, Linear(coder.parts.directions)
-        )
+        effects = (coder.units(ours) - coder.units(theirs)) * linear(gradient, Linear(coder.parts.directions))
         if coder.site.dictionary:
             whole = ((our_value - their_value) * gradient).sum(1, keepdim=True)
             scores.append((whole - effects.sum(1, keepdim=True)).T @ marks)
         scores.append(effects.T @ marks)
     return torch.cat(scores).cpu()
-
-
-class _OnTheWay(dense.Hooks):
-    def __init__(self) -> None:
-        self.middles: list[Tensor] = []
-        self.mlps: list[Tensor] = []
-
-    def on_the_way(self, middle: Tensor, mlp_raw: Tensor) -> None:
-        self.middles.append(middle)
-        self.mlps.append(mlp_raw)
-
-
-def _in_graph(coder: Coder, run: dense.Activations, hooks: _OnTheWay) -> Tensor:
-    """One whose gradient is that at the site's value."""
-    values = {
-        Hook.EMBEDDED: run.attention_in,
-        Hook.Z: run.raw_z,
-        Hook.ATTENTION_OUT: hooks.middles[coder.site.layer],
-        Hook.MLP_RAW: hooks.mlps[coder.site.layer],
-        Hook.MLP_OUT: run.mlp_out,
-        Hook.STREAM: run.out,
-    }
-    return values[coder.parts.writes]

@@ -2,34 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from enum import Enum
 
 import torch
 from torch import Tensor
 
 from circuitkit.circuits.units import Dictionary, UnitSite
-from circuitkit.engine import ops
-from circuitkit.engine.dense import Activations
+from circuitkit.engine.edits import Hook
 from circuitkit.engine.layout import Layout, indices
-from circuitkit.engine.weights import Linear, Mlp, Weights
+from circuitkit.engine.matmuls import Linear, linear
+from circuitkit.engine.network import Activations, Mlp, Network
+from circuitkit.engine.norms import normalize
 from circuitkit.errors import InputError
 
 # From what a site reads [row, in], and some units' numbers or None for all, to their values [row, unit].
 Encode = Callable[[Tensor, Tensor | None], Tensor]
-
-
-class Hook(Enum):
-    """A value in a layer."""
-
-    EMBEDDED = "the stream before the first layer"
-    Z = "the heads' z, side by side"
-    ATTENTION_OUT = "the attention's output"
-    MLP_IN = "the stream that the MLP reads"
-    MLP_SCALED = "that, normed, before the norm's weight"
-    MLP_NORMED = "that, after the norm's weight"
-    MLP_RAW = "the MLP's output, before any norm"
-    MLP_OUT = "the MLP's output"
-    STREAM = "the stream after the layer"
 
 
 @dataclass(frozen=True)
@@ -55,20 +41,20 @@ def no_dictionaries(dictionary: Dictionary, device: torch.device, dtype: torch.d
 
 
 class Coder:
-    def __init__(self, weights: Weights, site: UnitSite, load: Load) -> None:
-        self.weights, self.site, self.layer = weights, site, weights.layers[site.layer]
+    def __init__(self, model: Network, site: UnitSite, load: Load) -> None:
+        self.model, self.site, self.layer = model, site, model.layers[site.layer]
         if site.dictionary:
-            self.parts = load(site.dictionary, weights.device, weights.dtype)
+            self.parts = load(site.dictionary, model.device, model.dtype)
         else:
-            self.parts = _of_neurons(weights, self.layer.mlp)
+            self.parts = _of_neurons(model, self.layer.mlp)
         if site.width != len(self.parts.directions):
             raise InputError(
                 f"`{site.name}` has {len(self.parts.directions):,} units, and not {site.width:,}."
             )
-        if self.parts.is_before_norm and weights.coupled:
+        if self.parts.is_before_norm and (model.coupled or self.layer.mlp.multiplier != 1):
             raise InputError(
-                f"the dictionary at `{site.name}` was trained before this model's norm on that output, and "
-                "the site is after it. Use one that was trained on the stream."
+                f"the dictionary at `{site.name}` was trained before this model's norm or multiplier on "
+                "that output, and the site is after it. Use one that was trained on the stream."
             )
 
     def covered(self, layout: Layout) -> Tensor | None:
@@ -97,10 +83,9 @@ class Coder:
         elif writes is Hook.Z:
             value = run.raw_z[:, rows].transpose(0, 1).flatten(1)
         elif writes is Hook.ATTENTION_OUT:
-            out = ops.sum_heads(attention, run.z[:, rows])
-            value = ops.add_attention(attention, torch.zeros_like(out), out)
-        elif writes is Hook.MLP_RAW and mlp.post_norm:
-            value = ops.raw_mlp(mlp, run.mlp_in[rows])
+            value = attention.output(run.z[:, rows])
+        elif writes is Hook.MLP_RAW and (mlp.post_norm or mlp.multiplier != 1):
+            value = mlp.raw(run.mlp_in[rows])
         else:
             value = (run.out if writes is Hook.STREAM else run.mlp_out)[rows]
         return value if self.parts.reads is writes else run.mlp_in[rows], value
@@ -109,17 +94,17 @@ class Coder:
         """[row, unit]. A transcoder or an MLP is given the stream that the MLP reads."""
         reads, norm = self.parts.reads, self.layer.mlp.norm
         if reads is Hook.MLP_SCALED:
-            read = ops.normalize(read, replace(norm, weight=torch.ones_like(norm.weight), bias=None))
+            read = normalize(read, replace(norm, weight=torch.ones_like(norm.weight), bias=None))
         elif reads is Hook.MLP_NORMED:
-            read = ops.normalize(read, norm)
+            read = normalize(read, norm)
         elif reads is not Hook.Z:
             read = self.centred(read)
-        return self.parts.encode(read, numbers).to(self.weights.dtype)
+        return self.parts.encode(read, numbers).to(self.model.dtype)
 
     def centred(self, value: Tensor) -> Tensor:
-        """As the dictionary knows it. Only a model whose norms centre can have had its weights centred."""
+        """As the dictionary knows it. Only a model whose norms centre can have had its model centred."""
         is_centred = (
-            self.parts.is_centred and self.weights.final_norm.centre and self.parts.writes is not Hook.Z
+            self.parts.is_centred and self.model.final_norm.centre and self.parts.writes is not Hook.Z
         )
         return value - value.mean(-1, keepdim=True) if is_centred else value
 
@@ -133,22 +118,10 @@ class Coder:
             directions = directions[numbers]
         if not len(directions):
             return units.new_zeros(len(units), directions.shape[1])
-        return ops.linear(units, Linear(directions.T)).to(units.dtype)
+        return linear(units, Linear(directions.T)).to(units.dtype)
 
 
-def _of_neurons(weights: Weights, mlp: Mlp) -> Autoencoder:
-    is_elementwise = mlp.activation != "solu" and not mlp.hidden_norm
-
-    def encode(stream: Tensor, numbers: Tensor | None) -> Tensor:
-        if numbers is None or not is_elementwise:
-            return ops.neurons(mlp, stream)[:, slice(None) if numbers is None else numbers]
-
-        def some(layer: Linear) -> Linear:
-            return Linear(layer.weight[numbers], None if layer.bias is None else layer.bias[numbers])
-
-        return ops.neurons(replace(mlp, up=some(mlp.up), gate=mlp.gate and some(mlp.gate)), stream)
-
-    bias = torch.zeros_like(weights.final_norm.weight) if mlp.down.bias is None else mlp.down.bias
-    return Autoencoder(
-        encode, mlp.down.weight.T, bias, Hook.MLP_IN, Hook.MLP_RAW, False, False, is_elementwise
-    )
+def _of_neurons(model: Network, mlp: Mlp) -> Autoencoder:
+    bias = torch.zeros_like(model.final_norm.weight) if mlp.down.bias is None else mlp.down.bias
+    hooks = Hook.MLP_IN, Hook.MLP_RAW
+    return Autoencoder(mlp.neurons, mlp.down.weight.T, bias, *hooks, False, False, mlp.computes_neurons_apart)

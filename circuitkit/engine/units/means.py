@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from circuitkit.circuits.units import UnitSite
-from circuitkit.engine import dense, ops
+from circuitkit.engine import dense
 from circuitkit.engine.batches import map_batches
 from circuitkit.engine.layout import Layout, indices
+from circuitkit.engine.network import Network
 from circuitkit.engine.units.coders import Coder
-from circuitkit.engine.weights import Weights
 from circuitkit.errors import InputError
 from circuitkit.prompts.example import Example
 
@@ -22,19 +22,19 @@ class UnitMeans:
 
     def __init__(
         self,
-        weights: Weights,
+        model: Network,
         wanted: Mapping[Coder, Tensor],
         prompts: Sequence[Example],
         positional: bool,
         budget: int,
     ) -> None:
         """`wanted` has the numbers of each site's units, in order."""
-        self.weights, self.wanted, self.positional, self._budget = weights, wanted, positional, budget
+        self.model, self.wanted, self.positional, self._budget = model, wanted, positional, budget
         self._groups = defaultdict(list)
         for prompt in prompts:
             self._groups[prompt.group].append(prompt)
         self._width = sum(2 * len(coder.parts.bias) + len(numbers) for coder, numbers in wanted.items())
-        a_group = weights.dtype.itemsize * self._width * self._n_slots(prompts)
+        a_group = model.dtype.itemsize * self._width * self._n_slots(prompts)
         self.of_group = lru_cache(max(1, budget // 4 // a_group))(self._of_group)
 
     def _n_slots(self, prompts: Sequence[Example]) -> int:
@@ -49,22 +49,22 @@ class UnitMeans:
         prompts, totals = self._groups[group], dict[UnitSite, Tensor]()
         n_slots, widest = self._n_slots(prompts), max(coder.site.width for coder in self.wanted)
         work = partial(self._sums, n_slots)
-        for _, sums in map_batches(self.weights, prompts, work, 4 * widest, self._budget // 2):
+        for _, sums in map_batches(self.model, prompts, work, 4 * widest, self._budget // 2):
             totals = {site: part.add_(totals.get(site, 0)) for site, part in sums.items()}
         return {site: total[:, 1:] / total[:, :1] for site, total in totals.items()}
 
     def _sums(self, n_slots: int, batch: list[Example]) -> dict[UnitSite, Tensor]:
         """Each is [slot, column]: the number of tokens, and then their sums."""
-        weights, layout = self.weights, Layout(batch, self.weights.device)
-        tally, grid = torch.zeros(n_slots, layout.n_rows, dtype=weights.dtype), layout.grid.tolist()
+        model, layout = self.model, Layout(batch, self.model.device)
+        tally, grid = torch.zeros(n_slots, layout.n_rows, dtype=model.dtype), layout.grid.tolist()
         cells = [
             (self._slot(e, i), rows[i])
             for e, rows in zip(batch, grid, strict=True)
             for i in range(len(e.clean))
         ]
         tally.index_put_(tuple(torch.tensor(cells).T), tally.new_ones(()), accumulate=True)
-        adder, sums = tally.to(weights.device), {}
-        for layer, run in enumerate(dense.forward(weights, ops.embed(weights, layout.clean), layout)):
+        adder, sums = tally.to(model.device), {}
+        for layer, run in enumerate(dense.clean_run(model, layout)):
             for coder, numbers in self.wanted.items():
                 if coder.site.layer == layer:
                     read, value = coder.seen_in(run)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from circuitkit.circuits.units import Unit, UnitSite
-from circuitkit.engine import dense, ops
+from circuitkit.engine import dense
 from circuitkit.engine.batches import map_batches
+from circuitkit.engine.edits import Hook
 from circuitkit.engine.layout import Layout, indices
-from circuitkit.engine.units.coders import Coder, Hook
+from circuitkit.engine.units.coders import Coder
 from circuitkit.engine.units.splitter import Splitter
 from circuitkit.prompts.example import Example
 
@@ -55,7 +56,7 @@ def observe_units(
     numbers = {site: [unit.number for unit in units if unit.site == site] for site in splitter.coders}
     tokens, by_site = list[tuple[int, int, int]](), defaultdict(list)
     work = partial(_batch, splitter, numbers)
-    for batch, seen in map_batches(splitter.weights, examples, work, splitter.floats_a_row, budget):
+    for batch, seen in map_batches(splitter.model, examples, work, splitter.floats_a_row, budget):
         some = [examples[number] for number in batch]
         tokens += [(e.clean[i], e.row, i) for e in some for i in range(e.start, len(e.clean))]
         for site, own in seen.items():
@@ -79,9 +80,9 @@ def observe_units(
 def _batch(
     splitter: Splitter, numbers: dict[UnitSite, list[int]], batch: list[Example]
 ) -> dict[UnitSite, _Seen]:
-    weights, layout, seen = splitter.weights, Layout(batch, splitter.weights.device), {}
+    model, layout, seen = splitter.model, Layout(batch, splitter.model.device), {}
     rows = torch.cat([own[e.start : len(e.clean)] for e, own in zip(batch, layout.grid, strict=True)])
-    for layer, run in enumerate(dense.forward(weights, ops.embed(weights, layout.clean), layout)):
+    for layer, run in enumerate(dense.clean_run(model, layout)):
         for site, coder in splitter.coders.items():
             if site.layer != layer:
                 continue
@@ -92,7 +93,7 @@ def _batch(
             error = coder.centred(value - coder.decoded(units) - coder.parts.bias * counted).cpu().double()
             value, counts = value.cpu().double(), (units.count_nonzero().cpu(), counted.sum().cpu())
             sums = torch.stack([error.square().sum(), value.square().sum(), *counts])
-            seen[site] = _Seen(sums, value.sum(0), units[:, indices(numbers[site], weights.device)].cpu())
+            seen[site] = _Seen(sums, value.sum(0), units[:, indices(numbers[site], model.device)].cpu())
     return seen
 
 
@@ -107,13 +108,13 @@ def _peaks(values: Tensor, tokens: Sequence[tuple[int, int, int]]) -> list[Peak]
 
 def _promoted(coder: Coder, number: int, sign: int) -> list[int]:
     """The tokens whose logits its direction raises most, straight through the last norm."""
-    weights, attention, mlp = coder.weights, coder.layer.attention, coder.layer.mlp
-    direction = sign * coder.parts.directions[number].to(weights.dtype)
+    model, attention, mlp = coder.model, coder.layer.attention, coder.layer.mlp
+    direction = sign * coder.parts.directions[number].to(model.dtype)
     if coder.parts.writes is Hook.Z:
-        direction = ops.with_gain(attention, direction @ attention.w_out.flatten(0, 1).to(weights.dtype))
+        direction = attention.with_gain(direction @ attention.w_out.flatten(0, 1).to(model.dtype))
     elif coder.parts.writes is Hook.MLP_RAW and mlp.post_norm:
         direction = direction * mlp.post_norm.weight
-    if (norm := weights.final_norm).active:
+    if (norm := model.final_norm).active:
         direction = (direction - direction.mean() * norm.centre) * norm.weight
-    logits = weights.unembedding.weight @ direction.to(weights.unembedding.weight.dtype)
+    logits = model.unembedding.weight @ direction.to(model.unembedding.weight.dtype)
     return logits.topk(min(N_WORDS, len(logits))).indices.tolist()

@@ -1,4 +1,4 @@
-"""One file for each model family, named after its `model_type` in Hugging Face's config.
+"""One file for each model family of the fast back end, named after its `model_type` in Hugging Face's config.
 
 A family file has `read(model) -> Weights`, which takes the Hugging Face module, bare, as wrapped by
 TransformerLens or as a `Skeleton`, and optionally `unsupported(config)`,
@@ -18,24 +18,24 @@ def supported() -> list[str]:
     return sorted(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
 
 
-def check_type(model_type: object) -> None:
-    if model_type not in supported():
-        raise InputError(
-            f"models of type {model_type!r} are not supported. Use one of: {', '.join(supported())}."
-        )
-
-
 def family_of(model_type: str) -> ModuleType:
-    check_type(model_type)
     return import_module(f"{__name__}.{model_type}")
 
 
-def family(config: Any) -> ModuleType:
-    """The family that can read a model with this config."""
-    from circuitkit.models.families._parts import common_unsupported
+def why_not_fast(config: Any) -> str | None:
+    """Return what the fast back end lacks for a model, or None. One that neither can run is refused."""
+    from circuitkit.models.families._parts import unknown_activation, unsupported_anywhere
 
-    module = family_of(config.model_type)
-    features = [*common_unsupported(config), *getattr(module, "unsupported", lambda _: ())(config)]
-    if features:
+    if features := list(unsupported_anywhere(config)):
         raise InputError(f"the engine does not handle {', '.join(features)}. Use a model without that.")
-    return module
+    if config.model_type not in supported():
+        return f"models of type {config.model_type!r}"
+    of_family = getattr(family_of(config.model_type), "unsupported", lambda _: ())
+    return ", ".join([*unknown_activation(config), *of_family(config)]) or None
+
+
+def backend_for(asked: str, lacking: str | None) -> str:
+    """Resolve `auto`, given what the fast back end lacks for this model."""
+    if asked == "fast" and lacking:
+        raise InputError(f"the fast back end does not handle {lacking}. Remove `backend: fast`.")
+    return "general" if lacking or asked == "general" else "fast"

@@ -4,7 +4,10 @@ from typing import Any
 
 import torch
 
-from circuitkit.engine.weights import Layer, Linear, Mlp, Norm, Rotary, Weights
+from circuitkit.backends.fast.components import Mlp, Rotary
+from circuitkit.backends.fast.weights import Layer, Weights
+from circuitkit.engine.matmuls import Linear
+from circuitkit.engine.norms import Norm
 from circuitkit.errors import InputError
 from circuitkit.models.families import _parts as parts
 

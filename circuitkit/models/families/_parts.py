@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from circuitkit.engine.weights import Attention, Linear, Norm, Rotary
+from circuitkit.backends.fast.components import Attention, Rotary
+from circuitkit.engine.matmuls import Linear
+from circuitkit.engine.norms import Norm
 
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -37,9 +39,17 @@ def activation(config: Any) -> str:
     return ACTIVATIONS[_activation_name(config)]
 
 
-def common_unsupported(config: Any) -> Iterator[str]:
+def unknown_activation(config: Any) -> Iterator[str]:
     if _activation_name(config) not in ACTIVATIONS:
         yield f"the activation {_activation_name(config)!r}"
+
+
+def unsupported_anywhere(config: Any) -> Iterator[str]:
+    """Yield what neither back end handles. Both let prompts share a batch, and share their first tokens."""
+    if getattr(config, "use_bidirectional_attention", False):
+        yield "bidirectional attention"
+    if any(getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts")):
+        yield "mixtures of experts"
     if getattr(config, "quantization_config", None):
         yield "quantized weights"
     rope = getattr(config, "rope_parameters", None) or {}

@@ -1,17 +1,11 @@
 """Gemma 1: Llama with scaled embeddings, and norms that store their weight less one."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from circuitkit.engine.weights import Weights
+from circuitkit.backends.fast.weights import Weights
 from circuitkit.models.families import _parts as parts
 from circuitkit.models.families import gemma2, llama
-
-
-def unsupported(config: Any) -> Iterator[str]:
-    if getattr(config, "use_bidirectional_attention", False):
-        yield "bidirectional attention"
 
 
 def read(model: Any) -> Weights:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from circuitkit.engine.weights import Layer, Weights
+from circuitkit.backends.fast.weights import Layer, Weights
 from circuitkit.models.families import _parts as parts
 from circuitkit.models.families import llama
 
@@ -14,8 +14,6 @@ NORM_OFFSET = 1.0  # Gemma stores a norm's weight less one
 def unsupported(config: Any) -> Iterator[str]:
     if config.attention_bias:
         yield "an attention bias under a norm"
-    if getattr(config, "use_bidirectional_attention", False):
-        yield "bidirectional attention"
 
 
 def _with_soft_cap(layer: Layer, module: Any) -> Layer:

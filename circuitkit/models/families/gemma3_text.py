@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from circuitkit.engine.weights import Weights
+from circuitkit.backends.fast.weights import Weights
 from circuitkit.models.families import gemma2, qwen3
 
 unsupported = gemma2.unsupported

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from circuitkit.engine.weights import Layer, Mlp, Weights
+from circuitkit.backends.fast.components import Mlp
+from circuitkit.backends.fast.weights import Layer, Weights
 from circuitkit.models.families import _parts as parts
 
 

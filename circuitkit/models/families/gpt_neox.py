@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from circuitkit.engine.weights import Layer, Linear, Mlp, Rotary, Weights
+from circuitkit.backends.fast.components import Mlp, Rotary
+from circuitkit.backends.fast.weights import Layer, Weights
+from circuitkit.engine.matmuls import Linear
 from circuitkit.models.families import _parts as parts
 
 

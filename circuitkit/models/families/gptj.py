@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from circuitkit.engine.weights import Layer, Mlp, Rotary, Weights
+from circuitkit.backends.fast.components import Mlp, Rotary
+from circuitkit.backends.fast.weights import Layer, Weights
 from circuitkit.models.families import _parts as parts
 
 PARALLEL = True

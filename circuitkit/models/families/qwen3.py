@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from circuitkit.engine.weights import Layer, Weights
+from circuitkit.backends.fast.weights import Layer, Weights
 from circuitkit.models.families import _parts as parts
 from circuitkit.models.families import llama
 

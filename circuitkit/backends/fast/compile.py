@@ -3,13 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from circuitkit.circuits.circuit import Circuit
-from circuitkit.circuits.positions import END, EVERYWHERE, Where
-from circuitkit.circuits.shape import HEAD_PARTS, QUERY, Kind, Node, members, set_of
-from circuitkit.engine.layout import indices
-from circuitkit.engine.program import (
+from circuitkit.backends.fast.program import (
     Attend,
     AttentionStep,
     Heads,
@@ -24,9 +20,15 @@ from circuitkit.engine.program import (
     SumStep,
     Write,
 )
-from circuitkit.engine.slots import STREAM_SLOT, Slots, Term
-from circuitkit.engine.trace import Sources, Trace, side_by_side, trace_all
-from circuitkit.engine.weights import Weights
+from circuitkit.backends.fast.slots import STREAM_SLOT, Slots, Term
+from circuitkit.backends.fast.trace import Sources, Trace, side_by_side, trace_all
+from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.positions import END, EVERYWHERE, Where
+from circuitkit.circuits.shape import HEAD_PARTS, QUERY, Kind, Node, members, set_of
+from circuitkit.engine.layout import indices
+
+if TYPE_CHECKING:
+    from circuitkit.backends.fast.weights import Weights
 
 MOST_TOGETHER = 32  # circuits in one program
 K = TypeVar("K")
@@ -43,7 +45,7 @@ Users = dict[int, list[HeadReader]]
 
 
 def compile_all(
-    weights: Weights, circuits: Sequence[Circuit], output: Where = END, together: int = 0
+    weights: "Weights", circuits: Sequence[Circuit], output: Where = END, together: int = 0
 ) -> list[Program]:
     """Circuits that have up to `together` nodes between them share a program, and so each of its calls."""
     groups: list[list[Trace]] = []
@@ -61,7 +63,11 @@ def compile_all(
 
 class Compiler:
     def __init__(
-        self, weights: Weights, trace: Trace, parent: Slots | None = None, keep: Collection[int] | None = None
+        self,
+        weights: "Weights",
+        trace: Trace,
+        parent: Slots | None = None,
+        keep: Collection[int] | None = None,
     ) -> None:
         """The trace is of trials if it has a `parent`. With `keep` it is of a parent: each node then has a
         slot to itself, and so has the sum over each of these sets of sources.

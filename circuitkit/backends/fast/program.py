@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from circuitkit.backends.fast.trace import Trace
 from circuitkit.circuits.positions import Where
-from circuitkit.engine.trace import Trace
 
 
 @dataclass(frozen=True)

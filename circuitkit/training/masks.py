@@ -17,13 +17,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from circuitkit.circuits.background import Background
+from circuitkit.circuits.units import UnitSpace
 from circuitkit.engine import Floats
 from circuitkit.engine.metric import Metric
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.training.constants import Constants, first_constants
-from circuitkit.engine.training.gates import Gates
-from circuitkit.engine.training.losses import drawn, loss_and_gradients
+from circuitkit.engine.session import Session
+from circuitkit.engine.units.splitter import Splitter
 from circuitkit.prompts.example import Example
+from circuitkit.training import Aim
+from circuitkit.training.constants import Constants, first_constants
+from circuitkit.training.gates import Gates
+from circuitkit.training.losses import Divergence, drawn, loss_and_gradients, signed
 
 GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over 0 to 1, however few they are
 
@@ -69,7 +74,7 @@ class Mask:
         recipe: Recipe = RECIPE,
     ) -> None:
         """Under a trained intervention, the constants are learned along with the gates."""
-        self._weights, self._gates, self._examples, self._loss = gates.weights, gates, examples, loss
+        self._model, self._gates, self._examples, self._loss = gates.model, gates, examples, loss
         self._n_steps, self._seed, self._budget, self._recipe = n_steps, seed, budget, recipe
         self._constants = None
         if replacer.intervention.trained:
@@ -117,15 +122,15 @@ class Mask:
 
     def _gradients(self, chosen: Tensor, gates: Tensor, step: int) -> tuple[float, list[Tensor]]:
         """The loss, and its gradient at the gates and at any constants."""
-        weights, rng = self._weights, random.Random(f"{self._seed} donors {step}")
+        model, rng = self._model, random.Random(f"{self._seed} donors {step}")
         examples = drawn(self._examples, self._seed, step, self._recipe.examples_a_step)
         examples = [rng.choice(self._replacer.draws(example)) for example in examples]
-        gates = gates.to(weights.device, weights.dtype).requires_grad_()
+        gates = gates.to(model.device, model.dtype).requires_grad_()
         length = max(len(example.clean) for example in examples)
         final_stream, floats = self._gates.wire(self._free[chosen].numpy(), gates, length)
         leaves = [gates, self._constants.table] if self._constants else [gates]
         return loss_and_gradients(
-            weights, examples, self._replacer, final_stream, self._loss, leaves, floats, self._budget
+            model, examples, self._replacer, final_stream, self._loss, leaves, floats, self._budget
         )
 
     def _move(self, chosen: Tensor, gradient: Tensor, share_left: float) -> None:
@@ -157,6 +162,27 @@ class Mask:
             values.detach().copy_(old_values)
             adam.load_state_dict(old_adam)
         self.curve = [Point(*point) for point in curve]
+
+
+def new_mask(
+    session: Session,
+    examples: Sequence[Example],
+    replacer: Replacer,
+    aim: Aim,
+    lower_is_better: bool,
+    mean_set: Sequence[Example] = (),
+) -> Mask:
+    """Set up an untrained mask. Under noising, a circuit does well by bringing about the corrupt run."""
+    model, how, sites = session.model, replacer.intervention, aim.catalog.sites
+    destroys = how.is_splice and not how.on_corrupt
+    loss: Metric = signed(session.metric, 1 if lower_is_better != destroys else -1)
+    if aim.objective == "kl":
+        loss = Divergence(model, examples, session.budget, corrupt=destroys)
+    space = UnitSpace(model.shape, model.sizes.d_mlp, tuple(site for site in sites if site.dictionary))
+    background = Background.of(aim.background, model.shape, how.is_splice, space)
+    wanted = {site: numpy.arange(site.width) for site in sites}
+    gates = Gates(Splitter(model, wanted, session.load, mean_set, session.budget), aim.catalog, background)
+    return Mask(gates, examples, replacer, loss, aim.n_steps, aim.seed, aim.avoided, session.budget)
 
 
 def _at_scores(at_gates: Tensor, above: Tensor, costs: Tensor) -> Tensor:

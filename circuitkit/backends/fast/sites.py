@@ -6,19 +6,22 @@ together, each joining at its own layer.
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from circuitkit.circuits.positions import END
 from circuitkit.circuits.sites import Site
-from circuitkit.engine import dense, memory, ops
+from circuitkit.engine import dense, memory
 from circuitkit.engine.batches import max_tokens
-from circuitkit.engine.dense import Activations
+from circuitkit.engine.edits import Step
 from circuitkit.engine.layout import Layout, RowSet
+from circuitkit.engine.network import Activations
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.weights import Weights
+
+if TYPE_CHECKING:
+    from circuitkit.backends.fast.weights import Weights
 
 MOST_TOGETHER = 12
 
@@ -30,12 +33,12 @@ class TwoRuns(NamedTuple):
 
 
 class SiteRunner:
-    def __init__(self, weights: Weights, sites: Sequence[Site]) -> None:
+    def __init__(self, weights: "Weights", sites: Sequence[Site]) -> None:
         self.weights, self.sites = weights, sites
         self.floats_a_row = memory.site_floats(weights.sizes, MOST_TOGETHER)
 
     def prepare(self, layout: Layout, replacer: Replacer) -> TwoRuns:
-        own = dense.forward(self.weights, ops.embed(self.weights, layout.clean), layout)
+        own = dense.forward(self.weights, self.weights.embed(layout.clean), layout)
         return TwoRuns(layout, list(own), list(replacer.run(self.weights, layout).layers))
 
     def last_streams(self, batch: TwoRuns, n_circuits: int) -> Iterator[Tensor]:
@@ -90,24 +93,23 @@ class SiteRunner:
             return change @ attention.w_out[head].to(change.dtype)
         raw_z = own.raw_z[:, rows.at].clone()
         raw_z[head] = other.raw_z[head, rows.at]
-        z = raw_z * ops.inverse_divisor(ops.sum_heads(attention, raw_z), attention.post_norm)
+        z = raw_z * attention.inverse_divisor(raw_z)
         z[head] = other.z[head, rows.at]
-        return ops.with_gain(attention, ops.sum_heads(attention, z - own.z[:, rows.at]))
+        return attention.with_gain(attention.sum_heads(z - own.z[:, rows.at]))
 
     def _layer(self, runs: TwoRuns, layer: int, streams: Tensor, rows: RowSet, after: RowSet) -> Tensor:
         """From the streams before a layer, at `rows`, to those after it, at some of those rows."""
         attention, n_sites = self.weights.layers[layer].attention, len(streams)
         table = runs.own[layer].qkv[:, None].repeat(1, n_sites, 1, 1)  # [3 * head, site, row, d_head]
-        table[:, :, rows.at] = ops.project_all(attention, streams.flatten(0, 1)).unflatten(1, (n_sites, -1))
+        table[:, :, rows.at] = attention.project_all(streams.flatten(0, 1)).unflatten(1, (n_sites, -1))
         entries = torch.arange(len(table) * n_sites, device=table.device).view(3, -1)
-        z = ops.attend(attention, table.flatten(0, 1), entries, after, runs.layout)
-        out = ops.sum_heads(attention, z.unflatten(0, (-1, n_sites)).flatten(1, 2))
-        if attention.post_norm:
-            out *= ops.inverse_divisor(out, attention.post_norm)
+        z = attention.attend_entries(table.flatten(0, 1), entries, after, runs.layout)
+        by_head = z.unflatten(0, (-1, n_sites)).flatten(1, 2)
+        out = attention.output(by_head, Step(runs.layout, after))
         if after is not rows:
             streams = streams[:, torch.searchsorted(rows.numbers, after.numbers)]
-        middle = ops.add_attention(attention, streams, out.view_as(streams))
+        middle = streams + out.view_as(streams)
         return middle + self._mlp(layer, streams if self.weights.parallel else middle)
 
     def _mlp(self, layer: int, streams: Tensor) -> Tensor:
-        return ops.run_mlp(self.weights.layers[layer].mlp, streams.flatten(0, 1)).view_as(streams)
+        return self.weights.layers[layer].mlp.output(streams.flatten(0, 1)).view_as(streams)

@@ -1,17 +1,20 @@
 """What a circuit must compute: each node's positions, and the nodes it shares with other circuits."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from circuitkit.circuits.circuit import Circuit
-from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
-from circuitkit.circuits.shape import INPUT, members, reader_of, set_of
+from circuitkit.circuits.needed import positions, stages
+from circuitkit.circuits.positions import Where
+from circuitkit.circuits.shape import INPUT, members, set_of
 from circuitkit.engine import memory
-from circuitkit.engine.weights import Weights
+
+if TYPE_CHECKING:
+    from circuitkit.backends.fast.weights import Weights
 
 MOST_KNOWN = 50_000  # upstream circuits that a warm batch remembers
 Key = tuple[int, Where]  # equal keys mean equal values: the same upstream circuit, at the same positions
@@ -61,7 +64,7 @@ def reads_of(circuit: Circuit, nodes: int) -> dict[int, tuple[Sources, ...]]:
 
 
 def trace_all(
-    weights: Weights, circuits: Sequence[Circuit], output: Where, shared: Shared | None = None
+    weights: "Weights", circuits: Sequence[Circuit], output: Where, shared: Shared | None = None
 ) -> Iterator[Trace]:
     """Traces to run in order. With `shared`, they start from its outputs, and the last one leaves its own."""
     if shared and len(shared.known) > MOST_KNOWN:  # the outputs are named by those numbers, and go with them
@@ -81,7 +84,7 @@ def trace_all(
         uses.subtract(keys.values())
         save = 0
         for node in members(compute):
-            size = weights.d_head if shape.is_head(node) else weights.d_model
+            size = weights.sizes.d_head if shape.is_head(node) else weights.d_model
             if uses[keys[node]] and footprint + size <= room:
                 kept[keys[node]] = size
                 footprint += size
@@ -122,44 +125,6 @@ def side_by_side(traces: Sequence[Trace], n_nodes: int) -> Trace:
     release = [key for trace in traces for key in trace.release]
     shared_floats = sum(trace.shared_floats for trace in traces)
     return Trace((kept,), reads, where, compute, placed, keys, load, save, release, shared_floats)
-
-
-def stages(circuit: Circuit) -> list[list[int]]:
-    """The kept nodes in order: a layer's heads together, and each MLP alone."""
-    nodes = defaultdict(list)
-    for node in members(circuit.nodes):
-        described = circuit.shape.nodes[node]
-        nodes[described.layer, described.kind].append(node)
-    return list(nodes.values())
-
-
-def positions(circuit: Circuit, output: Where, coupled: bool) -> dict[int, Where]:
-    """A query or an MLP reads its own positions; keys and values are read at all that their edges have."""
-    logits = circuit.shape.logits
-    where = {logits: output}
-    wanted: dict[Where, int] = defaultdict(int)  # the sources that are read at these positions
-    placed = defaultdict(list)
-    for (source, reader), own in circuit.edge_places.items():
-        placed[reader].append((source, own))
-
-    def want(reader: int, sources: int, at: Where) -> None:
-        for source, own in placed.get(reader, ()):
-            wanted[own if at == EVERYWHERE else at] |= 1 << source
-            sources &= ~(1 << source)
-        wanted[at] |= sources
-
-    want(reader_of(logits), circuit.reads(logits)[0], output)
-    for stage in reversed(stages(circuit)):
-        for node in stage:
-            needs = (at for at, sources in wanted.items() if sources >> node & 1)
-            where[node] = circuit.places.get(node) or reduce(Where.covering, needs, NOWHERE)
-        if coupled:  # the norm after attention reads every head wherever one is computed
-            union = reduce(Where.covering, (where[node] for node in stage))
-            where.update({node: union for node in stage if node not in circuit.places})
-        for node in stage:
-            for part, sources in enumerate(circuit.reads(node)):
-                want(reader_of(node, part), sources, EVERYWHERE if part else where[node])
-    return where
 
 
 def _keys(

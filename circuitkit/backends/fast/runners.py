@@ -2,42 +2,59 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
-from circuitkit.circuits.circuit import Circuit
+from circuitkit.backends.fast import trials
+from circuitkit.backends.fast.compile import Compiler, compile_all
+from circuitkit.backends.fast.program import Program
+from circuitkit.backends.fast.sites import SiteRunner
+from circuitkit.backends.fast.slots import FIRST_FREE_SLOT
+from circuitkit.backends.fast.sparse import Batch
+from circuitkit.backends.fast.trace import trace_all
+from circuitkit.circuits.circuit import Circuit, full
 from circuitkit.circuits.positions import END
-from circuitkit.engine import memory, trials
+from circuitkit.circuits.sites import Site
+from circuitkit.engine import memory
 from circuitkit.engine.batches import max_tokens
-from circuitkit.engine.compile import Compiler, compile_all
 from circuitkit.engine.layout import Layout
-from circuitkit.engine.program import Program
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.slots import FIRST_FREE_SLOT
-from circuitkit.engine.sparse import Batch
-from circuitkit.engine.trace import trace_all
-from circuitkit.engine.weights import Weights
+from circuitkit.engine.scoring import Choice, Runner, Work
+
+if TYPE_CHECKING:
+    from circuitkit.backends.fast.weights import Weights
 
 POOL_BATCHES = 8  # the nodes of circuits that share a program have at most so many full batches' rows
-B = TypeVar("B")
 
 
-class Runner(Protocol[B]):
-    floats_a_row: int
-
-    def prepare(self, layout: Layout, replacer: Replacer) -> B:
-        """All that does not depend on the circuits."""
-
-    def last_streams(self, batch: B, n_circuits: int) -> Iterator[Tensor]:
-        """[circuit, example, d_model] for some at a time, until it has given at least the first so many."""
+def choose_runner(weights: "Weights", work: Work) -> Choice | None:
+    """The sparse pass knows whole edges and nodes. Anything finer is left to the engine's edits."""
+    if any(circuit.is_fine for circuit in work.circuits):
+        return None
+    if sites := [circuit for circuit in work.circuits if isinstance(circuit, Site)]:
+        return Choice(SiteRunner(weights, sites)) if len(sites) == len(work.circuits) else None
+    circuits, parent, whole = work.live, work.parent, full(weights.shape)
+    if work.replacer.intervention.is_splice:  # what stays live is the whole model, less a little
+        are_trials = len(circuits) > 1 and not (work.warm or any(circuit.places for circuit in circuits))
+        parent = whole if are_trials else None
+    runner: Runner[Any]
+    if work.warm:
+        runner = (
+            TrialRunner(weights, circuits, parent, whole.n_nodes) if parent else WarmRunner(weights, circuits)
+        )
+        if work.fits(runner, work.warm.room):
+            return Choice(runner, is_warm=True)
+        work.warm.overflowed = True
+    elif parent and work.fits(runner := TrialRunner(weights, circuits, parent, parent.n_nodes), work.budget):
+        return Choice(runner)
+    return Choice(CompiledRunner.within(work.budget, weights, circuits, work.lengths))
 
 
 class CompiledRunner:
     """Each circuit is compiled once, for all batches."""
 
-    def __init__(self, weights: Weights, programs: Sequence[Program], lean: bool = False) -> None:
+    def __init__(self, weights: "Weights", programs: Sequence[Program], lean: bool = False) -> None:
         self.weights, self.programs, self.lean = weights, programs, lean
         self.n_slots = max(program.n_slots for program in programs)
         n_sums = max(program.most_sums for program in programs)
@@ -47,7 +64,7 @@ class CompiledRunner:
 
     @classmethod
     def within(
-        cls, budget: int, weights: Weights, circuits: Sequence[Circuit], lengths: Sequence[int]
+        cls, budget: int, weights: "Weights", circuits: Sequence[Circuit], lengths: Sequence[int]
     ) -> "CompiledRunner":
         """For prompts of these lengths. It is lean if even the longest alone would be over the budget."""
         # On few rows, a small circuit's calls cost more than its arithmetic, so circuits go side by side.
@@ -64,17 +81,11 @@ class CompiledRunner:
     def last_streams(self, batch: Batch, n_circuits: int) -> Iterator[Tensor]:
         return map(batch.last_streams, self.programs)
 
-    def every_stream(self, layout: Layout, replacer: Replacer) -> Tensor:
-        """[row, d_model], of its one program, which must have been compiled for every position."""
-        batch = self.prepare(layout, replacer)
-        live = batch.run(self.programs[0], batch.replaced)[:, 0]
-        return torch.cat([live, batch.replaced[-1].out[layout.n_live :]])
-
 
 class WarmRunner:
     """For batches that are kept between calls: they fit any circuit, and remember the last one's outputs."""
 
-    def __init__(self, weights: Weights, circuits: Sequence[Circuit]) -> None:
+    def __init__(self, weights: "Weights", circuits: Sequence[Circuit]) -> None:
         self.weights, self.circuits = weights, circuits
         self.floats_a_row = memory.warm_floats(weights.sizes)
 
@@ -89,7 +100,9 @@ class WarmRunner:
 class TrialRunner:
     """Its batches have room for a parent of up to `n_nodes`."""
 
-    def __init__(self, weights: Weights, circuits: Sequence[Circuit], parent: Circuit, n_nodes: int) -> None:
+    def __init__(
+        self, weights: "Weights", circuits: Sequence[Circuit], parent: Circuit, n_nodes: int
+    ) -> None:
         self.weights, self.circuits, self.parent, self.n_nodes = weights, circuits, parent, n_nodes
         self.floats_a_row = memory.parent_floats(weights.sizes, n_nodes)
 

@@ -7,13 +7,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from circuitkit.engine import dense, ops
+from circuitkit.engine import dense
 from circuitkit.engine.answers import parts_of
 from circuitkit.engine.batches import map_batches
 from circuitkit.engine.gated.batch import GatedBatch
-from circuitkit.engine.metric import Metric, Read
+from circuitkit.engine.metric import Metric, MetricBatch, Reading, reader
+from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.weights import Weights
 from circuitkit.errors import InputError
 from circuitkit.prompts.example import Example
 
@@ -23,29 +23,28 @@ class Divergence:
 
     @torch.no_grad()
     def __init__(
-        self, weights: Weights, examples: Sequence[Example], budget: int | None, corrupt: bool = False
+        self, model: Network, examples: Sequence[Example], budget: int | None, corrupt: bool = False
     ) -> None:
-        self._side, self._streams = "corrupt" if corrupt else "clean", dict[tuple[int, ...], Tensor]()
+        self._model, self._side = model, "corrupt" if corrupt else "clean"
+        self._streams: dict[tuple[int, ...], Tensor] = {}
         prompts = sorted({getattr(part, self._side) for part in parts_of(examples)[0]})
 
         def run(batch: list[Example]) -> Tensor:
-            return dense.last_stream(weights, [example.clean for example in batch])
+            return dense.last_stream(model, [example.clean for example in batch])
 
-        for numbers, streams in map_batches(weights, [Example(x, x) for x in prompts], run, 0, budget):
+        for numbers, streams in map_batches(model, [Example(x, x) for x in prompts], run, 0, budget):
             self._streams.update(zip((prompts[number] for number in numbers), streams, strict=True))
 
-    def __call__(self, weights: Weights, parts: Sequence[Example]) -> Read:
-        own = torch.stack([self._streams[getattr(part, self._side)] for part in parts])
-        log_own = ops.logits(weights, own).log_softmax(-1)
-        return lambda stream: (log_own.exp() * (log_own - ops.logits(weights, stream).log_softmax(-1))).sum(
-            -1
-        )
+    def __call__(self, batch: MetricBatch) -> Reading:
+        own = torch.stack([self._streams[getattr(part, self._side)] for part in batch.examples])
+        log_own = self._model.logits(own).log_softmax(-1)
+        return Reading(lambda logits: (log_own.exp() * (log_own - logits.log_softmax(-1))).sum(-1))
 
 
 def signed(metric: Metric, sign: int) -> Metric:
-    def prepared(weights: Weights, parts: Sequence[Example]) -> Read:
-        read = metric(weights, parts)
-        return lambda stream: sign * read(stream)
+    def prepared(batch: MetricBatch) -> Reading:
+        value, tokens = metric(batch)
+        return Reading(lambda logits: sign * value(logits), tokens)
 
     return prepared
 
@@ -63,7 +62,7 @@ def _order(seed: int, n_passes: int, n_examples: int) -> list[int]:
 
 
 def loss_and_gradients(
-    weights: Weights,
+    model: Network,
     examples: Sequence[Example],
     replacer: Replacer,
     final_stream: Callable[[GatedBatch], Tensor],
@@ -76,12 +75,12 @@ def loss_and_gradients(
 
     @torch.enable_grad()
     def work(parts: list[Example]) -> list[Tensor]:
-        batch = GatedBatch.of(weights, replacer.lay_out(parts, weights.device), replacer)
-        value = loss(weights, parts)(final_stream(batch)[batch.layout.last]).sum() / len(examples)
+        batch = GatedBatch.of(model, replacer.lay_out(parts, model.device), replacer)
+        value = reader(model, loss, parts)(final_stream(batch)[batch.layout.last]).sum() / len(examples)
         return [value.detach(), *torch.autograd.grad(value, leaves, materialize_grads=True)]
 
-    totals = [torch.zeros((), device=weights.device), *map(torch.zeros_like, leaves)]
-    for _, own in map_batches(weights, parts_of(examples)[0], work, floats_a_row, budget):
+    totals = [torch.zeros((), device=model.device), *map(torch.zeros_like, leaves)]
+    for _, own in map_batches(model, parts_of(examples)[0], work, floats_a_row, budget):
         totals = [total + part for total, part in zip(totals, own, strict=True)]
     if not all(total.isfinite().all() for total in totals):
         raise InputError("a loss or its gradient is NaN or infinite. Check the metric, or use float32.")

@@ -6,23 +6,27 @@ reaches, and several trials go through each matmul together, as the copies of on
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from circuitkit.backends.fast.compile import Compiler
+from circuitkit.backends.fast.program import Heads, Program
+from circuitkit.backends.fast.slots import FIRST_FREE_SLOT
+from circuitkit.backends.fast.sparse import Batch
+from circuitkit.backends.fast.trace import Sources, Trace, reads_of
 from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.needed import positions, stages
 from circuitkit.circuits.positions import END, EVERYWHERE
 from circuitkit.circuits.shape import members, reader_of, set_of
 from circuitkit.engine.batches import max_tokens
-from circuitkit.engine.compile import Compiler
-from circuitkit.engine.dense import Activations
 from circuitkit.engine.layout import RowSet
 from circuitkit.engine.memory import KEPT_SUMS
-from circuitkit.engine.program import Heads, Program
-from circuitkit.engine.slots import FIRST_FREE_SLOT
-from circuitkit.engine.sparse import Batch
-from circuitkit.engine.trace import Sources, Trace, positions, reads_of, stages
-from circuitkit.engine.weights import Weights
+from circuitkit.engine.network import Activations
+
+if TYPE_CHECKING:
+    from circuitkit.backends.fast.weights import Weights
 
 LONG_SUM = 8  # sources; a shorter sum is not worth keeping
 MAX_TRIALS, SLOTS_A_TRIAL = 64, 24
@@ -31,7 +35,7 @@ MAX_TRIALS, SLOTS_A_TRIAL = 64, 24
 class Parent:
     """A parent circuit, compiled so that its run leaves in the pool what its trials start from."""
 
-    def __init__(self, weights: Weights, circuit: Circuit) -> None:
+    def __init__(self, weights: "Weights", circuit: Circuit) -> None:
         if circuit.places:
             raise ValueError("A parent is kept at all positions.")
         self.weights, self.circuit = weights, circuit
@@ -102,7 +106,7 @@ class ParentRun:
     def heads(self, layer: int, heads: Heads, rows: RowSet, qkv: Tensor, z: Tensor) -> None:
         own: Activations = self.layers[layer]
         if own.z is self._replaced[layer].z:
-            own = self.layers[layer] = replace(own, qkv=_copy(own.qkv), z=_copy(own.z))
+            own = self.layers[layer] = replace(own, known_qkv=_copy(own.qkv), z=_copy(own.z))
         own.qkv.unflatten(0, (len(qkv), -1))[:, heads.numbers] = qkv
         own.z[heads.numbers[:, None], rows.numbers] = z
 
@@ -111,7 +115,7 @@ class ParentRun:
         self.layers[layer].mlp_out[rows.at] = out
 
 
-def most_trials(weights: Weights, n_live_rows: int) -> int:
+def most_trials(weights: "Weights", n_live_rows: int) -> int:
     """In one program."""
     return max(1, min(MAX_TRIALS, max_tokens(weights) // n_live_rows))
 

@@ -8,14 +8,14 @@ from torch import Tensor
 from circuitkit.circuits.background import Background
 from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.circuit import complement, empty
-from circuitkit.circuits.positions import NOWHERE
+from circuitkit.circuits.positions import EVERYWHERE, NOWHERE
 from circuitkit.circuits.shape import set_of
 from circuitkit.circuits.units import Numbers
 from circuitkit.engine import memory
 from circuitkit.engine.gated import edges
 from circuitkit.engine.gated.batch import GatedBatch
 from circuitkit.engine.gated.circuits import node_gates, whole_gate
-from circuitkit.engine.gated.nodes import NodePass, site_gates
+from circuitkit.engine.gated.nodes import NodeEdits, site_gates
 from circuitkit.engine.layout import indices
 from circuitkit.engine.units.splitter import Splitter
 
@@ -25,37 +25,35 @@ FinalStream = Callable[[GatedBatch], Tensor]
 class Gates:
     def __init__(self, splitter: Splitter, catalog: Catalog, background: Background) -> None:
         """For a splice, the background is `left_out`."""
-        self.weights, self.splitter, self.catalog, self.background = (
-            splitter.weights,
+        self.model, self.splitter, self.catalog, self.background = (
+            splitter.model,
             splitter,
             catalog,
             background,
         )
         self.free, self._whole = catalog.outside(background), None
         if background.left_out and catalog.level == "edge":
-            self._whole = edges.Wiring(self.weights, complement(empty(catalog.shape)))
+            self._whole = edges.Wiring(self.model, complement(empty(catalog.shape)))
 
     def wire(self, entries: Numbers, gates: Tensor, length: int) -> tuple[FinalStream, int]:
         """The pass in which these entries have these gates and the others are shut, and its floats a row."""
         wire = self._of_edges if self.catalog.level == "edge" else self._of_nodes
         final_stream, n_wired = wire(entries, gates)
-        floats = (
-            memory.gated_floats(self.weights.sizes, length, n_wired) + self.splitter.floats_with_gradients
-        )
+        floats = memory.gated_floats(self.model.sizes, length, n_wired) + self.splitter.floats_with_gradients
         return final_stream, floats + 4 * len(entries)
 
     def _by_row(
         self, batch: GatedBatch, entries: Numbers, gates: Tensor, columns: Numbers, width: int
     ) -> Tensor:
         """[live row, column]: each entry's gate, in its column and at its place."""
-        device, (_, places) = self.weights.device, self.catalog.split(entries)
+        device, (_, places) = self.model.device, self.catalog.split(entries)
         marked = batch.layout.marks(self.catalog.wheres)[:, indices(places, device)] * gates
         return gates.new_zeros(len(marked), width).index_add(1, indices(columns, device), marked).clamp(max=1)
 
     def _of_edges(self, entries: Numbers, gates: Tensor) -> tuple[FinalStream, int]:
-        weights, background, device = self.weights, self.background, self.weights.device
-        own = [weights.shape.numbered_edge(part) for part in self.catalog.split(entries)[0].tolist()]
-        wiring = self._whole or edges.Wiring(weights, background.beside_edges(own))
+        model, background, device = self.model, self.background, self.model.device
+        own = [model.shape.numbered_edge(part) for part in self.catalog.split(entries)[0].tolist()]
+        wiring = self._whole or edges.Wiring(model, background.beside_edges(own))
         numbers = {edge: number for number, edge in enumerate(wiring.circuit.edge_list())}
         columns = numpy.array([numbers.get(edge, -1) for edge in own], numpy.int64)
         wired, held = numpy.flatnonzero(columns >= 0), gates.new_zeros(len(numbers))  # the others are pruned
@@ -69,19 +67,19 @@ class Gates:
                 batch, entries[wired], gates[indices(wired, device)], columns[wired], len(numbers)
             )
             every = 1 - listed if self._whole else held + listed
-            return edges.final_stream(weights, wiring, batch, every, prunes=not self._whole)
+            return edges.final_stream(wiring, batch, every, prunes=not self._whole)
 
         return final_stream, wiring.circuit.n_nodes
 
     def _of_nodes(self, entries: Numbers, gates: Tensor) -> tuple[FinalStream, int]:
-        weights, catalog, is_splice = self.weights, self.catalog, self.background.left_out
+        model, catalog, is_splice = self.model, self.catalog, self.background.left_out
         parts, floor = catalog.split(entries)[0], self.background.beside_nodes({})
         floor = complement(floor) if is_splice else floor  # what is live with every gate shut
 
         def final_stream(batch: GatedBatch) -> Tensor:
-            nodes, every = node_gates(weights, floor, batch.layout)
+            nodes, every = node_gates(model, floor, batch.layout)
             if not catalog.sites:
-                listed = self._by_row(batch, entries, gates, 1 + parts, weights.shape.logits)
+                listed = self._by_row(batch, entries, gates, 1 + parts, model.shape.logits)
                 nodes, every = (
                     nodes | set_of((1 + parts).tolist()),
                     every + (-listed if is_splice else listed),
@@ -96,13 +94,15 @@ class Gates:
                 numbers = numpy.union1d(own, numpy.array([*held], numpy.int64))
                 if not (site.dictionary or len(numbers)):
                     continue
-                columns, some = numpy.searchsorted(numbers, own), gates[indices(here, weights.device)]
+                columns, some = numpy.searchsorted(numbers, own), gates[indices(here, model.device)]
                 listed = self._by_row(batch, entries[here], some, columns, len(numbers))
                 if held:
                     places = [held.get(number, NOWHERE) for number in numbers.tolist()]
                     listed = listed + batch.layout.marks(places)
-                whole = whole_gate(weights, site, nodes, every)
-                sites[site] = site_gates(site, indices(numbers, weights.device), listed, whole, is_splice)
-            return NodePass(weights, batch, nodes, every, self.splitter, sites).final_stream()
+                whole = whole_gate(model, site, nodes, every)
+                sites[site] = site_gates(site, indices(numbers, model.device), listed, whole, is_splice)
+            return NodeEdits(
+                batch, batch.layout.rows(EVERYWHERE), nodes, every, self.splitter, sites
+            ).final_stream()
 
         return final_stream, 0

@@ -5,21 +5,34 @@ The base is the replacement run or, for trials, a parent circuit's.
 
 from collections.abc import Iterator
 from functools import reduce
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from circuitkit.backends.fast.components import Attention
+from circuitkit.backends.fast.program import (
+    AttentionStep,
+    Heads,
+    MlpStep,
+    Program,
+    Projection,
+    Sums,
+    SumStep,
+    Write,
+)
+from circuitkit.backends.fast.slots import INPUT_SLOT, STREAM_SLOT
+from circuitkit.backends.fast.trace import Shared, Trace
 from circuitkit.circuits.positions import Where
-from circuitkit.engine import ops
-from circuitkit.engine.dense import Activations
 from circuitkit.engine.layout import Layout, RowSet
-from circuitkit.engine.program import AttentionStep, Heads, MlpStep, Program, Projection, Sums, SumStep, Write
+from circuitkit.engine.matmuls import batched
+from circuitkit.engine.network import Activations
+from circuitkit.engine.norms import normalize
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.slots import INPUT_SLOT, STREAM_SLOT
-from circuitkit.engine.trace import Shared, Trace
-from circuitkit.engine.weights import Attention, Weights
+
+if TYPE_CHECKING:
+    from circuitkit.backends.fast.weights import Weights
 
 
 class Base(Protocol):
@@ -57,14 +70,14 @@ class Batch:
     """
 
     def __init__(
-        self, weights: Weights, layout: Layout, replacer: Replacer, n_slots: int, lean: bool = False
+        self, weights: "Weights", layout: Layout, replacer: Replacer, n_slots: int, lean: bool = False
     ) -> None:
         self.weights, self.layout, self.replacer = weights, layout, replacer
         replacement = replacer.run(weights, layout)
         self.replaced = [] if lean else list(replacement.layers)
         # [slot, live row, d_model]
         self.pool = replacement.embedded.new_empty(n_slots, layout.n_live, weights.d_model)
-        self.pool[INPUT_SLOT] = (ops.embed(weights, layout.clean) - replacement.embedded)[: layout.n_live]
+        self.pool[INPUT_SLOT] = (weights.embed(layout.clean) - replacement.embedded)[: layout.n_live]
         self.shared = Shared()
 
     def replacement_run(self) -> Base:
@@ -117,7 +130,7 @@ class Batch:
         changes: dict[int, Tensor] = {}  # each is [copy, selected, d_model]
         for mlps in step.computed:
             rows, streams = self.layout.rows(mlps.inputs.where), self._inputs(mlps.inputs, base.mlp_in)
-            out = ops.run_mlp(self.weights.layers[step.layer].mlp, streams.flatten(0, 1)).view_as(streams)
+            out = self.weights.layers[step.layer].mlp.output(streams.flatten(0, 1)).view_as(streams)
             if observer:
                 observer.mlp(step.layer, rows, out[:, 0])
             out -= base.mlp_out[rows.at][:, None]
@@ -142,7 +155,7 @@ class Batch:
         raw_z: dict[int, Tensor] = {}  # each is [copy, selected, d_head]
         for attend in step.attends:
             rows = self.layout.rows(attend.heads.where)
-            computed = ops.attend(attention, table, attend.entries, rows, self.layout)
+            computed = attention.attend_entries(table, attend.entries, rows, self.layout)
             raw_z.update(zip(attend.heads.nodes, computed.split(trace.n_copies), strict=True))
         self._save(raw_z, trace)
         raw_z.update({node: self.shared.outputs[trace.keys[node]] for node in step.loads})
@@ -168,7 +181,7 @@ class Batch:
         by_entry = table.unflatten(0, (len(table) // n_copies, n_copies))
         for read in step.reads:
             rows = self.layout.rows(read.sums.where)
-            normed = ops.normalize(self._inputs(read.sums, base.attention_in), attention.norm)
+            normed = normalize(self._inputs(read.sums, base.attention_in), attention.norm)
             inputs = normed.transpose(0, 1).unflatten(0, (-1, n_copies))  # [sum, copy, selected, d_model]
             for projection in read.projections:
                 out = _project(attention, projection, inputs[projection.sums].flatten(1, 2))
@@ -193,9 +206,10 @@ class Batch:
             live = torch.stack([raw_z[node] for node in heads.nodes]).transpose(1, 2)
             mixed[places] = live.where(normed.kept[:, None, :, None] > 0, mixed[places])
         rows = self.layout.rows(reduce(Where.covering, (normed.heads.where for normed in step.normed)))
-        total = ops.sum_heads(attention, mixed[:, rows.at].flatten(1, 2))
         scale = mixed.new_empty(self.layout.n_rows, n_copies, 1)
-        scale[rows.at] = ops.inverse_rms(total, attention.post_norm.eps).view(len(rows), n_copies, 1)
+        scale[rows.at] = attention.inverse_divisor(mixed[:, rows.at].flatten(1, 2)).view(
+            len(rows), n_copies, 1
+        )
         return scale.transpose(0, 1)
 
     def _write(self, write: Write, attention: Attention, base: Activations, z: Tensor) -> None:
@@ -209,9 +223,9 @@ class Batch:
         if write.placed:
             slots.zero_()
         if isinstance(rows.at, slice) and attention.post_norm is None:
-            ops.batched(change, matrices, out=slots.view(n_bundles, -1, d_model))
+            batched(change, matrices, out=slots.view(n_bundles, -1, d_model))
         else:
-            out = ops.with_gain(attention, ops.batched(change, matrices).to(slots.dtype))
+            out = attention.with_gain(batched(change, matrices).to(slots.dtype))
             slots[:, rows.at] = out.reshape(len(slots), len(rows), d_model)
 
 
@@ -219,9 +233,9 @@ def _project(attention: Attention, projection: Projection, inputs: Tensor) -> Te
     """[sum, row, d_model] -> [sum * width, row, d_head]"""
     which = projection.matrices
     matrices = attention.w_qkv if projection.is_whole else attention.w_qkv.index_select(0, which.flatten())
-    out = ops.batched(inputs, matrices.reshape(len(which), -1, inputs.shape[2]).mT)
+    out = batched(inputs, matrices.reshape(len(which), -1, inputs.shape[2]).mT)
     out = out.unflatten(2, (which.shape[1], -1)).transpose(1, 2) + attention.b_qkv[which][:, :, None]
     if attention.wide_norms:  # each sum's own divisor, over all heads, as if all read that sum
         for part, stream, own in zip(out, inputs, which, strict=True):
-            part *= ops.wide_scales(attention, stream)[:, own].transpose(0, 1)
+            part *= attention.wide_scales(stream)[:, own].transpose(0, 1)
     return out.flatten(0, 1)

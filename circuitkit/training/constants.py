@@ -9,13 +9,13 @@ from torch import Tensor
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.engine.gated.circuits import GatedCircuit
 from circuitkit.engine.means import Means, MeanSums
+from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.training.losses import Divergence, drawn, loss_and_gradients
 from circuitkit.engine.units.coders import Load
 from circuitkit.engine.units.splitter import Splitter, units_in
-from circuitkit.engine.weights import Weights
 from circuitkit.interventions.optimal import EXAMPLES_A_STEP, OPTIMAL, RATE, STEPS
 from circuitkit.prompts.example import Example
+from circuitkit.training.losses import Divergence, drawn, loss_and_gradients
 
 
 class Constants:
@@ -37,23 +37,23 @@ class Constants:
 def first_constants(splitter: Splitter, prompts: Sequence[Example], budget: int | None) -> Tensor:
     """[1, width]: the means over all tokens of all groups, of the nodes and then of any units."""
     prompts = [replace(prompt, group="") for prompt in prompts]
-    sums = MeanSums(splitter.weights, prompts, positional=False)
+    sums = MeanSums(splitter.model, prompts, positional=False)
     sums.add(prompts, budget)
     return torch.cat([sums.means().table[-1:], *splitter.first_constants(prompts)], dim=1)
 
 
 def train_constants(
-    weights: Weights,
+    model: Network,
     load: Load,
     prompts: Sequence[Example],
     circuits: Sequence[Circuit],
     seed: int,
     budget: int | None,
-) -> Iterator[Tensor]:
-    """Each circuit's table [1, width], in turn."""
-    loss = Divergence(weights, prompts, budget)
+) -> Iterator[Means]:
+    """Yield each circuit's constants as they are trained, as a table of means with one slot."""
+    loss = Divergence(model, prompts, budget)
     for circuit in circuits:
-        splitter = Splitter(weights, units_in([circuit]), load, budget=budget)
+        splitter = Splitter(model, units_in([circuit]), load, budget=budget)
         constants, gated = (
             Constants(first_constants(splitter, prompts, budget)),
             GatedCircuit(splitter, circuit),
@@ -62,7 +62,7 @@ def train_constants(
         for step in range(STEPS):
             some = drawn(prompts, seed, step, EXAMPLES_A_STEP)
             _, [gradient] = loss_and_gradients(
-                weights, some, constants.replacer, gated.final_stream, loss, [constants.table], floats, budget
+                model, some, constants.replacer, gated.final_stream, loss, [constants.table], floats, budget
             )
             constants.step(gradient, 1 - step / STEPS)
-        yield constants.table.detach()
+        yield Means(constants.table.detach(), {})

@@ -1,0 +1,1 @@
+"""The two ways to run a model. Each gives the engine a `Network`."""

@@ -1,0 +1,46 @@
+"""The order in which a circuit's nodes are computed, and the positions at which each is needed."""
+
+from collections import defaultdict
+from functools import reduce
+
+from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
+from circuitkit.circuits.shape import members, reader_of
+
+
+def stages(circuit: Circuit) -> list[list[int]]:
+    """The kept nodes in order: a layer's heads together, and each MLP alone."""
+    nodes = defaultdict(list)
+    for node in members(circuit.nodes):
+        described = circuit.shape.nodes[node]
+        nodes[described.layer, described.kind].append(node)
+    return list(nodes.values())
+
+
+def positions(circuit: Circuit, output: Where, coupled: bool) -> dict[int, Where]:
+    """A query or an MLP reads its own positions; keys and values are read at all that their edges have."""
+    logits = circuit.shape.logits
+    where = {logits: output}
+    wanted: dict[Where, int] = defaultdict(int)  # the sources that are read at these positions
+    placed = defaultdict(list)
+    for (source, reader), own in circuit.edge_places.items():
+        placed[reader].append((source, own))
+
+    def want(reader: int, sources: int, at: Where) -> None:
+        for source, own in placed.get(reader, ()):
+            wanted[own if at == EVERYWHERE else at] |= 1 << source
+            sources &= ~(1 << source)
+        wanted[at] |= sources
+
+    want(reader_of(logits), circuit.reads(logits)[0], output)
+    for stage in reversed(stages(circuit)):
+        for node in stage:
+            needs = (at for at, sources in wanted.items() if sources >> node & 1)
+            where[node] = circuit.places.get(node) or reduce(Where.covering, needs, NOWHERE)
+        if coupled:  # the norm after attention reads every head wherever one is computed
+            union = reduce(Where.covering, (where[node] for node in stage))
+            where.update({node: union for node in stage if node not in circuit.places})
+        for node in stage:
+            for part, sources in enumerate(circuit.reads(node)):
+                want(reader_of(node, part), sources, EVERYWHERE if part else where[node])
+    return where
