@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from circuitkit.backends.fast.components import Attention, Mlp
-from circuitkit.backends.fast.weights import Layer, Weights
+from circuitkit.backends.fast.components import FastAttention, FastMlp
+from circuitkit.backends.fast.weights import FastLayer, Weights
 from circuitkit.engine.matmuls import Linear
 from circuitkit.engine.norms import Norm
 from circuitkit.prompts.example import Example
@@ -107,7 +107,7 @@ def _no_norm() -> Norm:
     return Norm(torch.ones(D_MODEL), None, 0.0, centre=False, active=False)
 
 
-def _noisy_layer() -> Layer:
+def _noisy_layer() -> FastLayer:
     def reading(*size: int) -> torch.Tensor:
         matrix = torch.zeros(*size, D_MODEL)
         matrix[..., NOISE:].normal_(std=0.25)
@@ -120,7 +120,7 @@ def _noisy_layer() -> Layer:
         return matrix
 
     biases = torch.zeros(3 * N_HEADS, D_HEAD)
-    attention = Attention(
+    attention = FastAttention(
         _no_norm(), reading(3 * N_HEADS, D_HEAD), biases, writing(N_HEADS, D_HEAD), None, 0.5
     )
-    return Layer(attention, Mlp(_no_norm(), Linear(reading(D_MLP)), Linear(writing(D_MLP).T), "relu"))
+    return FastLayer(attention, FastMlp(_no_norm(), Linear(reading(D_MLP)), Linear(writing(D_MLP).T), "relu"))

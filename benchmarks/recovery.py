@@ -15,7 +15,7 @@ from circuitkit.engine.session import Session
 from circuitkit.interventions import PATCHING
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.prompts.example import Example
-from circuitkit.training import Aim
+from circuitkit.training import MaskObjective
 from circuitkit.training.masks import new_mask
 
 N_MODELS, N_EXAMPLES, MASK_STEPS = 10, 64, 200
@@ -31,7 +31,7 @@ def found(method: Method, session: Session, examples: list[Example], size: int, 
         scores = method.score(session, Part(examples, range(len(names)), catalog, options)).mean(0)
     else:
         mask = new_mask(
-            session, examples, Replacer(PATCHING.name), Aim(catalog, "kl", MASK_STEPS, seed), False
+            session, examples, Replacer(PATCHING.name), MaskObjective(catalog, "kl", MASK_STEPS, seed), False
         )
         mask.warm_start()
         for _ in range(MASK_STEPS):
@@ -44,7 +44,7 @@ def searched(method: Method, session: Session, examples: list[Example]) -> list[
     """From the whole model. A search chooses its own size."""
     assert method.schedule and method.goal
     progress, (clean, corrupt) = (
-        search.Progress.starting(full(session.model.shape)),
+        search.SearchState.starting(full(session.model.shape)),
         session.baselines(examples).mean(1),
     )
     for _ in search.rounds(

@@ -9,7 +9,7 @@ from circuitkit.engine.metric import Metric
 from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
-from circuitkit.engine.warm import Warm
+from circuitkit.engine.warm import BatchCache
 from circuitkit.prompts.example import Example
 
 
@@ -21,7 +21,7 @@ def score_circuits(
     metric: Metric,
     budget: int | None = None,
     parent: Circuit | None = None,
-    warm: Warm | None = None,
+    warm: BatchCache | None = None,
 ) -> torch.Tensor:
     values = Session(model, metric, budget).score(examples, circuits, replacer, parent, warm)
     return torch.from_numpy(values).to(model.dtype)

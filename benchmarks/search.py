@@ -15,7 +15,7 @@ from circuitkit.backends.fast.weights import Weights
 from circuitkit.circuits.circuit import full
 from circuitkit.circuits.derived import without_edge
 from circuitkit.engine.session import Session
-from circuitkit.engine.warm import Warm
+from circuitkit.engine.warm import BatchCache
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.prompts.example import Example
 
@@ -25,7 +25,7 @@ N_EXAMPLES, SAMPLE = 50, 48
 def exact_trials(weights: Weights, examples: list[Example], count: int) -> list[Work]:
     """Of evenly spaced edges, once the whole model has run."""
     whole, edges = full(weights.shape), list(weights.shape.all_edges())
-    score = partial(Session(weights, logit_diff).score, examples, parent=whole, warm=Warm(4 << 30))
+    score = partial(Session(weights, logit_diff).score, examples, parent=whole, warm=BatchCache(4 << 30))
     score([whole])
     sample = [edges[(2 * n + 1) * len(edges) // (2 * count)] for n in range(count)]
     return [partial(score, [without_edge(whole, *edge)]) for edge in sample]

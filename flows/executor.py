@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from circuitkit.engine.warm import Warm
+from circuitkit.engine.warm import BatchCache
 from circuitkit.errors import cause_of
 from circuitkit.files import MB
 from circuitkit.interrupts import interruptible
@@ -35,7 +35,7 @@ class KeepingWarm(Submit):
     """Calls them here, and keeps the batches that circuits are scored on for the caller's next run."""
 
     def __init__(self) -> None:
-        self._warm = Warm()
+        self._warm = BatchCache()
 
     def jobs(self, jobs: list[Job]) -> Iterator[tuple[Job, Outcome]]:
         for job in jobs:

@@ -31,7 +31,7 @@ class _Going(NamedTuple):
 
 
 @dataclass
-class Runner:
+class ScheduledRuns:
     client: SyncPrefectClient
     deployment: UUID
     rival: Callable[[], str | None]  # names any other process that is running the study

@@ -26,7 +26,7 @@ from circuitkit.devices import check_device
 from circuitkit.errors import InputError, shown
 from circuitkit.flows.flow import evaluate_study
 from circuitkit.flows.order import Order
-from circuitkit.flows.runner import Runner, say
+from circuitkit.flows.runner import ScheduledRuns, say
 from circuitkit.flows.server import Server, prefect_server
 from circuitkit.flows.server_start import started_server
 from circuitkit.store.folder import Folder
@@ -70,7 +70,9 @@ def _serve_on(server: Server, request: Request, order: Order, schedule: CronSche
     """Returns if the server is ours, and dies. This loop retries, so Prefect's client need not."""
     pause = min(get_current_settings().runner.poll_frequency, LONGEST_POLL_SECONDS)
     with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}), get_client(sync_client=True) as client:
-        runner = Runner(client, _deploy(client, request.name, order, schedule), partial(_rival, request))
+        runner = ScheduledRuns(
+            client, _deploy(client, request.name, order, schedule), partial(_rival, request)
+        )
         said = None
         try:
             runner.close_abandoned()

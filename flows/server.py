@@ -17,7 +17,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from circuitkit.errors import InputError
-from circuitkit.flows.server_start import Started
+from circuitkit.flows.server_start import StartedServer
 
 START_SECONDS, DRAIN_SECONDS = 300, 10
 
@@ -73,7 +73,7 @@ def _check(url: str) -> None:
 
 
 @contextmanager
-def prefect_server(started: Started | None) -> Iterator[Server]:
+def prefect_server(started: StartedServer | None) -> Iterator[Server]:
     """The one that we have started, or else the one in Prefect's settings."""
     if started is None:
         url = get_current_settings().api.url

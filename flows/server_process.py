@@ -97,7 +97,7 @@ def serve(lasting: bool) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
-    class Server(uvicorn.Server):
+    class WatchedServer(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             if lasting:
                 stopping.append(self.stop)
@@ -113,7 +113,7 @@ def serve(lasting: bool) -> None:
             time.sleep(GRACE_SECONDS)
 
     try:
-        Server(uvicorn.Config(create_app(ephemeral=not lasting), log_level="error")).run([listener])
+        WatchedServer(uvicorn.Config(create_app(ephemeral=not lasting), log_level="error")).run([listener])
     finally:
         if temporary:
             temporary.delete()

@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 STOP_SECONDS = 10
 
 
-class Started(NamedTuple):
+class StartedServer(NamedTuple):
     url: str
     process: subprocess.Popen[bytes]
     output: IO[bytes]
@@ -52,7 +52,7 @@ def configured_url() -> str | None:
 
 
 @contextmanager
-def started_server(lasting: bool = False) -> Iterator[Started | None]:
+def started_server(lasting: bool = False) -> Iterator[StartedServer | None]:
     """None if Prefect's settings name one. It cannot outlive this process.
 
     A `lasting` server also has the scheduler and the web interface, and keeps its records.
@@ -78,7 +78,7 @@ def started_server(lasting: bool = False) -> Iterator[Started | None]:
         try:
             assert process.stdout
             url = process.stdout.readline().decode().strip()  # it says so before its slow imports
-            yield Started(url, process, output)
+            yield StartedServer(url, process, output)
         finally:
             try:
                 with suppress(subprocess.TimeoutExpired):

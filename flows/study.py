@@ -2,7 +2,7 @@
 
 from circuitkit.flows.executor import Executor, Submit
 from circuitkit.steps import baselines, circuits, constants, discover, masks, means, search, spellings
-from circuitkit.steps.missing import Missing, Wants
+from circuitkit.steps.missing import RequestedResults, Round
 from circuitkit.steps.record import recorded
 from circuitkit.steps.run import Run
 from circuitkit.study.discovery import in_waves
@@ -10,7 +10,7 @@ from circuitkit.study.discovery import in_waves
 
 def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
     """Each step is given what the store lacks."""
-    with recorded(planned) as (run, all_wants):
+    with recorded(planned) as (run, by_model):
         do = Executor(run.log, submit, quiet)
         for model in run.plan.models:
             do("spellings", spellings.jobs(run, model))  # the answers with and without a leading space
@@ -21,14 +21,14 @@ def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
                 do("masks", masks.jobs(run, wave))  # gates that are learned
                 do("sizes", discover.sizing_jobs(run, wave))
                 do("search", search.jobs(run, wave))  # circuits that are found by trying edges
-            all_wants.append(wants := Wants(run, model))
-            for missing in wants.rounds():  # one, and more for an audit
+            by_model.append(requested := RequestedResults(run, model))
+            for missing in requested.rounds():  # one, and more for an audit
                 supply(run, missing, do)
-            do("attention", wants.observing)  # what each head, neuron and feature does
+            do("attention", requested.observing)  # what each head, neuron and feature does
     submit.report(run.log.record)  # DuckDB gives F, and the report
 
 
-def supply(run: Run, missing: Missing, do: Executor) -> None:
+def supply(run: Run, missing: Round, do: Executor) -> None:
     do("baselines", baselines.jobs(run, missing))  # the model on the clean and corrupt prompts
     do("without BOS", baselines.jobs_without_bos(run, missing))  # if it seems not to do the task
     do("means", means.jobs(run, missing))  # the mean activations

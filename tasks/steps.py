@@ -7,7 +7,7 @@ from circuitkit.steps.baselines import Baselines
 from circuitkit.steps.constants import TrainConstants
 from circuitkit.steps.heads import ObserveHeads
 from circuitkit.steps.job import Job
-from circuitkit.steps.means import Means
+from circuitkit.steps.means import ComputeMeans
 from circuitkit.steps.units import ObserveUnits
 from circuitkit.tasks.policy import perform, step
 
@@ -25,7 +25,7 @@ def baselines(job: Baselines) -> Any:
 
 
 @step
-def means(job: Means | TrainConstants) -> Any:
+def means(job: ComputeMeans | TrainConstants) -> Any:
     """Cache the mean activations, or the constants that are trained from them."""
     return perform(job)
 

@@ -1,14 +1,14 @@
 """What an analysis declares, and what it is given."""
 
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import NamedTuple
 
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.claims import AnyClaim
 from circuitkit.circuits.graph import Graph
+from circuitkit.facts import Facts
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class Variant(NamedTuple):
 
     role: str
     name: str | None
-    circuit: Circuit | None  # None for a row that only states a fact in its tags
-    tags: Mapping[str, object] = MappingProxyType({})  # text in SQL, as tags['name']
+    circuit: Circuit | None  # None for a row that only states facts
+    facts: Facts | None = None  # SQL reads each field as tags['name']
     n_selected: int | None = None  # its size before pruning
     trial: bool = False  # whether it is the subject less a little, so that most of their work is the same
     task: str | None = None  # for the audit: another task to score it on

@@ -1,14 +1,21 @@
 """Curves: a scored graph at ten sizes, and the two areas of the MIB benchmark (Mueller et al. 2025)."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from circuitkit.analyses.analysis import Analysis, Subject, Variant
 from circuitkit.circuits.background import numbered
 from circuitkit.circuits.circuit import empty
 from circuitkit.circuits.score_table import Ranked
 from circuitkit.circuits.units import UnitSpace, grouped
+from circuitkit.facts import Facts
 
 THOUSANDTHS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
+
+
+@dataclass(frozen=True)
+class CurvePoint(Facts):
+    share: float  # of the scored parts, that the circuit is selected from
 
 
 def _derive(subject: Subject) -> Iterator[Variant]:
@@ -27,7 +34,7 @@ def _derive(subject: Subject) -> Iterator[Variant]:
             else:
                 nodes, units = numbered(background.space or UnitSpace(shape), ranked[:size])
                 point = background.beside_nodes(nodes, grouped(units))
-            yield Variant("curve", ranking, point, {"share": share / 1000}, size)
+            yield Variant("curve", ranking, point, CurvePoint(share / 1000), size)
 
 
 _SQL = """

@@ -7,7 +7,7 @@ from circuitkit.audit import AUDIT
 from circuitkit.errors import InputError, choices, shown
 from circuitkit.interventions import ABLATIONS, PATCHING, SPLICES
 from circuitkit.report.report import Report
-from circuitkit.report.summary import Entry, Names
+from circuitkit.report.summary import Names, ScoredCircuit
 
 PILLARS = ("patching", "ablation")
 
@@ -46,7 +46,7 @@ class PillarReport(Report):
         super().__init__(store, run_id=run_id)
         entry = next(
             (listed for listed in self._summary.entries if listed.names.circuit == circuit),
-            Entry(Names("", "", "", circuit), 0),
+            ScoredCircuit(Names("", "", "", circuit), 0),
         )
         ran = [name for name in interventions if name in entry.scores]
         self.scores: dict[str, dict[str, Any]] = entry.scores  # its rows of `scores`, by intervention

@@ -25,7 +25,7 @@ from circuitkit.prompts.table import Table, from_python
 from circuitkit.sections import validate, word
 from circuitkit.statistics import STRONG
 from circuitkit.steps.graphs import found_graphs
-from circuitkit.steps.run import Recalled, Run, new_run
+from circuitkit.steps.run import CallerMemory, Run, new_run
 from circuitkit.store.places import resolve
 from circuitkit.store.records import Fields
 from circuitkit.study.planning import make_plan, plan_discovery
@@ -268,7 +268,7 @@ class Pipeline:
         plan = make_plan(replace(request, graphs=graphs, located=self._located))
         [setting], [name] = plan.settings, request.study.interventions
         subject = setting.keys.result(empty(setting.model.card.shape), name)
-        recalled = Recalled(self._last_scored, self._reviewed.get(subject))
+        recalled = CallerMemory(self._last_scored, self._reviewed.get(subject))
         run = self._run(new_run(plan, self._device, recalled=recalled), self._keeping_warm)
         self._reviewed[subject], self._last_scored = run.log.warnings, run.log.record
         scores = scores_of(run)

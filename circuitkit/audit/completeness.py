@@ -1,7 +1,7 @@
 """Completeness (Wang et al. 2022): taking the same nodes from the circuit and the model costs the same."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from circuitkit.analyses.analysis import Variant
@@ -16,12 +16,18 @@ from circuitkit.audit.outcomes import (
 )
 from circuitkit.audit.subject import Audited, AuditTest, Cost, Rounds, together
 from circuitkit.audit.values import Values
+from circuitkit.facts import Facts
 
 LARGEST_GAP = 0.1  # in F
 N_SUBSETS, N_STEPS, N_TRIED = 8, 10, 10
 
 
-class Removal(NamedTuple):
+@dataclass(frozen=True)
+class RemovedNames(Facts):
+    nodes: str
+
+
+class RemovedNodes(NamedTuple):
     """Some nodes, and the values without them."""
 
     nodes: list[int]
@@ -60,7 +66,7 @@ def _run(subject: Audited, own: Values) -> Rounds[list[Finding]]:
     ]
 
 
-def _trials(subject: Audited, named: dict[str, list[int]]) -> dict[str, Rounds[Removal]]:
+def _trials(subject: Audited, named: dict[str, list[int]]) -> dict[str, Rounds[RemovedNodes]]:
     """By name. A group keeps its name, also where that is one of ours."""
     nodes, ours = list(subject.claim.places), {"nothing removed": _remove(subject, "nothing removed", [])}
     for number in range(N_SUBSETS if nodes else 0):
@@ -76,41 +82,40 @@ def _pair(
     subject: Audited, name: str, nodes: Collection[int], n_examples: int | None = None
 ) -> list[Variant]:
     claim, role = subject.claim, "completeness search" if n_examples else "completeness"
-    tags = {"nodes": _listed(subject, nodes)}
     circuit, model = claim.without_nodes(nodes), claim.model_without_nodes(nodes)
     return [
-        Variant(role, name, circuit, tags, n_examples=n_examples),
+        Variant(role, name, circuit, RemovedNames(_listed(subject, nodes)), n_examples=n_examples),
         Variant(role, f"model without {name}", model, n_examples=n_examples),
     ]
 
 
-def _remove(subject: Audited, name: str, nodes: list[int]) -> Rounds[Removal]:
+def _remove(subject: Audited, name: str, nodes: list[int]) -> Rounds[RemovedNodes]:
     circuit, model = yield _pair(subject, name, nodes)
-    return Removal(nodes, circuit, model)
+    return RemovedNodes(nodes, circuit, model)
 
 
-def _greedy(subject: Audited, name: str) -> Rounds[Removal]:
+def _greedy(subject: Audited, name: str) -> Rounds[RemovedNodes]:
     """Each step adds the best of some sampled nodes, if the gap grows.
 
     It searches on some examples and is measured on the others, so that what it has fitted does not count.
     """
     rng, n_examples = subject.rng(name), _n_searched(subject)
-    best = Removal([], *(yield _pair(subject, f"{name} start", [], n_examples)))
+    best = RemovedNodes([], *(yield _pair(subject, f"{name} start", [], n_examples)))
     for step in range(N_STEPS):
         left = [node for node in subject.claim.places if node not in best.nodes]
         tried = [sorted([*best.nodes, node]) for node in sorted(rng.sample(left, min(N_TRIED, len(left))))]
         pairs = [_pair(subject, f"{name} step {step}, try {n}", x, n_examples) for n, x in enumerate(tried)]
         values = yield [circuit for circuit, _ in pairs] + [model for _, model in pairs]
-        removals = map(Removal, tried, values[: len(tried)], values[len(tried) :])
+        removals = map(RemovedNodes, tried, values[: len(tried)], values[len(tried) :])
         before, best = best, max([best, *removals], key=_mean_difference)
         if best is before and len(left) <= N_TRIED:  # the next step would try the same
             break
     found = yield from _remove(subject, name, best.nodes)
     others = set(found.circuit.rows) - set(best.circuit.rows)
-    return Removal(found.nodes, found.circuit.on(others), found.model.on(others))
+    return RemovedNodes(found.nodes, found.circuit.on(others), found.model.on(others))
 
 
-def _mean_difference(removal: Removal) -> float:
+def _mean_difference(removal: RemovedNodes) -> float:
     return abs(removal.circuit.mean(removal.circuit.circuit - removal.model.circuit))
 
 
@@ -118,7 +123,7 @@ def _n_searched(subject: Audited) -> int:
     return min(subject.n_search_examples, subject.n_examples // 2)
 
 
-def _finding(subject: Audited, name: str, removal: Removal, level: float, list_nodes: bool) -> Finding:
+def _finding(subject: Audited, name: str, removal: RemovedNodes, level: float, list_nodes: bool) -> Finding:
     circuit, model, gap = removal.circuit, removal.model, removal.gap(level)
     note = (
         f"F is {circuit.faithfulness().value:z.2f} for the circuit and {model.faithfulness().value:z.2f} for "

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
+
+from circuitkit.facts import Facts
 
 LEVEL = 0.05
 MOST_NEEDED = 1_000_000  # stands for any larger number too
@@ -99,6 +101,25 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True)
+class AuditRow(Facts):
+    """These are the columns of the view `audit` that a manifest keeps."""
+
+    outcome: str
+    note: str
+    score: float | None = None
+    ci_low: float | None = None
+    ci_high: float | None = None
+    p_value: float | None = None
+    statistic: float | None = None
+    reference: float | None = None
+    n_draws: int | None = None
+    n_wins: int | None = None
+    n_needed: int | None = None
+    needs: str | None = None  # examples, or draws
+    earlier_rules: bool | None = None  # set only by the store's migration
+
+
+@dataclass(frozen=True)
 class Finding:
     """A row of `audit`. A test's headline has no `detail`."""
 
@@ -113,15 +134,22 @@ class Finding:
     n_wins: int | None = field(default=None, kw_only=True)
 
     @property
-    def tags(self) -> dict[str, object]:
-        """Its columns, as the manifest keeps them."""
-        tags: dict[str, object] = {key.name: getattr(self, key.name) for key in fields(self) if key.kw_only}
-        if isinstance(self.score, Estimate):
-            tags |= {"score": self.score.value, "ci_low": self.score.low, "ci_high": self.score.high}
-        else:
-            tags["score"] = self.score
+    def row(self) -> AuditRow:
         note, (outcome, n_needed, unit, _) = self.note, self.decision
         if n_needed:
             note += f" {'Over' if n_needed >= MOST_NEEDED else 'About'} {n_needed:,} {unit} would decide it."
-            tags |= {"n_needed": n_needed, "needs": unit}
-        return tags | {"outcome": outcome.value, "note": note}
+        score, low, high = self.score[:3] if isinstance(self.score, Estimate) else (self.score, None, None)
+        return AuditRow(
+            outcome.value,
+            note,
+            score,
+            low,
+            high,
+            p_value=self.p_value,
+            statistic=self.statistic,
+            reference=self.reference,
+            n_draws=self.n_draws,
+            n_wins=self.n_wins,
+            n_needed=n_needed,
+            needs=unit if n_needed else None,
+        )

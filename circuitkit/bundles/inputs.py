@@ -16,7 +16,7 @@ from circuitkit.circuits.units import Dictionary, dictionaries_of
 from circuitkit.discovery.options import CIRCUIT_KEYS
 from circuitkit.errors import InputError
 from circuitkit.files import write_text
-from circuitkit.metrics.sources import Source, module_file
+from circuitkit.metrics.sources import MetricSource, module_file
 from circuitkit.models import dictionaries
 from circuitkit.prompts.formats import read_table
 from circuitkit.prompts.table import as_typed
@@ -130,7 +130,7 @@ class Packer:
             dictionaries.save(dictionary, self.folder / target)
         return Dictionary((root / target).as_posix())
 
-    def _metric(self, source: Source) -> None:
+    def _metric(self, source: MetricSource) -> None:
         """Its files keep their places beside the study, where its imports look for them."""
         root = Path(source.root)
         if root.name in ("site-packages", "dist-packages"):  # the reader installs it

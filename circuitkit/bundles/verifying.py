@@ -23,7 +23,7 @@ from circuitkit.flows.executor import Executor, Submit
 from circuitkit.flows.study import supply
 from circuitkit.report.report import Report
 from circuitkit.steps import discover, performance, spellings
-from circuitkit.steps.missing import Lacking, Missing, Wants
+from circuitkit.steps.missing import MissingResults, RequestedResults, Round
 from circuitkit.steps.run import Run, new_run
 from circuitkit.store.manifests import read_manifest
 from circuitkit.study.plan import Plan
@@ -130,17 +130,17 @@ def _recomputed(
     ours.folder.create()
     do = Executor(ours.log, Submit(), quiet=False)
     for model in theirs.plan.models:
-        wants, known = Wants(theirs, model), set(ours.folder.entries("graphs"))
-        list(wants.rounds())
+        requested, known = RequestedResults(theirs, model), set(ours.folder.entries("graphs"))
+        list(requested.rounds())
         groups = defaultdict(list)
         for result in (result for result in results if result.setting.model is model):
             groups[result.setting, result.intervention].append(result)
         do("spellings", spellings.jobs(ours, model))
-        lacking = [Lacking(*place, some) for place, some in groups.items()]
-        supply(ours, Missing(model, lacking, wants.settings), do)
+        lacking = [MissingResults(*place, some) for place, some in groups.items()]
+        supply(ours, Round(model, lacking, requested.settings), do)
         observing = [
-            *wants.observations.items(),
-            *((c.setting, job) for c, job in wants.unit_observations.items()),
+            *requested.observations.items(),
+            *((c.setting, job) for c, job in requested.unit_observations.items()),
         ]
         for setting, job in {job.key: (setting, job) for setting, job in observing}.values():
             replace(job, context=ours.context(model, setting.task), size=1).perform()
@@ -149,11 +149,11 @@ def _recomputed(
             do("graphs", discover.averaging_jobs(ours, model))
         if ours.log.failures:
             raise InputError(f"some values cannot be computed on this machine: {ours.log.failures[0].cause}")
-        for setting in wants.settings:
+        for setting in requested.settings:
             place = f"{model.label}, {setting.task.label}"
             for keys in ([row.key for row in setting.keys.rows], [*performance.without_bos(theirs, setting)]):
                 yield from differences.of_predictions(theirs, ours, model, keys, place)
-        for doubts in theirs.plan.doubts_on(model):
+        for doubts in theirs.plan.ambiguous_answers_on(model):
             yield from differences.of_predictions(theirs, ours, model, [*doubts.examples], model.label)
         for key in sorted(
             (ours.folder.entries("graphs").keys() - known) & theirs.folder.entries("graphs").keys()

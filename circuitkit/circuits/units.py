@@ -147,7 +147,7 @@ class UnitSpace:
         sites = (UnitSite(name, dictionary.width, dictionary) for name, dictionary in dictionaries.items())
         space = cls(shape, d_mlp or 0, tuple(sorted(sites, key=lambda site: site.order)))
         for site in space.dictionary_sites:
-            space._check(site)
+            space.check_site(site)
         return space
 
     @property
@@ -161,7 +161,7 @@ class UnitSpace:
         sites = [UnitSite(place, self.d_mlp)] if is_neuron else self.dictionary_sites
         if not (site := next((site for site in sites if site.name == place), None)):
             raise InputError(f"`{name}` needs a dictionary at `{place}`. Add one to `dictionaries`.")
-        self._check(site)
+        self.check_site(site)
         if 0 < site.width <= number:
             raise InputError(
                 f"there is no `{name}`: the {'neurons' if is_neuron else 'features'} of `{place}` are "
@@ -169,7 +169,7 @@ class UnitSpace:
             )
         return Unit(site, number)
 
-    def _check(self, site: UnitSite) -> None:
+    def check_site(self, site: UnitSite) -> None:
         if site.layer >= self.shape.n_layers or (site.name.startswith("m") and not self.shape.mlps):
             raise InputError(f"the model ({self.shape}) has no site `{site.name}`. Correct the name.")
 

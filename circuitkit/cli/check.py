@@ -8,9 +8,9 @@ from rich.table import Table
 
 from circuitkit.prompts.tokens import Tokens
 from circuitkit.report.terminal import console, new_table, plain
-from circuitkit.steps.costs import ASSUMED, Work, work_by_role
+from circuitkit.steps.costs import ASSUMED, Workload, work_by_role
 from circuitkit.steps.graphs import is_done
-from circuitkit.steps.missing import Wants, is_whole, memory_needed
+from circuitkit.steps.missing import RequestedResults, is_whole, memory_needed
 from circuitkit.steps.run import Run, new_run
 from circuitkit.study.planning import make_plan
 from circuitkit.study.request import open_study
@@ -35,11 +35,11 @@ def check(arguments: Namespace) -> None:
         screen.print(plain(f"{task.label}: {len(setting.examples):,} examples, metric {task.metric.name}"))
         screen.print(_examples(setting), "")
     for model in plan.models:
-        cached, wants = defaultdict(list), Wants(run, model)
-        for missing in wants.rounds():
+        cached, requested = defaultdict(list), RequestedResults(run, model)
+        for missing in requested.rounds():
             if any(group.results for group in missing.lacking):
                 break
-        for result in wants.wanted:
+        for result in requested.wanted:
             if result.key and result.variant.role != "empty":
                 cached[result.candidate].append(is_whole(result, run.stored))
         screen.print(plain(f"Circuits on {model.label}"), style="bold")
@@ -52,7 +52,7 @@ def check(arguments: Namespace) -> None:
         if not all(is_done(run, discovery) for discovery in plan.discoveries_on(model)):
             screen.print("Discovery has yet to run, so the circuits that it finds are not listed.")
         if run.study.analyses or run.study.tests or run.study.maps or run.study.paths:
-            screen.print(_costs(run, wants))
+            screen.print(_costs(run, requested))
             screen.print(COSTS_NOTE)
         screen.print(f"Memory: about {memory_needed(run, model)}.")
         flags = [flag for some in cached.values() for flag in some]
@@ -81,12 +81,12 @@ def _examples(setting: Setting) -> Table:
     return table
 
 
-def _costs(run: Run, wants: Wants) -> Table:
+def _costs(run: Run, requested: RequestedResults) -> Table:
     def span(fewest: int, most: int) -> str:
         return f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
 
-    by_role = work_by_role(run, wants)
-    total = Work(*map(sum, zip(*map(astuple, by_role.values()), strict=True)))
+    by_role = work_by_role(run, requested)
+    total = Workload(*map(sum, zip(*map(astuple, by_role.values()), strict=True)))
     table = new_table("for", "cached", "to compute", "circuit runs on a prompt")
     for role, work in [*by_role.items(), ("all", total)]:
         results, runs = span(work.fewest, work.most), span(work.fewest_runs, work.most_runs)

@@ -26,7 +26,7 @@ class Rule(NamedTuple):
 
 
 @dataclass
-class Progress:
+class SearchState:
     """All that a search knows between two rounds."""
 
     circuit: Circuit
@@ -36,7 +36,7 @@ class Progress:
     n_trials: int = 0
 
     @classmethod
-    def starting(cls, circuit: Circuit) -> "Progress":
+    def starting(cls, circuit: Circuit) -> "SearchState":
         edges = pruned(circuit.shape, circuit.inputs())
         return cls(edges, [edges.n_edges], circuit.shape.logits + 1)
 
@@ -44,7 +44,7 @@ class Progress:
         return vars(self) | {"circuit": [(r, hex(mask)) for r, mask in self.circuit.inputs().items()]}
 
     @classmethod
-    def from_data(cls, data: dict[str, Any], shape: Shape) -> "Progress":
+    def from_data(cls, data: dict[str, Any], shape: Shape) -> "SearchState":
         circuit = pruned(shape, {reader: int(mask, 16) for reader, mask in data["circuit"]})
         return cls(circuit, *(data[key] for key in ("sizes", "done_from", "costs", "n_trials")))
 
@@ -60,7 +60,7 @@ class Goal(NamedTuple):
 Schedule = Callable[[Goal, Sequence[int]], Rule | None]
 
 
-def rounds(progress: Progress, schedule: Schedule, goal: Goal, measure: Measure) -> Iterator[None]:
+def rounds(progress: SearchState, schedule: Schedule, goal: Goal, measure: Measure) -> Iterator[None]:
     """Carry a search to its end. It yields where `progress` can be saved."""
     while rule := schedule(goal, progress.sizes):
         _round(progress, rule, measure)
@@ -70,7 +70,7 @@ def rounds(progress: Progress, schedule: Schedule, goal: Goal, measure: Measure)
         yield
 
 
-def _round(progress: Progress, rule: Rule, measure: Measure) -> None:
+def _round(progress: SearchState, rule: Rule, measure: Measure) -> None:
     parent, enough, name = (
         progress.circuit,
         progress.n_trials + ROUND_TRIALS,
@@ -93,7 +93,7 @@ def _round(progress: Progress, rule: Rule, measure: Measure) -> None:
 
 
 def _try(
-    progress: Progress,
+    progress: SearchState,
     edges: list[Edge],
     value: float,
     rule: Rule,

@@ -21,7 +21,7 @@ from circuitkit.engine.memory import Sizes
 from circuitkit.engine.norms import Norm, inverse_divisor, normalize
 
 if TYPE_CHECKING:
-    from circuitkit.engine.scoring import Choice, Work
+    from circuitkit.engine.scoring import ChosenRunner, Work
 
 
 class Reader(NamedTuple):
@@ -196,7 +196,7 @@ class Network(ABC):
         """Return a function from streams [..., example, d_model] to the logits of `tokens` [example, k]."""
         return lambda stream: self.logits(stream).gather(-1, tokens.expand(*stream.shape[:-1], -1))
 
-    def faster_runner(self, work: "Work") -> "Choice | None":
+    def faster_runner(self, work: "Work") -> "ChosenRunner | None":
         """Offer a faster way to score these circuits than to edit the forward pass, if there is one."""
         return None
 

@@ -20,7 +20,7 @@ from circuitkit.engine.metric import Metric, Read, reader
 from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.units.splitter import Splitter
-from circuitkit.engine.warm import Warm
+from circuitkit.engine.warm import BatchCache
 from circuitkit.prompts.example import Example
 
 B = TypeVar("B")
@@ -47,7 +47,7 @@ class Work:
     replacer: Replacer
     splitter: Splitter  # it has all of their units, and the memory budget
     parent: Circuit | None = None  # of which each circuit lacks only a little
-    warm: Warm | None = None  # where to keep the batches for the next call
+    warm: BatchCache | None = None  # where to keep the batches for the next call
 
     @cached_property
     def parts(self) -> tuple[list[Example], Tensor]:
@@ -71,15 +71,15 @@ class Work:
         return memory.example_bytes(self.splitter.model.sizes, max(self.lengths), runner.floats_a_row) <= room
 
 
-class Choice(NamedTuple):
+class ChosenRunner(NamedTuple):
     runner: Runner[Any]
     is_warm: bool = False  # whether its batches are kept, in which case their room is the budget
 
 
-def _by_edits(work: Work) -> Choice:
+def _by_edits(work: Work) -> ChosenRunner:
     """A batch with units holds their replacements, which the next call's circuits could not use."""
     runner, has_units = GatedRunner(work.splitter, work.live), any(x.is_fine for x in work.circuits)
-    return Choice(runner, bool(work.warm and not has_units and work.fits(runner, work.warm.room)))
+    return ChosenRunner(runner, bool(work.warm and not has_units and work.fits(runner, work.warm.room)))
 
 
 class Progress(NamedTuple):

@@ -19,7 +19,7 @@ from circuitkit.engine.scoring import Scoring, Work
 from circuitkit.engine.units.attribution import unit_scores
 from circuitkit.engine.units.coders import Coder, Load, no_dictionaries
 from circuitkit.engine.units.splitter import Splitter, units_in
-from circuitkit.engine.warm import Warm
+from circuitkit.engine.warm import BatchCache
 from circuitkit.interventions import PATCHING
 from circuitkit.prompts.example import Example
 
@@ -54,7 +54,7 @@ class Session:
         circuits: Sequence[Circuit],
         replacer: Replacer | None = None,
         parent: Circuit | None = None,
-        warm: Warm | None = None,
+        warm: BatchCache | None = None,
         splitter: Splitter | None = None,
     ) -> Floats:
         """[circuit, example], by default under patching.

@@ -14,8 +14,10 @@ class _Kept(NamedTuple):
     prepared: Any
 
 
-class Warm:
-    """Batches beyond `room` bytes are prepared again at each call. A process's `Warm`s share that room."""
+class BatchCache:
+    """Batches beyond `room` bytes are prepared again at each call. A process's `BatchCache`s share that
+    room.
+    """
 
     def __init__(self, room: int = 0) -> None:
         self.room = self._offered_room = room
@@ -28,7 +30,7 @@ class Warm:
     def size(self) -> int:
         return sum(kept.size for kept in self._kept.values())
 
-    def only(self, subject: object, room: int) -> "Warm":
+    def only(self, subject: object, room: int) -> "BatchCache":
         if room != self._offered_room:
             self.room = self._offered_room = room
             self.subject = None
@@ -49,7 +51,7 @@ class Warm:
         return prepared
 
 
-_ALL: WeakSet[Warm] = WeakSet()
+_ALL: WeakSet[BatchCache] = WeakSet()
 
 
 def evict(shrink: bool = False) -> bool:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 DRAWS = 4
 
 
-class Options(NamedTuple):
+class ReplacementInputs(NamedTuple):
     """All that a replacement might depend on, besides the model and the examples."""
 
     process_weights: bool  # whether a head's constant part counts as output bias
@@ -37,7 +37,7 @@ class Intervention:
     is_ablation: bool  # if so, it is set against patching for a verdict
     replace: Callable[["Sources"], "Replacement"]
     # The options that it depends on, for the cache. Leaving one out would serve a stale result.
-    key: Callable[[Options], object] = lambda options: options
+    key: Callable[[ReplacementInputs], object] = lambda options: options
     # Given a task's examples and the seed, those that the engine is to see. Baselines keep the originals.
     prepare: Callable[[Sequence["Example"], int], Sequence["Example"]] = _as_they_are
     # Whether an example's value depends on no other row but through its means, and so outlives their edits.

@@ -14,7 +14,7 @@ from torch import Tensor
 from circuitkit.engine.metric import Metric, MetricBatch, Reading
 from circuitkit.errors import InputError
 from circuitkit.metrics import functions
-from circuitkit.metrics.sources import Source, find_source
+from circuitkit.metrics.sources import MetricSource, find_source
 from circuitkit.metrics.spec import MetricSpec
 from circuitkit.metrics.watch import Note, Watch, forget_modules
 
@@ -53,7 +53,7 @@ def per_example(values: object, n_examples: int, name: str) -> Tensor:
 
 
 @lru_cache(maxsize=16)
-def _import(name: str, source: Source) -> tuple[Callable[..., Any], Watch]:
+def _import(name: str, source: MetricSource) -> tuple[Callable[..., Any], Watch]:
     """Import afresh: a notebook or a worker may hold an older version than the one in the cache key."""
     here = find_source(name, Path(source.root))
     if here.digest != source.digest:

@@ -28,7 +28,7 @@ _NATIVE_SUFFIXES = (
 
 
 @dataclass(frozen=True)
-class Source:
+class MetricSource:
     root: str  # the folder that the module is imported from
     modules: tuple[str, ...]  # the metric's own, and those beside it that it imports
     digest: str
@@ -46,7 +46,7 @@ class Source:
         changed = [f"{path} {now}" for path, first, now in self.files if now != first]
         return [*changed, *self.packages, *self.variables]
 
-    def with_history(self, first_seen: Mapping[str, str], renewals: Iterable[str]) -> "Source":
+    def with_history(self, first_seen: Mapping[str, str], renewals: Iterable[str]) -> "MetricSource":
         paths = {name: Path(self.root, name) for name in sorted(first_seen)}
         files = tuple((name, first_seen[name], file_hash(path)) for name, path in paths.items())
         helpers = [path for path in paths.values() if path.suffix == ".py" and path.is_file()]
@@ -55,7 +55,7 @@ class Source:
         return replace(self, files=files, packages=packages, renewals=tuple(sorted(renewals)))
 
 
-def find_source(name: str, folder: Path) -> Source:
+def find_source(name: str, folder: Path) -> MetricSource:
     """Look for `module:function` beside the study, then on Python's path."""
     module, _, function = name.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), function)):
@@ -82,7 +82,7 @@ def find_source(name: str, folder: Path) -> Source:
             waiting += [current.rpartition(".")[0], *_imports(tree, package)]
     modules, others = tuple(hashes), tuple(sorted(named - {*hashes, ""}))
     variables = sorted({name for tree in trees for name in _variables(tree)} & os.environ.keys())
-    return Source(
+    return MetricSource(
         str(root.resolve()),
         modules,
         digest(hashes.pop(module), sorted(hashes.items())),

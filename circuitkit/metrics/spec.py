@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from circuitkit.errors import InputError, choices, shown
-from circuitkit.metrics.sources import Source, find_source
+from circuitkit.metrics.sources import MetricSource, find_source
 
 ANSWERS = ("correct", "incorrect")
 
@@ -17,7 +17,7 @@ class MetricSpec:
     differentiable: bool = True
     chance: float | None = None  # its value where the model prefers neither answer
     whole: bool = False  # whether it scores every token of an answer
-    source: Source | None = None  # of a user's own function
+    source: MetricSource | None = None  # of a user's own function
 
     @property
     def definition(self) -> list[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from circuitkit.memo import cache_folder, file_hash
-from circuitkit.metrics.sources import Source, imported_by
+from circuitkit.metrics.sources import MetricSource, imported_by
 
 Note = Callable[[str, str], None]  # takes a file's path from the metric's folder, and its hash
 _opened: ContextVar[set[str] | None] = ContextVar("opened", default=None)
@@ -20,7 +20,7 @@ _helpers: set[str] = set()  # modules that a metric has imported in this process
 
 
 class Watch:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: MetricSource) -> None:
         self.files: dict[str, str] = {}
         self._source = source
 

@@ -11,7 +11,7 @@ from circuitkit.circuits.units import Dictionary
 from circuitkit.errors import InputError
 from circuitkit.files import digest
 from circuitkit.memo import remembered
-from circuitkit.models.dictionary_files import MOST_READ, Opened, opened, stamp_of
+from circuitkit.models.dictionary_files import MOST_READ, LoadedDictionary, opened, stamp_of
 from circuitkit.models.dictionary_sites import site_of
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def _release_facts(dictionary: Dictionary) -> Facts:
     return _facts(opened(dictionary))
 
 
-def _facts(read: Opened) -> Facts:
+def _facts(read: LoadedDictionary) -> Facts:
     sae, config, metadata = read.sae, read.sae.cfg, read.sae.cfg.metadata
     architecture, processing = config.architecture(), metadata.model_from_pretrained_kwargs or {}
     if architecture not in (*_ELEMENTWISE, *_COMPETING) or config.normalize_activations != "none":

@@ -21,7 +21,7 @@ _CROSS_LAYER = (
 )
 
 
-class Opened(NamedTuple):
+class LoadedDictionary(NamedTuple):
     sae: Any  # sae-lens's module, in float32 and in main memory
     warnings: list[str]  # what sae-lens said while it loaded
 
@@ -34,7 +34,7 @@ def stamp_of(folder: Path) -> str:
     )
 
 
-def opened(dictionary: Dictionary) -> Opened:
+def opened(dictionary: Dictionary) -> LoadedDictionary:
     stamp = stamp_of(Path(dictionary.folder)) if dictionary.folder else ""
     return _read(dictionary.folder, dictionary.release, dictionary.id, stamp)
 
@@ -44,7 +44,7 @@ def forget_opened() -> None:
 
 
 @lru_cache(maxsize=MOST_READ)
-def _read(folder: str | None, release: str | None, name: str | None, stamp: str) -> Opened:
+def _read(folder: str | None, release: str | None, name: str | None, stamp: str) -> LoadedDictionary:
     """The `stamp` is only for the cache: it changes when the folder is edited."""
     if not find_spec("sae_lens"):
         raise InputError(
@@ -65,7 +65,9 @@ def _read(folder: str | None, release: str | None, name: str | None, stamp: str)
     if re.search(r"\bclt\b", " ".join([*said, sae.cfg.metadata.neuronpedia_id or ""]), re.IGNORECASE):
         raise InputError(_CROSS_LAYER)
     sae.turn_off_forward_pass_hook_z_reshaping()
-    return Opened(sae.eval().requires_grad_(False), [x for x in said if _PROCESSING_ADVICE not in x])
+    return LoadedDictionary(
+        sae.eval().requires_grad_(False), [x for x in said if _PROCESSING_ADVICE not in x]
+    )
 
 
 def _from_folder(folder: Path) -> Any:

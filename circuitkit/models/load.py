@@ -15,7 +15,7 @@ from circuitkit.models.checkpoint import Checkpoint, tensor_reader
 from circuitkit.models.families import family_of
 from circuitkit.models.locate import Located, check_unchanged
 from circuitkit.models.reference import Reference
-from circuitkit.models.skeleton import Bones, Skeleton
+from circuitkit.models.skeleton import ModuleData, Skeleton
 
 
 def resolve_device(name: str | None) -> torch.device:
@@ -37,14 +37,14 @@ def load(model: Located, dtype: str, device: torch.device) -> Weights:
             check_unchanged(model)
             return value
 
-        bones = remembered(
-            ["bones", 2, model.identity, checkpoint.layout], lambda: unchanged(reference().bones())
+        data = remembered(
+            ["skeleton", 2, model.identity, checkpoint.layout], lambda: unchanged(reference().data())
         )
-        weights = cache(lambda: unchanged(_read(bones, checkpoint, getattr(torch, dtype), device)))
+        weights = cache(lambda: unchanged(_read(data, checkpoint, getattr(torch, dtype), device)))
 
         def check() -> bool:
             tokens = probe.probe_tokens(
-                bones["config"]["vocab_size"], bones["config"]["max_position_embeddings"]
+                data["config"]["vocab_size"], data["config"]["max_position_embeddings"]
             )
             expected = reference().logits(tokens)  # first, while the memory is free
             probe.check(weights(), tokens, expected)
@@ -60,8 +60,8 @@ def load(model: Located, dtype: str, device: torch.device) -> Weights:
         return weights()
 
 
-def _read(bones: Bones, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Weights:
-    model: Any = Skeleton(bones["modules"], tensor_reader(checkpoint, dtype, device), device)
-    model.config = SimpleNamespace(**bones["config"])
+def _read(data: ModuleData, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Weights:
+    model: Any = Skeleton(data["modules"], tensor_reader(checkpoint, dtype, device), device)
+    model.config = SimpleNamespace(**data["config"])
     weights: Weights = family_of(model.config.model_type).read(model)
     return weights.with_packed_mlps()

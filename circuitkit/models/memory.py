@@ -14,7 +14,7 @@ LOADING = 400 * MB  # what passes through main memory on its way to a GPU, or th
 BYTES_A_SCORE = 24  # 4 in the array, and the rest while it is written to the store as text
 
 
-class Needs(NamedTuple):
+class MemoryNeeds(NamedTuple):
     weights: int
     budget: int  # for activations
     one_prompt: int  # of the longest prompt, or of the positional means: no batch goes below it
@@ -40,7 +40,9 @@ class Needs(NamedTuple):
         )
 
 
-def needs(card: Card, dtype: str, memory_mb: int | None, length: int, slots: int, gradients: bool) -> Needs:
+def needs(
+    card: Card, dtype: str, memory_mb: int | None, length: int, slots: int, gradients: bool
+) -> MemoryNeeds:
     """For prompts of up to `length` tokens, and a table of means with so many `slots`."""
     size, shape, counts = 4 if dtype == "float32" else 2, card.shape, card.sizes
     mlp_bytes = size * counts["mlps"]
@@ -51,10 +53,10 @@ def needs(card: Card, dtype: str, memory_mb: int | None, length: int, slots: int
     sizes = Sizes(shape, card.d_model, d_head, d_mlp, card.tokens.vocab)
     floats = memory.gradient_floats(sizes, length) if gradients else memory.least_floats(sizes)
     one_prompt = max(memory.example_bytes(sizes, length, floats), memory.means_bytes(sizes, slots))
-    return Needs(weights, memory_mb * MB if memory_mb else memory.cpu_budget(mlp_bytes), one_prompt)
+    return MemoryNeeds(weights, memory_mb * MB if memory_mb else memory.cpu_budget(mlp_bytes), one_prompt)
 
 
-def with_tables(need: Needs, card: Card, n_scores: int, n_features: int) -> Needs:
+def with_tables(need: MemoryNeeds, card: Card, n_scores: int, n_features: int) -> MemoryNeeds:
     """Add the largest array of scores, and the dictionaries, with two float32 vectors a feature."""
     return need._replace(
         weights=need.weights + 8 * n_features * card.d_model, scores=BYTES_A_SCORE * n_scores
@@ -77,7 +79,7 @@ def room_to_hold(device: Any, taken: int, main_memory: int | None) -> int:
     return max(0, min(total // 4, (total - taken) // 2))
 
 
-def check_fits(label: str, need: Needs, device: str | None) -> None:
+def check_fits(label: str, need: MemoryNeeds, device: str | None) -> None:
     """Against all the memory that may be had: what other programs hold now, they may give back."""
     from circuitkit.models.load import resolve_device
 
@@ -91,14 +93,14 @@ def check_fits(label: str, need: Needs, device: str | None) -> None:
     check_main_memory(label, need, chosen.type == "cuda", n_workers=1)
 
 
-def check_main_memory(label: str, need: Needs, on_gpus: bool, n_workers: int) -> None:
+def check_main_memory(label: str, need: MemoryNeeds, on_gpus: bool, n_workers: int) -> None:
     """For so many processes on this machine, each with its own copy of the model."""
     share = memory_limit() // n_workers
     if need.main_memory(on_gpus) > share:
         raise _too_large(label, need, "cpu" if n_workers == 1 else f"each of {n_workers} workers", share)
 
 
-def _too_large(label: str, need: Needs, holder: str, have: int) -> InputError:
+def _too_large(label: str, need: MemoryNeeds, holder: str, have: int) -> InputError:
     return InputError(
         f"{label} needs about {need}, and {holder} has {have // MB:,} MB. Use `dtype: bfloat16`, a lower "
         "`memory_mb`, fewer workers or more memory."

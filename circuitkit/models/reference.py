@@ -13,7 +13,7 @@ from circuitkit.errors import InputError
 from circuitkit.models.checkpoint import Checkpoint, tensor_reader
 from circuitkit.models.configs import empty_model, read_config
 from circuitkit.models.locate import Located
-from circuitkit.models.skeleton import Bones, bones_of
+from circuitkit.models.skeleton import ModuleData, describe_module
 
 # What older checkpoints saved of tables and masks that the model works out for itself.
 _HARMLESS = re.compile(r".*(\.(attn|attention)\.(bias|masked_bias)|inv_freq|causal_mask|(cos|sin)_cached)")
@@ -31,11 +31,11 @@ class Reference:
         """The text of transformers' module for this model."""
         return inspect.getsource(sys.modules[type(self._model).__module__])
 
-    def bones(self) -> Bones:
+    def data(self) -> ModuleData:
         config = self._model.config
         settings = config.to_dict() | {alias: getattr(config, alias) for alias in config.attribute_map}
         plain = {name: x for name, x in settings.items() if isinstance(x, int | float | str | None)}
-        return {"modules": bones_of(self._model, self.keys), "config": plain}
+        return {"modules": describe_module(self._model, self.keys), "config": plain}
 
     def _match(self) -> dict[str, str]:
         """Each parameter's name in the checkpoint. Tied ones share one, even if they are saved twice."""

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-Bones = dict[str, Any]
+ModuleData = dict[str, Any]
 
 
-def bones_of(module: Any, keys: Mapping[str, str], prefix: str = "") -> Bones:
+def describe_module(module: Any, keys: Mapping[str, str], prefix: str = "") -> ModuleData:
     """`keys` has each parameter's name in the checkpoint."""
     plain = {n: v for n, v in vars(module).items() if isinstance(v, int | float | str | None) and n[0] != "_"}
     children = ((name, child) for name, child in module._modules.items() if child is not None)
@@ -22,24 +22,24 @@ def bones_of(module: Any, keys: Mapping[str, str], prefix: str = "") -> Bones:
             name: None if x is None else keys[prefix + name] for name, x in module._parameters.items()
         },
         "buffers": {name: x.tolist() for name, x in module._buffers.items() if x is not None and x.ndim < 2},
-        "children": {name: bones_of(child, keys, f"{prefix}{name}.") for name, child in children},
+        "children": {name: describe_module(child, keys, f"{prefix}{name}.") for name, child in children},
     }
 
 
 class Skeleton:
     """It answers as the module does."""
 
-    def __init__(self, bones: Bones, read: Callable[[str], torch.Tensor], device: torch.device) -> None:
-        vars(self).update(bones["plain"], _bones=bones, _read=read, _device=device)
-        self._modules = {name: Skeleton(child, read, device) for name, child in bones["children"].items()}
+    def __init__(self, data: ModuleData, read: Callable[[str], torch.Tensor], device: torch.device) -> None:
+        vars(self).update(data["plain"], _data=data, _read=read, _device=device)
+        self._modules = {name: Skeleton(child, read, device) for name, child in data["children"].items()}
 
     def __getattr__(self, name: str) -> Any:
         if name in self._modules:
             return self._modules[name]
-        if name in self._bones["parameters"]:
-            return (key := self._bones["parameters"][name]) and self._read(key)
-        if name in self._bones["buffers"]:
-            return torch.tensor(self._bones["buffers"][name], device=self._device)
+        if name in self._data["parameters"]:
+            return (key := self._data["parameters"][name]) and self._read(key)
+        if name in self._data["buffers"]:
+            return torch.tensor(self._data["buffers"][name], device=self._device)
         raise AttributeError(name)
 
     def __iter__(self) -> Iterator["Skeleton"]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from circuitkit.audit import AUDIT
 from circuitkit.audit.outcomes import Outcome
 from circuitkit.report import words
-from circuitkit.report.summary import Entry, ViewRow
+from circuitkit.report.summary import ScoredCircuit, ViewRow
 
 _VERBS = {
     Outcome.PASS: "supports that it",
@@ -17,15 +17,15 @@ _VERBS = {
 _FURTHER = ("baselines", "necessity")  # the tests whose other rows are few, and as telling as the headline
 
 
-class Card(NamedTuple):
+class AuditCard(NamedTuple):
     intervention: str
     sentence: str
     rows: list[ViewRow]  # of `audit`
 
 
-def cards(entry: Entry) -> list[Card]:
+def cards(entry: ScoredCircuit) -> list[AuditCard]:
     return [
-        Card(
+        AuditCard(
             name,
             _sentence(name, rows),
             [row for row in rows if row["detail"] is None or row["test"] in _FURTHER],

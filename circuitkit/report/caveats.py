@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from circuitkit.report import words
-from circuitkit.report.summary import Entry, ViewRow
+from circuitkit.report.summary import ScoredCircuit, ViewRow
+from circuitkit.store.score_facts import CircuitFacts, Coverage
 
 MOST_NAMED = 3
 
 
-def caveats(entries: Sequence[Entry]) -> list[str]:
+def caveats(entries: Sequence[ScoredCircuit]) -> list[str]:
     """Each sentence once. It begins with the circuits that it holds for, unless that is all of them."""
     labels: dict[str, list[str]] = {}
     for entry in entries:
@@ -28,8 +29,8 @@ def _named(labels: list[str]) -> str:
 def of_rows(scores: Iterable[ViewRow]) -> Iterator[str]:
     """A sentence may come once for each score that it holds for."""
     for score in scores:
-        n, tags = score["n_examples"], score["tags"]
-        n_unequal, n_seen = (int(tags.get(name, 0)) for name in ("n_unequal_left_out", "n_seen_left_out"))
+        n, coverage = score["n_examples"], Coverage.from_tags(score["tags"])
+        n_unequal, n_seen = coverage.n_unequal_left_out, coverage.n_seen_left_out
         if n_aligned := score["n_aligned"]:
             yield (
                 f"{n_aligned:,} of the {n:,} pairs differ in token length, and are aligned: their shared "
@@ -59,7 +60,7 @@ def _left_out(n_rows: int, n_seen: int, n_others: int) -> str:
 
 
 def _of_mlps(scores: Iterable[ViewRow]) -> Iterator[str]:
-    for mlps in (score["tags"].get("mlps") for score in scores):
+    for mlps in (CircuitFacts.from_tags(score["tags"]).mlps for score in scores):
         if mlps == "assumed":
             yield (
                 "The circuit's file lists only heads, so every MLP is kept as background (to replace them, "

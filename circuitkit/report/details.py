@@ -10,7 +10,7 @@ from duckdb import DuckDBPyConnection
 
 from circuitkit.circuits.graph import Graph
 from circuitkit.report.mechanisms import setting_of
-from circuitkit.report.summary import KEY, MAP_CELLS, Entry, Summary, ViewRow, names_of
+from circuitkit.report.summary import KEY, MAP_CELLS, ScoredCircuit, Summary, ViewRow, names_of
 from circuitkit.store.store import rows
 
 N_FEATURED, N_WORST, N_RUNS, N_BINS, MAX_VALUES = 3, 5, 400, 40, 16
@@ -136,7 +136,7 @@ ORDER BY study, model, task, answer_rank DESC
 
 @dataclass
 class Featured:
-    entry: Entry
+    entry: ScoredCircuit
     rows: dict[str, list[ViewRow]] = field(default_factory=lambda: defaultdict(list))
 
     def under(self, intervention: str, name: str) -> list[ViewRow]:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from circuitkit.report import card, tables, words
 from circuitkit.report.caveats import caveats
 from circuitkit.report.paths import without_folders
-from circuitkit.report.summary import Entry, Summary
+from circuitkit.report.summary import ScoredCircuit, Summary
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ def _by_intervention(summary: Summary) -> Iterator[str]:
             yield _table(_WRAPPED.format(0.2) + "c" * len(names), header, lines, notes)
 
 
-def _circuit_line(entry: Entry, interventions: Sequence[str], marks: Mapping[str, str]) -> str:
+def _circuit_line(entry: ScoredCircuit, interventions: Sequence[str], marks: Mapping[str, str]) -> str:
     """`marks` has a letter for each reason why a score is not judged."""
 
     def cell(name: str) -> str:

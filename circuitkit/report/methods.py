@@ -7,7 +7,7 @@ from circuitkit.interventions import INTERVENTIONS, SPLICES, in_order
 from circuitkit.metrics.spec import BUILT_IN
 from circuitkit.report import tables, words
 from circuitkit.report.caveats import caveats
-from circuitkit.report.summary import Entry, ViewRow
+from circuitkit.report.summary import ScoredCircuit, ViewRow
 
 _KINDS = {
     "nodes": "sets of heads and MLPs, with every edge among them kept",
@@ -15,7 +15,7 @@ _KINDS = {
 }
 
 
-def paragraph(run: ViewRow, choices: ViewRow, shown: Sequence[Entry]) -> str:
+def paragraph(run: ViewRow, choices: ViewRow, shown: Sequence[ScoredCircuit]) -> str:
     """It is for one task of a study, and for those of the `shown` circuits that were scored on it."""
     entries = [x for x in shown if (x.names.study, x.names.task) == (choices["study"], choices["task"])]
     study, fewest, most = run["resolved"], choices["fewest"], choices["most"]

@@ -22,7 +22,7 @@ from circuitkit.report.canvas import (
     shade_bands,
 )
 from circuitkit.report.details import Details
-from circuitkit.report.summary import Entry, Summary, ViewRow, names_of
+from circuitkit.report.summary import ScoredCircuit, Summary, ViewRow, names_of
 from circuitkit.statistics import STRONG
 
 MAX_ROWS = 12
@@ -101,7 +101,7 @@ def _histogram(bins: list[ViewRow], intervention: str, axes: Axes) -> None:
     shade_bands(axes, intervention not in SPLICES)
 
 
-def _verdicts(points: ViewRow, named: list[Entry], axes: Axes) -> None:
+def _verdicts(points: ViewRow, named: list[ScoredCircuit], axes: Axes) -> None:
     intervention, many = points["intervention"], len(points["patching"]) > 300
     size, alpha, colour = (5, 0.35, COLOURS[intervention]) if many else (28, 1, COLOURS[intervention])
     if not named:

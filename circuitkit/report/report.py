@@ -14,7 +14,7 @@ from circuitkit.files import write_bytes, write_text
 from circuitkit.report import latex, tables, terminal
 from circuitkit.report.changes import since_previous
 from circuitkit.report.details import detail
-from circuitkit.report.summary import Choice, Summary, summarize
+from circuitkit.report.summary import ReportFilter, Summary, summarize
 from circuitkit.store.places import resolve
 from circuitkit.store.store import Store, read
 
@@ -47,7 +47,7 @@ class Report:
         self._location, self.run_id = resolve(store), run_id
         self.store = self._location if "://" in self._location else Path(self._location)
         lists = ([names] if isinstance(names, str) else list(names) for names in (circuits, interventions))
-        self._choice = Choice(study, next(lists), next(lists), limit)
+        self._choice = ReportFilter(study, next(lists), next(lists), limit)
 
     def _read(self, queries: Callable[[DuckDBPyConnection], T]) -> T:
         return read(Store(self._location).location, queries, [self.run_id] if self.run_id else [])

@@ -67,7 +67,7 @@ ORDER BY study, model, task, map, reader, intervention, abs(shown) DESC
 """
 
 
-class Choice(NamedTuple):
+class ReportFilter(NamedTuple):
     """What a report is asked to show. An empty list is all."""
 
     study: str | None
@@ -77,7 +77,7 @@ class Choice(NamedTuple):
 
 
 @dataclass
-class Entry:
+class ScoredCircuit:
     """A circuit on one model and task. Its dicts are by intervention."""
 
     names: Names
@@ -113,7 +113,7 @@ class Entry:
 @dataclass
 class Summary:
     runs: list[ViewRow]
-    entries: list[Entry]  # those shown
+    entries: list[ScoredCircuit]  # those shown
     n_circuits: int
     n_always_strong: int
     n_meaningless: int
@@ -138,7 +138,7 @@ class Summary:
         return len(counts) > len({entry.names[:3] for entry in self.entries})
 
 
-def summarize(database: DuckDBPyConnection, choice: Choice) -> Summary:
+def summarize(database: DuckDBPyConnection, choice: ReportFilter) -> Summary:
     """Leaves the temporary tables `own_scores`, `verdicts`, `ranked` and `shown` for the page's queries."""
     runs = rows(database, "FROM runs WHERE run_id IN (SELECT run_id FROM _stored_latest) ORDER BY study")
     if not (runs := [run for run in runs if run["command"] == "run"]):
@@ -192,9 +192,9 @@ def _check_names(kind: str, asked: Sequence[str], known: list[str]) -> None:
             raise InputError(f"the store has no {kind} {shown(name)}. {hint}")
 
 
-def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[Entry]:
+def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[ScoredCircuit]:
     listed = rows(database, f"FROM shown ORDER BY {order}")
-    entries = {(names := names_of(row)): Entry(names, row["rank"]) for row in listed}
+    entries = {(names := names_of(row)): ScoredCircuit(names, row["rank"]) for row in listed}
     edited = rows(database, "SELECT 1 FROM _wanted WHERE tags['base'] IS NOT NULL LIMIT 1")
     views = {"own_scores": True, "verdicts": True, "controls": "control" in roles, "areas": "curve" in roles}
     views |= {

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from circuitkit.errors import InputError, choices, shown
 from circuitkit.report import card, words
 from circuitkit.report.caveats import caveats
-from circuitkit.report.summary import Entry, Summary, ViewRow
+from circuitkit.report.summary import ScoredCircuit, Summary, ViewRow
 
 Table = list[list[str]]  # the header first
 
 
-def _control(entry: Entry, score: ViewRow, column: str, form: str) -> str:
+def _control(entry: ScoredCircuit, score: ViewRow, column: str, form: str) -> str:
     value = entry.controls.get(score["intervention"], {}).get(column)
     return "" if value is None else format(value, form)
 
@@ -20,17 +20,17 @@ def _in_units_of_f(score: ViewRow, column: str) -> str:
     return words.number(score[column] if words.has_f(score) else None)
 
 
-def _verdict(entry: Entry, score: ViewRow) -> str:
+def _verdict(entry: ScoredCircuit, score: ViewRow) -> str:
     parts = (say(entry, score["intervention"]) for say in (words.verdict, words.verdict_basis))
     return ", ".join(filter(None, parts))
 
 
-def _held_out(entry: Entry, score: ViewRow) -> str:
+def _held_out(entry: ScoredCircuit, score: ViewRow) -> str:
     return "" if not score["found"] else "yes" if score["found"].endswith("other examples") else "no"
 
 
 # A column's name in `--columns` -> its heading, and its cell for a circuit's score.
-COLUMNS: dict[str, tuple[str, Callable[[Entry, ViewRow], str]]] = {
+COLUMNS: dict[str, tuple[str, Callable[[ScoredCircuit, ViewRow], str]]] = {
     "circuit": ("circuit", lambda entry, score: entry.label),
     "size": ("size", lambda entry, score: words.size(score)),
     "intervention": ("intervention", lambda entry, score: score["intervention"]),
@@ -94,7 +94,7 @@ def settings(summary: Summary) -> list[str]:
     return list(dict.fromkeys(named if summary.entries else alone))
 
 
-def example_counts(entries: Sequence[Entry]) -> list[str]:
+def example_counts(entries: Sequence[ScoredCircuit]) -> list[str]:
     """For a table that has no column of them."""
     counts: dict[int, list[str]] = {}
     for entry in entries:
@@ -109,7 +109,7 @@ def example_counts(entries: Sequence[Entry]) -> list[str]:
     )
 
 
-def instead_of_f(entries: Sequence[Entry]) -> list[str]:
+def instead_of_f(entries: Sequence[ScoredCircuit]) -> list[str]:
     """For a table that has no column for the change, or for the reason."""
     return [
         f"Under {name}, {entry.label} {words.change_in_metric(score)}: {score['why_no_band']}."

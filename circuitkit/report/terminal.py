@@ -10,7 +10,7 @@ from rich.text import Text
 
 from circuitkit.report import card, mechanisms, words
 from circuitkit.report.caveats import caveats
-from circuitkit.report.summary import Entry, Summary
+from circuitkit.report.summary import ScoredCircuit, Summary
 
 _COLOURS = {"strong": "green", "moderate": "yellow", "low": "red", "fail": "red"}
 _COLOURS |= {"pass": "green", "none found": "green"}
@@ -39,7 +39,7 @@ def new_table(*headers: str) -> Table:
 
 def show(summary: Summary, screen: Console) -> None:
     performance = {(row["study"], row["model"], row["task"]): row for row in summary.performance}
-    groups: dict[tuple[str, ...], list[Entry]] = (
+    groups: dict[tuple[str, ...], list[ScoredCircuit]] = (
         {} if summary.entries else {names: [] for names in performance}
     )
     for entry in summary.entries:
@@ -101,7 +101,7 @@ def show(summary: Summary, screen: Console) -> None:
         screen.print(plain(f"Run {run['run_id']} of {run['study']}: {counts}."), style="dim")
 
 
-def _show_card(entry: Entry, one: card.Card, screen: Console) -> None:
+def _show_card(entry: ScoredCircuit, one: card.AuditCard, screen: Console) -> None:
     def say(text: Text, indent: int = 0) -> None:
         for line in text.wrap(screen, min(screen.width, CARD_WIDTH) - indent):
             line.rstrip()
@@ -117,7 +117,7 @@ def _show_card(entry: Entry, one: card.Card, screen: Console) -> None:
     screen.print()
 
 
-def _table(entries: list[Entry], interventions: list[str], with_counts: bool) -> Table:
+def _table(entries: list[ScoredCircuit], interventions: list[str], with_counts: bool) -> Table:
     interventions = [name for name in interventions if any(name in entry.scores for entry in entries)]
     table = new_table("circuit", *interventions)
     for entry in entries:
@@ -128,7 +128,7 @@ def _table(entries: list[Entry], interventions: list[str], with_counts: bool) ->
     return table
 
 
-def _cell(entry: Entry, intervention: str, with_count: bool) -> Text:
+def _cell(entry: ScoredCircuit, intervention: str, with_count: bool) -> Text:
     if (score := entry.scores.get(intervention)) is None:
         return Text("missing")
     lines = [

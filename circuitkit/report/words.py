@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from circuitkit.interventions import DENOISING, NOISING, SPLICES
-from circuitkit.report.summary import Entry, Summary, ViewRow
+from circuitkit.report.summary import ScoredCircuit, Summary, ViewRow
 from circuitkit.statistics import EMPTY_MATTERS, MODERATE, STRONG
 
 HIGH, MIDDLING = f"{STRONG:.2f}", f"{MODERATE:.2f}"
@@ -108,13 +108,13 @@ def band(score: ViewRow) -> str:
     return why_unjudged(score) or _spliced(score)
 
 
-def verdict(entry: Entry, intervention: str) -> str:
+def verdict(entry: ScoredCircuit, intervention: str) -> str:
     """The tables and the headline both take it from here."""
     row = entry.verdicts.get(intervention)
     return row["verdict"] + "?" * row["uncertain"] if row and row["verdict"] else ""
 
 
-def verdict_basis(entry: Entry, intervention: str) -> str:
+def verdict_basis(entry: ScoredCircuit, intervention: str) -> str:
     """Says so if the verdict rests on fewer examples than the ablation's score does."""
     row, score = entry.verdicts.get(intervention), entry.scores[intervention]
     if not (row and row["verdict"]) or row["n_ablation"] == score["n_examples"]:
@@ -181,7 +181,7 @@ def performance(row: ViewRow) -> str:
     return f"{text}."
 
 
-def edit(entry: Entry) -> str:
+def edit(entry: ScoredCircuit) -> str:
     differences = [f"{change(row, 'difference')} under {name}" for name, row in entry.edits.items()]
     return (
         f"Against {next(iter(entry.edits.values()))['base']}, F differs by {listed(differences)}."
@@ -215,7 +215,7 @@ def responsible(knockouts: list[ViewRow], additions: list[ViewRow]) -> str:
     return " ".join(sentences)
 
 
-def remarks(entry: Entry) -> list[str]:
+def remarks(entry: ScoredCircuit) -> list[str]:
     """What its scores alone do not say."""
     return list(
         filter(
@@ -224,7 +224,7 @@ def remarks(entry: Entry) -> list[str]:
     )
 
 
-def _overshoots(entry: Entry) -> str:
+def _overshoots(entry: ScoredCircuit) -> str:
     over = [name for name, score in entry.scores.items() if score["band"] and score["ci_low"] > OVERSHOOTS]
     if not over:
         return ""
@@ -234,7 +234,7 @@ def _overshoots(entry: Entry) -> str:
     )
 
 
-def _dictionaries(entry: Entry) -> str:
+def _dictionaries(entry: ScoredCircuit) -> str:
     if not (entry.dictionaries and entry.error_nodes):
         return ""
     shares = (
@@ -251,7 +251,7 @@ def _dictionaries(entry: Entry) -> str:
     )
 
 
-def _beside_avoided(entry: Entry) -> str:
+def _beside_avoided(entry: ScoredCircuit) -> str:
     if not entry.alternatives:
         return ""
     first, kind = next(iter(entry.alternatives.values())), entry.main["kind"]
@@ -267,7 +267,7 @@ def _beside_avoided(entry: Entry) -> str:
     )
 
 
-def _restores_but_fails(entry: Entry) -> str:
+def _restores_but_fails(entry: ScoredCircuit) -> str:
     """What it means that a circuit does next to nothing by itself, and restores much of the behaviour."""
     scores = {name: score["faithfulness"] for name, score in entry.scores.items() if score["meaningful"]}
     failing = [name for name, value in scores.items() if name not in SPLICES and value < NEAR_ZERO]
@@ -312,7 +312,7 @@ def finding(summary: Summary) -> list[str]:
     ]
 
 
-def _judgement(entry: Entry) -> str:
+def _judgement(entry: ScoredCircuit) -> str:
     """Its verdicts; or, with one pillar only, its bands."""
     if not any(score["meaningful"] for score in entry.scores.values()):
         return f"not judged: {entry.main['why_no_band']}"
@@ -326,7 +326,7 @@ def _judgement(entry: Entry) -> str:
     return listed(f"{text} ({', '.join(names)})" for text, names in alike.items())
 
 
-def _account_without_f(entry: Entry) -> str:
+def _account_without_f(entry: ScoredCircuit) -> str:
     main = entry.main
     means = f"{amount(main['y_clean'], 3)} clean and {amount(main['y_corrupt'], 3)} corrupt"
     sentences = [f"The model's own values are {means}, and {main['why_no_band']}."]
@@ -337,7 +337,7 @@ def _account_without_f(entry: Entry) -> str:
     return " ".join(sentences)
 
 
-def _account(entry: Entry) -> str:
+def _account(entry: ScoredCircuit) -> str:
     scores = {name: score for name, score in entry.scores.items() if score["meaningful"]}
     if not scores:
         return _account_without_f(entry)

@@ -12,7 +12,7 @@ import pyarrow
 
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.engine import Floats
-from circuitkit.engine.warm import Warm
+from circuitkit.engine.warm import BatchCache
 from circuitkit.progress import advance
 from circuitkit.prompts.example import Example
 from circuitkit.steps.job import SAVE_SECONDS, Done, Job
@@ -40,11 +40,11 @@ class Ablate(Job):
     )  # by result, if each has its own in place of means
     mean_set: list[Example] = field(default_factory=list)  # for the means of units
 
-    def perform_warm(self, warm: Warm) -> Done:
+    def perform_warm(self, warm: BatchCache) -> Done:
         """For a caller in this process, which keeps the batches for its next job."""
         return self.do(Folder(self.context.store, repair=True), warm) if self.size else Done()
 
-    def do(self, folder: Folder, warm: Warm | None = None) -> Done:
+    def do(self, folder: Folder, warm: BatchCache | None = None) -> Done:
         keys, output = list(self.circuits), _Output(self, folder)
         earlier_attempts = results.written_by(folder, "results", self.writer)
         saved = results.Stored(results.ResultFile.of(*file) for file in earlier_attempts.items())
@@ -92,7 +92,7 @@ def _rounds(blocks: list[int], blocks_to_compute: list[int], enough: float) -> I
 class _Scorer:
     """A job's model, with its intervention ready."""
 
-    def __init__(self, job: Ablate, folder: Folder, warm: Warm | None) -> None:
+    def __init__(self, job: Ablate, folder: Folder, warm: BatchCache | None) -> None:
         self.session, self._job, self._folder, context = job.session(), job, folder, job.context
         self._replacer = self._replacer_with(job.means)
         self._splitter = self.session.splitter(job.circuits.values(), job.mean_set)

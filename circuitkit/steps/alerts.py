@@ -22,7 +22,7 @@ WHERE w.role = 'circuit' AND (s.status = 'ok' OR (s.status IS NULL AND r.status 
 """
 
 
-class Before(NamedTuple):
+class EarlierScores(NamedTuple):
     """What earlier runs say of this run's scores."""
 
     last: dict[ScoreName, float]  # each one's last F that exists
@@ -36,7 +36,7 @@ def alerts(run: Run, database: duckdb.DuckDBPyConnection) -> list[Fields]:
     for row in rows(database, "FROM scores WHERE status = 'ok'"):
         now[_name_in(row)] = row["faithfulness"]
     drops = [expectation for expectation in run.study.expect if expectation.max_drop is not None]
-    before = _before(run, now, drops) if drops else Before({}, set(), [])
+    before = _before(run, now, drops) if drops else EarlierScores({}, set(), [])
     found: list[Fields] = []
     for expectation in run.study.expect:
         breaches = (
@@ -52,7 +52,7 @@ def _name_in(row: Fields) -> ScoreName:
     return ScoreName(*(row[key] for key in ScoreName._fields))
 
 
-def _score_breaches(expectation: Expectation, now: Scores, before: Before) -> Iterator[Fields]:
+def _score_breaches(expectation: Expectation, now: Scores, before: EarlierScores) -> Iterator[Fields]:
     gone = before.gone if expectation.max_drop is not None else []
     for name in [*now, *gone]:
         if not matches(expectation, name):
@@ -101,14 +101,14 @@ def _is_number(value: object) -> bool:
     return hasattr(value, "__float__") and not isinstance(value, bool)
 
 
-def _before(run: Run, now: Scores, drops: list[Expectation]) -> Before:
+def _before(run: Run, now: Scores, drops: list[Expectation]) -> EarlierScores:
     """Goes back through the study's runs until each watched score has been found."""
     waiting = {
         name
         for name, f in now.items()
         if f is not None and any(matches(expectation, name) for expectation in drops)
     }
-    before, previous = Before({}, set(), []), True
+    before, previous = EarlierScores({}, set(), []), True
     if "runs" in run.folder.set_aside:  # a damaged record does not say whose run it was
         before.lost.update(waiting)
     for scores in _earlier_scores(run):

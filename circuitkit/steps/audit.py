@@ -69,7 +69,7 @@ class Audit:
             )
             own_circuit = next((c.circuit for c in found_there if c is not self.candidate), None)
         try:
-            setting.check_positions(self.candidate.circuit.positions)
+            setting.positions.check(self.candidate.circuit.positions)
         except InputError as error:
             return OtherTask(lacks_positions=str(error))
         return OtherTask(own_circuit=own_circuit)
@@ -101,7 +101,7 @@ class Audit:
     def wanted(self) -> Iterator[WantedResult]:
         """Its rows of the manifest: its findings, and the circuits that it has asked for."""
         for finding in self._findings:
-            yield self._wanted(Variant(self.test.name, finding.detail, None, finding.tags))
+            yield self._wanted(Variant(self.test.name, finding.detail, None, finding.row))
         yield from self._scored.values()
 
 

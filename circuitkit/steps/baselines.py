@@ -8,7 +8,7 @@ from circuitkit.files import digest
 from circuitkit.progress import advance
 from circuitkit.prompts.example import Example
 from circuitkit.steps.job import SAVE_SECONDS, Done, Job, in_shares
-from circuitkit.steps.missing import Missing, unknown_baselines, unknown_examples
+from circuitkit.steps.missing import Round, unknown_baselines, unknown_examples
 from circuitkit.steps.performance import without_bos
 from circuitkit.steps.run import Run
 from circuitkit.store import results
@@ -43,7 +43,7 @@ class Baselines(Job):
         return Done(session.device_name)
 
 
-def jobs(run: Run, missing: Missing) -> Iterator[Baselines]:
+def jobs(run: Run, missing: Round) -> Iterator[Baselines]:
     for setting, examples in unknown_baselines(run, missing).items():
         context = run.context(missing.model, setting.task)
         keys = sorted(examples, key=lambda key: (len(examples[key].clean), examples[key].clean))
@@ -53,7 +53,7 @@ def jobs(run: Run, missing: Missing) -> Iterator[Baselines]:
             )
 
 
-def jobs_without_bos(run: Run, missing: Missing) -> Iterator[Baselines]:
+def jobs_without_bos(run: Run, missing: Round) -> Iterator[Baselines]:
     for setting in missing.settings:
         if examples := unknown_examples(run, without_bos(run, setting)):
             context = run.context(missing.model, setting.task)

@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy
 
 from circuitkit.interventions import INTERVENTIONS
-from circuitkit.steps.missing import Wants, stored_baselines
+from circuitkit.steps.missing import RequestedResults, stored_baselines
 from circuitkit.steps.run import Run
 from circuitkit.store import results
 from circuitkit.study.setting import Setting
@@ -15,9 +15,9 @@ TRACKS = 0.7  # the correlation from which the empty circuit's values are put do
 ROUNDING = 1e-5
 
 
-def why_empty_scores(run: Run, all_wants: Sequence[Wants], model: str, task: str) -> list[str]:
+def why_empty_scores(run: Run, by_model: Sequence[RequestedResults], model: str, task: str) -> list[str]:
     """Sentences on why the empty circuit has a high F there."""
-    [wanted] = [wants.wanted for wants in all_wants if wants.model.label == model]
+    [wanted] = [requested.wanted for requested in by_model if requested.model.label == model]
     empties = [
         result for result in wanted if result.variant.role == "empty" and result.setting.task.label == task
     ]
@@ -50,12 +50,12 @@ def _n_swapped(setting: Setting) -> int:
     return sum(clean != corrupt and (corrupt, clean) in pairs for clean, corrupt in pairs)
 
 
-def warn_of_identical_models(run: Run, all_wants: Sequence[Wants]) -> None:
+def warn_of_identical_models(run: Run, by_model: Sequence[RequestedResults]) -> None:
     """By what they compute, since the same weights can be saved in different bytes."""
     firsts = {setting.model: setting for setting in reversed(run.plan.settings)}
     if len(firsts) < 2:
         return
-    outputs = {wants.model: _outputs(run, wants, firsts[wants.model]) for wants in all_wants}
+    outputs = {requested.model: _outputs(run, requested, firsts[requested.model]) for requested in by_model}
     for first, second in combinations(run.plan.models, 2):
         ours, theirs = outputs[first], outputs[second]
         if first.entry.process_weights != second.entry.process_weights or ours is None or theirs is None:
@@ -67,8 +67,8 @@ def warn_of_identical_models(run: Run, all_wants: Sequence[Wants]) -> None:
             )
 
 
-def _outputs(run: Run, wants: Wants, setting: Setting) -> numpy.ndarray | None:
+def _outputs(run: Run, requested: RequestedResults, setting: Setting) -> numpy.ndarray | None:
     """[example, token]: its top probabilities, on the first rows of this task that were scored."""
-    scored = (other for other in wants.settings if other.task is setting.task)
+    scored = (other for other in requested.settings if other.task is setting.task)
     baselines = next(filter(None, (stored_baselines(run, other) for other in scored)), None)
     return numpy.array([row["top_probabilities"] for row in baselines.values()]) if baselines else None

@@ -11,8 +11,8 @@ from circuitkit.circuits.sites import Site
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.steps.ablate import Ablate
-from circuitkit.steps.missing import Lacking, Missing, stored_baselines
-from circuitkit.steps.reuse import EarlierRows, Sourced
+from circuitkit.steps.missing import MissingResults, Round, stored_baselines
+from circuitkit.steps.reuse import EarlierRows, ReusableResult
 from circuitkit.steps.run import Run
 from circuitkit.study.wanted import Candidate
 
@@ -22,7 +22,7 @@ MAX_CIRCUITS, MAX_NODES, MAX_BLOCKS = 1000, 16_000, 16
 FEWEST_TRIALS = 32
 
 
-class Likeness(NamedTuple):
+class JobGroup(NamedTuple):
     """What the results of one job have in common."""
 
     blocks: tuple[int, ...]  # that they lack
@@ -33,7 +33,7 @@ class Likeness(NamedTuple):
     are_fine: bool
 
 
-def jobs(run: Run, missing: Missing) -> Iterator[Ablate]:
+def jobs(run: Run, missing: Round) -> Iterator[Ablate]:
     """Circuits stay in order, since neighbours share work. Those whose inputs failed are left out."""
     for lacking in missing.lacking:
         setting, name = lacking.setting, lacking.intervention
@@ -42,11 +42,11 @@ def jobs(run: Run, missing: Missing) -> Iterator[Ablate]:
             yield Ablate(context, name, "", 0, circuits={}, blocks={}, baselines={}, means=None, reuse=[])
             continue
         baselines = stored_baselines(run, setting)
-        means = setting.means_file if INTERVENTIONS[name].means else None
+        means = setting.keys.means_file(setting.positional) if INTERVENTIONS[name].means else None
         if not baselines or (means and not run.has("cache/means", means)):
             continue
         constants = {
-            r.key: setting.constants_file(r.circuit, name)
+            r.key: setting.keys.constants_file(r.circuit, name)
             for r in lacking.results
             if INTERVENTIONS[name].trained
         }
@@ -73,7 +73,9 @@ def jobs(run: Run, missing: Missing) -> Iterator[Ablate]:
                 )
 
 
-def _by_likeness(run: Run, lacking: Lacking, earlier: EarlierRows) -> dict[Likeness, list[Sourced]]:
+def _by_likeness(
+    run: Run, lacking: MissingResults, earlier: EarlierRows
+) -> dict[JobGroup, list[ReusableResult]]:
     n_blocks = len(lacking.setting.blocks(lacking.intervention))
     n_trials = Counter(result.candidate for result in lacking.results if result.variant.trial)
     groups = defaultdict(list)
@@ -84,7 +86,7 @@ def _by_likeness(run: Run, lacking: Lacking, earlier: EarlierRows) -> dict[Liken
             and n_trials[candidate] >= FEWEST_TRIALS
             and not (candidate.circuit.places or candidate.circuit.is_fine)
         )
-        likeness = Likeness(
+        likeness = JobGroup(
             blocks=run.stored.lacking(result.key, n_blocks),
             inputs=tuple(source.inputs for source in sources),
             positions=result.circuit.anchors if sources else frozenset(),
@@ -92,13 +94,13 @@ def _by_likeness(run: Run, lacking: Lacking, earlier: EarlierRows) -> dict[Liken
             are_sites=isinstance(result.circuit, Site),
             are_fine=result.circuit.is_fine,
         )
-        groups[likeness].append(Sourced(result, sources))
+        groups[likeness].append(ReusableResult(result, sources))
     return groups
 
 
 def _shares(
-    blocks: tuple[int, ...], alike: list[Sourced], n_workers: int
-) -> Iterator[tuple[tuple[int, ...], list[Sourced]]]:
+    blocks: tuple[int, ...], alike: list[ReusableResult], n_workers: int
+) -> Iterator[tuple[tuple[int, ...], list[ReusableResult]]]:
     """Of about equal cost. Examples are split first, since each share of circuits prepares them again."""
     blocks_a_job = min(MAX_BLOCKS, math.ceil(len(blocks) / n_workers))
     workers_a_block = math.ceil(n_workers / math.ceil(len(blocks) / blocks_a_job))

@@ -11,7 +11,7 @@ from circuitkit.interventions import INTERVENTIONS
 from circuitkit.progress import advance
 from circuitkit.prompts.example import Example
 from circuitkit.steps.job import Done, Job, in_shares
-from circuitkit.steps.missing import Missing
+from circuitkit.steps.missing import Round
 from circuitkit.steps.run import Run
 from circuitkit.store.folder import Folder
 
@@ -46,12 +46,12 @@ class TrainConstants(Job):
         return Done(session.device_name, also_written=keys)
 
 
-def jobs(run: Run, missing: Missing) -> Iterator[TrainConstants]:
+def jobs(run: Run, missing: Round) -> Iterator[TrainConstants]:
     planned = set[str]()
     for setting, name, results in missing.lacking:
         if not INTERVENTIONS[name].trained:
             continue
-        circuits = {setting.constants_file(result.circuit, name): result.circuit for result in results}
+        circuits = {setting.keys.constants_file(result.circuit, name): result.circuit for result in results}
         keys = [key for key in circuits if key not in planned and not run.has("cache/means", key)]
         planned.update(keys)
         context = run.context(missing.model, setting.task)

@@ -13,7 +13,7 @@ from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.score_table import scores_in
 from circuitkit.steps.audit import Audit, audits_of
 from circuitkit.steps.graphs import is_done
-from circuitkit.steps.missing import Wants, is_whole
+from circuitkit.steps.missing import RequestedResults, is_whole
 from circuitkit.steps.run import Run
 from circuitkit.study.discovery import Discovery
 from circuitkit.study.wanted import Candidate, fit, wanted_results
@@ -22,7 +22,7 @@ ASSUMED = {"edges": 200, "nodes": 20}  # for a circuit whose size only discovery
 
 
 @dataclass
-class Work:
+class Workload:
     """From the fewest results to the most: a test stops drawing once its outcome is settled."""
 
     n_cached: int = 0
@@ -38,15 +38,15 @@ class Work:
         self.most_runs += cost.most * n_examples
 
 
-def work_by_role(run: Run, wants: Wants) -> dict[str, Work]:
+def work_by_role(run: Run, requested: RequestedResults) -> dict[str, Workload]:
     """`wants` has gone through the rounds that are cached. A result that two roles share counts once."""
-    undone = [found for found in run.plan.discoveries_on(wants.model) if not is_done(run, found)]
+    undone = [found for found in run.plan.discoveries_on(requested.model) if not is_done(run, found)]
     stand_ins = [candidate for discovery in undone for candidate in _stand_ins(run, discovery)]
     guessed = [result for candidate in stand_ins for result in wanted_results(run.study, candidate)]
-    going = [audit for audit in wants.audits if audit.asked]
+    going = [audit for audit in requested.audits if audit.asked]
     estimated = {result.key for audit in going for result in audit.wanted}
-    work, counted = defaultdict[str, Work](Work), set[str]()
-    for result in [*wants.wanted, *guessed]:
+    work, counted = defaultdict[str, Workload](Workload), set[str]()
+    for result in [*requested.wanted, *guessed]:
         if not result.key or result.key in counted:
             continue
         counted.add(result.key)
@@ -63,7 +63,7 @@ def work_by_role(run: Run, wants: Wants) -> dict[str, Work]:
     return work
 
 
-def _add_audits(work: dict[str, Work], audits: Sequence[Audit]) -> None:
+def _add_audits(work: dict[str, Workload], audits: Sequence[Audit]) -> None:
     for audit in (audit for audit in audits if audit.asked):
         of_test = work[audit.test.name]
         for cost in audit.test.costs(audit.subject):

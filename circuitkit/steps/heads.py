@@ -1,6 +1,5 @@
 """`attention: true`: where the circuits' heads attend, and what their nodes write to the logit difference."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ from circuitkit.analyses.analysis import Variant
 from circuitkit.circuits.positions import Position
 from circuitkit.circuits.shape import INPUT, members
 from circuitkit.errors import InputError
+from circuitkit.facts import Facts
 from circuitkit.files import digest
 from circuitkit.progress import advance
 from circuitkit.prompts.example import Example
@@ -19,6 +19,16 @@ from circuitkit.study.setting import Setting
 from circuitkit.study.wanted import WantedResult, no_candidate, wanted_result
 
 MOST_TOKENS = 48  # of the pattern that is shown, and of prompts whose every token is a position
+
+
+@dataclass(frozen=True)
+class HeadFacts(Facts):
+    effect: float | None = None  # on the logit difference, through the direct path
+    attention: list[list[float]] | None = None  # [query, key], averaged over the examples, at `positions`
+    pattern: list[list[float]] | None = None  # [query, key], on one `example`, at its `tokens`
+    positions: list[str] | None = None
+    tokens: list[str] | None = None
+    example: int | None = None
 
 
 @dataclass(frozen=True)
@@ -62,8 +72,8 @@ def planned(run: Run, model: Model, wanted: Sequence[WantedResult]) -> dict[Sett
                 nodes |= result.circuit.nodes & ~(1 << INPUT)
         if setting.model is not model or not nodes:
             continue
-        tokens = setting.token_positions if len(setting.token_positions) <= MOST_TOKENS else {}
-        positions = setting.named_positions | tokens
+        tokens = setting.positions.every_token if len(setting.positions.every_token) <= MOST_TOKENS else {}
+        positions = setting.positions.named | tokens
         key = digest(
             setting.keys.examples,
             "heads",
@@ -87,5 +97,4 @@ def facts(run: Run, setting: Setting, job: ObserveHeads) -> Iterator[WantedResul
     for node, own in run.folder.read_json("graphs", job.key)["nodes"].items():
         if "pattern" in own:
             own |= {"positions": list(job.positions), "tokens": tokens, "example": first.row}
-        tags = {name: json.dumps(value) for name, value in own.items()}
-        yield wanted_result(owner, Variant("head", node, None, tags), setting.interventions[0])
+        yield wanted_result(owner, Variant("head", node, None, HeadFacts(**own)), setting.interventions[0])

@@ -17,7 +17,7 @@ from circuitkit.steps.job import SAVE_SECONDS, Done, Job
 from circuitkit.steps.run import Run
 from circuitkit.store.folder import Folder
 from circuitkit.study.discovery import Discovery
-from circuitkit.training import Aim
+from circuitkit.training import MaskObjective
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class TrainMask(Job):
     """Its `size` is its number of steps."""
 
     step = "discover"
-    aim: Aim
+    aim: MaskObjective
     intervention: str
     examples: list[Example]
     mean_set: list[Example]
@@ -73,7 +73,7 @@ def jobs(run: Run, wave: Sequence[Discovery]) -> Iterator[TrainMask]:
             continue
         entry, options, [intervention] = discovery.entry, discovery.entry.own_options, setting.interventions
         avoided = _avoided(run, discovery)
-        aim = Aim(
+        aim = MaskObjective(
             discovery.catalog,
             options["objective"],
             options["steps"],

@@ -9,14 +9,14 @@ from circuitkit.interventions import INTERVENTIONS
 from circuitkit.progress import advance
 from circuitkit.prompts.example import Example
 from circuitkit.steps.job import SAVE_SECONDS, Done, Job
-from circuitkit.steps.missing import Missing
+from circuitkit.steps.missing import Round
 from circuitkit.steps.run import Run
 from circuitkit.store.folder import Folder
 from circuitkit.store.schemas import BLOCK
 
 
 @dataclass(frozen=True)
-class Means(Job):
+class ComputeMeans(Job):
     step = "means"
     prompts: list[Example]
     positional: bool
@@ -44,12 +44,16 @@ class Means(Job):
         return Done(session.device_name)
 
 
-def jobs(run: Run, missing: Missing) -> Iterator[Means]:
+def jobs(run: Run, missing: Round) -> Iterator[ComputeMeans]:
     users = [lacking for lacking in missing.lacking if INTERVENTIONS[lacking.intervention].means]
-    needed = {lacking.setting.means_file for lacking in users if lacking.results}
-    settings = {lacking.setting.means_file: lacking.setting for lacking in users}
+    needed = {
+        lacking.setting.keys.means_file(lacking.setting.positional) for lacking in users if lacking.results
+    }
+    settings = {
+        lacking.setting.keys.means_file(lacking.setting.positional): lacking.setting for lacking in users
+    }
     for key, setting in settings.items():
         assert setting.means
         prompts = setting.means.prompts if key in needed and not run.has("cache/means", key) else []
         context = run.context(missing.model, setting.task)
-        yield Means(context, "means", key, len(prompts), prompts, setting.positional)
+        yield ComputeMeans(context, "means", key, len(prompts), prompts, setting.positional)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from circuitkit.models.memory import Needs, needs, with_tables
+from circuitkit.models.memory import MemoryNeeds, needs, with_tables
 from circuitkit.prompts.example import Example
 from circuitkit.steps import graphs, heads, performance, units
 from circuitkit.steps.audit import audits_of, stored_values
@@ -19,7 +19,7 @@ from circuitkit.study.training import training_results
 from circuitkit.study.wanted import WantedResult, empty_results, limits, wanted_results
 
 
-class Lacking(NamedTuple):
+class MissingResults(NamedTuple):
     """The results of one setting and intervention that the store lacks, each once. There may be none."""
 
     setting: Setting
@@ -28,15 +28,15 @@ class Lacking(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Missing:
+class Round:
     """What one round must compute."""
 
     model: Model
-    lacking: list[Lacking]
+    lacking: list[MissingResults]
     settings: list[Setting]  # that no earlier round had. A study with no circuits still has its baselines.
 
 
-class Wants:
+class RequestedResults:
     """All that a run wants of one model, to be asked for after discovery.
 
     The first round has the study's circuits and their analyses. The later ones are the audit's, whose tests
@@ -75,7 +75,7 @@ class Wants:
         jobs: list[Job] = [*self.observations.values(), *self.unit_observations.values()]
         return list({job.key: job for job in jobs}.values())
 
-    def rounds(self) -> Iterator[Missing]:
+    def rounds(self) -> Iterator[Round]:
         """The caller supplies what each lacks before it asks for the next."""
         yield self._missing(self._first)
         going = [audit for audit in self.audits if audit.asked]
@@ -89,11 +89,11 @@ class Wants:
             if lacking or missing.settings:
                 yield replace(missing, lacking=lacking)
 
-    def _missing(self, asked: list[WantedResult]) -> Missing:
-        lacking: dict[tuple[Setting, str], Lacking] = {}
+    def _missing(self, asked: list[WantedResult]) -> Round:
+        lacking: dict[tuple[Setting, str], MissingResults] = {}
         for result in (result for result in asked if result.key):
             place = result.setting, result.intervention
-            group = lacking.setdefault(place, Lacking(result.setting, result.intervention, []))
+            group = lacking.setdefault(place, MissingResults(result.setting, result.intervention, []))
             if result.key not in self._listed and not is_whole(result, self._run.stored):
                 self._listed.add(result.key)
                 group.results.append(result)
@@ -102,7 +102,7 @@ class Wants:
             settings = [setting for setting in self._run.plan.settings if setting.model is self.model]
         new = [setting for setting in dict.fromkeys(settings) if setting not in self.settings]
         self.settings += new
-        return Missing(self.model, list(lacking.values()), new)
+        return Round(self.model, list(lacking.values()), new)
 
 
 def _wanted(run: Run, model: Model) -> list[WantedResult]:
@@ -124,7 +124,7 @@ def is_whole(result: WantedResult, stored: results.Stored) -> bool:
     return not stored.lacking(result.key, len(result.setting.blocks(result.intervention)))
 
 
-def unknown_baselines(run: Run, missing: Missing) -> dict[Setting, dict[str, Example]]:
+def unknown_baselines(run: Run, missing: Round) -> dict[Setting, dict[str, Example]]:
     """By key, the examples whose baselines the store lacks. Only the first setting lists a shared one."""
     known = set() if run.fresh else set(results.baseline_files(run.folder.survey("baselines"), finite=True))
     unknown = {}
@@ -148,7 +148,7 @@ def stored_baselines(run: Run, setting: Setting) -> dict[int, Fields] | None:
     return {row.number: values[row.key] for row in rows} if all(row.key in values for row in rows) else None
 
 
-def has_work(run: Run, missing: Missing) -> bool:
+def has_work(run: Run, missing: Round) -> bool:
     if any(group.results for group in missing.lacking) or any(unknown_baselines(run, missing).values()):
         return True
     return any(unknown_examples(run, performance.without_bos(run, setting)) for setting in missing.settings)
@@ -160,19 +160,21 @@ def models_to_load(run: Run) -> list[Model]:
     def is_needed(model: Model) -> bool:
         if not graphs.has_all_graphs(run, model):
             return True
-        if any(unknown_examples(run, doubts.examples) for doubts in run.plan.doubts_on(model)):
+        if any(
+            unknown_examples(run, ambiguous.examples) for ambiguous in run.plan.ambiguous_answers_on(model)
+        ):
             return True
-        wants = Wants(run, model)
-        if any(job.size for job in wants.observing):
+        requested = RequestedResults(run, model)
+        if any(job.size for job in requested.observing):
             return True
-        return any(has_work(run, missing) for missing in wants.rounds())
+        return any(has_work(run, missing) for missing in requested.rounds())
 
     if run.log.to_load is None:
         run.log.to_load = [model for model in run.plan.models if is_needed(model)]
     return run.log.to_load
 
 
-def memory_needed(run: Run, model: Model) -> Needs:
+def memory_needed(run: Run, model: Model) -> MemoryNeeds:
     settings = [setting for setting in run.plan.own_settings if setting.model is model]
     discoveries = run.plan.discoveries_on(model)
     examples = [example for setting in settings for example in setting.examples]

@@ -12,7 +12,7 @@ from circuitkit import __version__
 from circuitkit.engine import ENGINE_VERSION
 from circuitkit.errors import InputError, cause_of
 from circuitkit.interrupts import interruptible
-from circuitkit.steps.missing import Wants, is_whole
+from circuitkit.steps.missing import RequestedResults, is_whole
 from circuitkit.steps.review import review
 from circuitkit.steps.run import Run, as_store_is_now
 from circuitkit.steps.tables import tables
@@ -20,16 +20,18 @@ from circuitkit.store import upkeep
 from circuitkit.store.leases import leased
 from circuitkit.store.manifests import write_manifest
 from circuitkit.store.metrics import note_renewal
+from circuitkit.store.migrations import audits
 from circuitkit.store.records import Fields, Record
 from circuitkit.store.results import stored_results
 from circuitkit.store.views import write_script
-from circuitkit.study.wanted import WantedResult, manifest_rows, names_in
+from circuitkit.study.manifest import manifest_rows, names_in
+from circuitkit.study.wanted import WantedResult
 
 _LIBRARIES = ("torch", "transformers", "transformer-lens", "prefect", "duckdb", "pyarrow")
 
 
 @contextmanager
-def recorded(planned: Run) -> Iterator[tuple[Run, list[Wants]]]:
+def recorded(planned: Run) -> Iterator[tuple[Run, list[RequestedResults]]]:
     """Gives the run as it is under its lease, and a list for what it has wanted of each model."""
     name = planned.plan.request.name
     with leased(planned.folder, f"the run {planned.run_id} of `{name}`", study=name):
@@ -41,11 +43,11 @@ def recorded(planned: Run) -> Iterator[tuple[Run, list[Wants]]]:
         with record.beating():
             try:
                 with interruptible():
-                    all_wants: list[Wants] = []
-                    yield run, all_wants
-                    closing = tables(run, all_wants)
+                    by_model: list[RequestedResults] = []
+                    yield run, by_model
+                    closing = tables(run, by_model)
                     if run.plan.command == "run":
-                        closing |= _close(run, all_wants, record.fields | closing)
+                        closing |= _close(run, by_model, record.fields | closing)
                     upkeep.tidy(run.folder)
                 record.end("partial" if run.log.failures else "finished", **_events(run), **closing)
             except BaseException as error:
@@ -117,17 +119,18 @@ def _warn_of_moved_revisions(run: Run) -> None:
             )
 
 
-def _close(run: Run, all_wants: list[Wants], record: Fields) -> Fields:
-    wanted = run.log.scored = [result for wants in all_wants for result in wants.wanted]
+def _close(run: Run, by_model: list[RequestedResults], record: Fields) -> Fields:
+    wanted = run.log.scored = [result for requested in by_model for result in requested.wanted]
     rows, last = list(manifest_rows(run.study, wanted)), run.earlier[-1]["manifest"] if run.earlier else None
     manifest = write_manifest(run.folder, rows, last, lambda number: names_in(wanted[number]))
     fields = {"manifest": manifest, **_counts(run, wanted)}
     if not run.recalled.last_record:
         if lost := upkeep.repair(run.folder, run.plan.request.name):
             run.log.warn(f"The manifests of these runs are gone, so they leave `history`: {', '.join(lost)}.")
+        audits.migrate(run.folder)
         write_script(run.folder)
     pending = record | fields | _events(run) | {"status": "finished"}
-    return fields | {"alerts": review(run, all_wants, pending)}
+    return fields | {"alerts": review(run, by_model, pending)}
 
 
 def _counts(run: Run, wanted: list[WantedResult]) -> dict[str, int]:

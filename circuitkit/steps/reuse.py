@@ -22,16 +22,16 @@ from circuitkit.study.wanted import WantedResult
 ROUNDING = 1e-3  # of the largest baseline: more than other batches or devices change in float32
 
 
-class Source(NamedTuple):
+class EarlierResult(NamedTuple):
     """Where a result's circuit has been scored before."""
 
     inputs: int  # which of the earlier inputs
     key: str  # of the result on them
 
 
-class Sourced(NamedTuple):
+class ReusableResult(NamedTuple):
     result: WantedResult
-    sources: list[Source]
+    sources: list[EarlierResult]
 
 
 class Overlap(NamedTuple):
@@ -86,19 +86,19 @@ class EarlierRows:
                 inputs.append(keys)
         return inputs
 
-    def sources(self, result: WantedResult) -> list[Source]:
+    def sources(self, result: WantedResult) -> list[EarlierResult]:
         """The latest generation first, and then what has the most rows. None if it is computed afresh."""
         if "@" in result.key or not INTERVENTIONS[result.intervention].rows_apart:
             return []
-        whole: dict[Source, Overlap] = {}
+        whole: dict[EarlierResult, Overlap] = {}
         for number, keys in enumerate(self._inputs):
             overlap = self._overlap(number, result.intervention, result.circuit.anchors)
             if overlap.rows:
                 key = self._stored.newest(keys.result(result.circuit, result.intervention))
                 if not (self._stored.lacking(key, overlap.n_blocks) or self._stored.is_broken(key)):
-                    whole[Source(number, key)] = overlap
+                    whole[EarlierResult(number, key)] = overlap
 
-        def worth(source: Source) -> tuple[object, int]:
+        def worth(source: EarlierResult) -> tuple[object, int]:
             return results.generation(source.key), len(whole[source].rows)
 
         sources, covered = [], set[int]()
@@ -108,7 +108,7 @@ class EarlierRows:
                 covered.update(whole[source].rows)
         return sources
 
-    def reuse(self, alike: Sequence[Sourced]) -> Iterator[Reuse]:
+    def reuse(self, alike: Sequence[ReusableResult]) -> Iterator[Reuse]:
         """For results with the same positions, and sources on the same inputs."""
         first, sources = alike[0]
         for index, source in enumerate(sources):

@@ -9,7 +9,7 @@ from circuitkit.steps import performance
 from circuitkit.steps.alerts import alerts
 from circuitkit.steps.causes import warn_of_identical_models, why_empty_scores
 from circuitkit.steps.log import Log
-from circuitkit.steps.missing import Wants
+from circuitkit.steps.missing import RequestedResults
 from circuitkit.steps.run import Run
 from circuitkit.store import results
 from circuitkit.store.records import Fields
@@ -39,17 +39,17 @@ ORDER BY held.ordinal
 """
 
 
-def review(run: Run, all_wants: Sequence[Wants], record: Fields) -> list[Fields]:
+def review(run: Run, by_model: Sequence[RequestedResults], record: Fields) -> list[Fields]:
     """`record` is as it will be written. Returns the run's alerts."""
-    if run.recalled.warnings is not None and _all_finite(run, all_wants):
+    if run.recalled.warnings is not None and _all_finite(run, by_model):
         # Setting up the views would take longer than a small circuit, and they would say the same again.
         run.log.warnings += [warning for warning in run.recalled.warnings if warning not in run.log.warnings]
         return []
 
     def queries(database: duckdb.DuckDBPyConnection) -> list[Fields]:
-        _note_unusual(run, all_wants, rows(database, _SCORES))
-        warn_of_identical_models(run, all_wants)
-        _note_performance(run, all_wants)
+        _note_unusual(run, by_model, rows(database, _SCORES))
+        warn_of_identical_models(run, by_model)
+        _note_performance(run, by_model)
         if any(discovery.trained_on for discovery in run.plan.discoveries):
             _note_overfitting(run.log, database)
         return alerts(run, database) if run.study.expect else []
@@ -58,12 +58,12 @@ def review(run: Run, all_wants: Sequence[Wants], record: Fields) -> list[Fields]
     return read(run.folder.location, queries, [run.run_id], record, names)
 
 
-def _all_finite(run: Run, all_wants: Sequence[Wants]) -> bool:
+def _all_finite(run: Run, by_model: Sequence[RequestedResults]) -> bool:
     stored = results.stored_results(run.folder)
-    return not any(stored.is_broken(result.key) for wants in all_wants for result in wants.wanted)
+    return not any(stored.is_broken(result.key) for requested in by_model for result in requested.wanted)
 
 
-def _note_unusual(run: Run, all_wants: Sequence[Wants], groups: list[Fields]) -> None:
+def _note_unusual(run: Run, by_model: Sequence[RequestedResults], groups: list[Fields]) -> None:
     for row in groups:
         for place in row["broken"] or ():
             cause = "a value is NaN or infinite, so there is no score. Check the metric, or use float32."
@@ -84,7 +84,7 @@ def _note_unusual(run: Run, all_wants: Sequence[Wants], groups: list[Fields]) ->
         if row["empties"]:
             scores = ", ".join(sorted(row["empties"]))
             found = f"{where} the empty circuit, which does nothing, has F = {scores}."
-            causes = why_empty_scores(run, all_wants, row["model"], row["task"])
+            causes = why_empty_scores(run, by_model, row["model"], row["task"])
             run.log.warn(" ".join([found, "Read `above_empty` beside F.", *causes]))
 
 
@@ -97,9 +97,14 @@ def _note_overfitting(log: Log, database: duckdb.DuckDBPyConnection) -> None:
         )
 
 
-def _note_performance(run: Run, all_wants: Sequence[Wants]) -> None:
+def _note_performance(run: Run, by_model: Sequence[RequestedResults]) -> None:
     """Once for each model and task, on the first rows of it that were scored."""
-    own = [setting for wants in all_wants for setting in wants.settings if setting in run.plan.own_settings]
+    own = [
+        setting
+        for requested in by_model
+        for setting in requested.settings
+        if setting in run.plan.own_settings
+    ]
     for setting in {(setting.model, setting.task): setting for setting in reversed(own)}.values():
         for warning in performance.warnings(run, setting):
             run.log.warn(warning)

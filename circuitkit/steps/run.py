@@ -18,7 +18,7 @@ from circuitkit.study.schema import Study
 from circuitkit.study.tasks import Task
 
 
-class Recalled(NamedTuple):
+class CallerMemory(NamedTuple):
     """What a caller that runs again and again remembers, to spare each run from reading it."""
 
     last_record: Fields | None = None  # it stands in for the study's history, which takes ever longer to read
@@ -32,7 +32,7 @@ class Run:
     device: str | None
     folder: Folder
     log: Log
-    recalled: Recalled
+    recalled: CallerMemory
     earlier: Sequence[Fields]  # the study's finished runs, the oldest first
     stored: results.Stored  # before it wrote anything
     n_workers: int = 1
@@ -82,7 +82,7 @@ def new_run(
     device: str | None = None,
     run_id: str | None = None,
     repair: bool = True,
-    recalled: Recalled | None = None,
+    recalled: CallerMemory | None = None,
 ) -> Run:
     check_device(device)
     folder = Folder(plan.request.store, repair)
@@ -93,7 +93,7 @@ def new_run(
         device,
         folder,
         Log(plan),
-        recalled or Recalled(),
+        recalled or CallerMemory(),
         [],
         results.Stored([]),
     )

@@ -12,7 +12,7 @@ from circuitkit.circuits.export import as_data
 from circuitkit.circuits.graph import Graph
 from circuitkit.discovery import METHODS, search
 from circuitkit.engine import Floats
-from circuitkit.engine.warm import Warm
+from circuitkit.engine.warm import BatchCache
 from circuitkit.errors import InputError, at
 from circuitkit.files import MB, digest
 from circuitkit.progress import advance
@@ -39,7 +39,7 @@ class Search(Job):
 
     def do(self, folder: Folder) -> Done:
         session, method, checkpoint = self.session(), METHODS[self.name], digest(self.key, "progress")
-        warm, sign = Warm(self.room(session)), -1 if self.context.metric.lower_is_better else 1
+        warm, sign = BatchCache(self.room(session)), -1 if self.context.metric.lower_is_better else 1
 
         def values(parent: Circuit, circuits: Sequence[Circuit]) -> Floats:
             scored = session.score(self.examples, circuits, parent=parent, warm=warm)
@@ -50,7 +50,7 @@ class Search(Job):
         def measure(parent: Circuit, circuits: Sequence[Circuit]) -> Sequence[float]:
             return [sign * float(mean) for mean in values(parent, circuits).mean(1)]
 
-        progress, baselines = search.Progress.starting(self.start), session.baselines(self.examples)
+        progress, baselines = search.SearchState.starting(self.start), session.baselines(self.examples)
         with at(self.context.task):
             first = values(progress.circuit, [progress.circuit])
         if method.goal == "target":
@@ -64,7 +64,7 @@ class Search(Job):
             )
         goal = search.Goal(self.amount, *(sign * float(y.mean()) for y in (*baselines, first)))
         if not self.context.fresh and (resumed := folder.find("graphs", checkpoint, folder.read_json)):
-            progress = search.Progress.from_data(resumed, session.model.shape)
+            progress = search.SearchState.from_data(resumed, session.model.shape)
         assert method.schedule
         shown, saved = 0, time.monotonic()
         with at(self.context.task):

@@ -9,48 +9,50 @@ from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.files import digest
 from circuitkit.steps.graphs import found_graphs, needs_norms
-from circuitkit.steps.missing import Wants, stored_baselines
+from circuitkit.steps.missing import RequestedResults, stored_baselines
 from circuitkit.steps.performance import without_bos
 from circuitkit.steps.reuse import keep_inputs
 from circuitkit.steps.run import Run
 from circuitkit.store import results
 from circuitkit.store.records import Fields
+from circuitkit.study.manifest import found_on_key
 from circuitkit.study.setting import Setting
-from circuitkit.study.wanted import found_on_key
 
 MOST_LISTED = 100_000  # in `attributions`, of scores that are kept as one array
 
 
-def tables(run: Run, all_wants: Sequence[Wants]) -> Fields:
+def tables(run: Run, by_model: Sequence[RequestedResults]) -> Fields:
     """Writes those that the store lacks. Returns the record's fields that name them, and what it `uses`."""
     settings, scored, uses, own = [], [], set[str](), run.plan.own_settings
-    for wants in all_wants:
-        model = wants.model
-        for setting in wants.settings:
+    for requested in by_model:
+        model = requested.model
+        for setting in requested.settings:
             uses.add(run.folder.keep("prompts", setting.texts_key, setting.texts.copy))
             uses.add(keep_inputs(run.folder, setting))
             predictions = _keep_predictions(run, setting, uses)
             if setting in own:
                 settings.append(_described(setting) | {"predictions": predictions})
-        probes = [key for doubts in run.plan.doubts_on(model) for key in doubts.examples]
-        probes += [key for setting in wants.settings for key in without_bos(run, setting)]
+        probes = [key for doubts in run.plan.ambiguous_answers_on(model) for key in doubts.examples]
+        probes += [key for setting in requested.settings for key in without_bos(run, setting)]
         uses.update(f"baselines/{row['file']}" for row in results.baselines_of(run.folder, probes).values())
-        scored += _keep_attributions(run, wants, uses)
+        scored += _keep_attributions(run, requested, uses)
         for discovery in run.plan.discoveries_on(model):
             uses.update(f"graphs/{key}" for key in discovery.graph_keys(run.study))
-        uses.update(f"graphs/{job.key}" for job in wants.observing)
+        uses.update(f"graphs/{job.key}" for job in requested.observing)
         if needs_norms(run):
             uses.add(f"graphs/{model.norms_key}")
-        for marks in {result.candidate.graph.found_on for result in wants.wanted}:
+        for marks in {result.candidate.graph.found_on for result in requested.wanted}:
             if key := found_on_key(marks):
                 uses.add(f"marks/{key}")
                 if not run.folder.has("marks", key):
                     run.folder.write_json("marks", key, {"found_on": sorted(marks)})
-    graphs = {result.candidate: result.candidate.graph for wants in all_wants for result in wants.wanted}
+    graphs = {
+        result.candidate: result.candidate.graph for requested in by_model for result in requested.wanted
+    }
     sources = {
         one.identity: one.as_data() for graph in graphs.values() for one in graph.dictionaries.values()
     }
-    every_setting = [setting for wants in all_wants for setting in wants.settings]
+    every_setting = [setting for requested in by_model for setting in requested.settings]
     distinct = {x.texts_key for x in every_setting} - {x.texts_key for x in every_setting if x.has_copies}
     fields = {
         "settings": settings,
@@ -78,9 +80,9 @@ def _keep_predictions(run: Run, setting: Setting, uses: set[str]) -> str | None:
     return key
 
 
-def _keep_attributions(run: Run, wants: Wants, uses: set[str]) -> list[Fields]:
+def _keep_attributions(run: Run, requested: RequestedResults, uses: set[str]) -> list[Fields]:
     """Returns which file has each scored graph's."""
-    rows, graphs = [], list(_scored_graphs(run, wants))
+    rows, graphs = [], list(_scored_graphs(run, requested))
     keys: dict[int, str] = {}  # selections from one graph share its scores, which are slow to hash
     for task, name, graph in graphs:
         if id(graph.scores) not in keys:
@@ -88,7 +90,7 @@ def _keep_attributions(run: Run, wants: Wants, uses: set[str]) -> list[Fields]:
             keys[id(scores)] = scores.key if isinstance(scores, ScoreTable) else digest(list(scores.items()))
             uses.add(run.folder.keep("attributions", keys[id(graph.scores)], partial(_attributions, graph)))
         key = keys[id(graph.scores)]
-        rows.append({"model": wants.model.label, "task": task, "circuit": name, "attributions": key})
+        rows.append({"model": requested.model.label, "task": task, "circuit": name, "attributions": key})
     return rows
 
 
@@ -106,12 +108,12 @@ def _attributions(graph: Graph) -> list[Fields]:
     return [{"name": table.catalog.name(entry), "score": float(table.array[entry])} for entry in best]
 
 
-def _scored_graphs(run: Run, wants: Wants) -> Iterator[tuple[str, str, Graph]]:
+def _scored_graphs(run: Run, requested: RequestedResults) -> Iterator[tuple[str, str, Graph]]:
     """Each with its task and name."""
     if run.plan.command == "discover":
-        for discovery in run.plan.discoveries_on(wants.model):
+        for discovery in run.plan.discoveries_on(requested.model):
             for name, graph in found_graphs(run, discovery).items():
                 yield discovery.task.label, name, graph
-    for candidate in dict.fromkeys(result.candidate for result in wants.wanted):
+    for candidate in dict.fromkeys(result.candidate for result in requested.wanted):
         if candidate.graph.scores:
             yield candidate.setting.task.label, candidate.name, candidate.graph

@@ -1,6 +1,5 @@
 """What a circuit's leading units do, and how much of its site each of its dictionaries explains."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ from circuitkit.analyses.analysis import Variant
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.claims import UnitClaim
 from circuitkit.circuits.units import ERROR, Unit
+from circuitkit.facts import Facts
 from circuitkit.files import digest
 from circuitkit.progress import advance
 from circuitkit.prompts.example import Example
@@ -17,6 +17,24 @@ from circuitkit.store.folder import Folder
 from circuitkit.study.wanted import Candidate, WantedResult, wanted_result
 
 N_CONTEXT = 6  # tokens that are shown before a unit's peak
+
+
+@dataclass(frozen=True)
+class UnitDescription(Facts):
+    """The first three lists go together, and give the unit's largest activations."""
+
+    activations: list[float]
+    tokens: list[str]
+    contexts: list[str]
+    promotes: list[str]
+    score: float | None
+
+
+@dataclass(frozen=True)
+class DictionaryFit(Facts):
+    explained: float  # the share of its site's variance
+    n_active: float  # features on a token, on average
+    width: int
 
 
 @dataclass(frozen=True)
@@ -70,21 +88,14 @@ def facts(run: Run, candidate: Candidate, job: ObserveUnits) -> Iterator[WantedR
     text, prompts = setting.model.card.tokens.text, {example.row: example for example in setting.examples}
     for name, (peaks, promoted) in stored["units"].items():
         before = (prompts[row].clean[max(prompts[row].start, at - N_CONTEXT) : at] for _, _, row, at in peaks)
-        lists = {
-            "activations": [value for value, *_ in peaks],
-            "tokens": [text(token) for _, token, *_ in peaks],
-            "contexts": ["".join(map(text, tokens)) for tokens in before],
-            "promotes": list(map(text, promoted)),
-        }
-        tags = {key: json.dumps(values) for key, values in lists.items()}
-        score = claim.score(claim.node(name), candidate.graph.scores) if candidate.graph.scores else None
-        yield wanted_result(
-            candidate, Variant("unit", name, None, tags | {"score": score}), setting.interventions[0]
+        description = UnitDescription(
+            activations=[value for value, *_ in peaks],
+            tokens=[text(token) for _, token, *_ in peaks],
+            contexts=["".join(map(text, tokens)) for tokens in before],
+            promotes=list(map(text, promoted)),
+            score=claim.score(claim.node(name), candidate.graph.scores) if candidate.graph.scores else None,
         )
+        yield wanted_result(candidate, Variant("unit", name, None, description), setting.interventions[0])
     for site, (explained, n_active) in stored["fits"].items():
-        fit = {
-            "explained": explained,
-            "n_active": n_active,
-            "width": candidate.graph.dictionaries[site].width,
-        }
+        fit = DictionaryFit(explained, n_active, candidate.graph.dictionaries[site].width)
         yield wanted_result(candidate, Variant("dictionary", site, None, fit), setting.interventions[0])

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from circuitkit.files import MB, write_bytes
-from circuitkit.store.places import Entry
+from circuitkit.store.places import FileEntry
 
-Facts = dict[str, Any]  # what a check says of a sound file
+FileFacts = dict[str, Any]  # what a check says of a sound file
 # Saving takes longer the more files there are, so it waits until checking again would take longer still.
 UNSAVED_FILES, UNSAVED_BYTES = 16, MB
 
@@ -21,17 +21,17 @@ class Checked:
 
     def __init__(self, memo: Path) -> None:
         self._memo, self._lock = memo, threading.Lock()
-        self._known: dict[str, tuple[str, Facts]] = {}  # by key: the file's stamp, and its facts
+        self._known: dict[str, tuple[str, FileFacts]] = {}  # by key: the file's stamp, and its facts
         self._unsaved_files = self._unsaved_bytes = 0
         with suppress(OSError, ValueError):  # the files are then checked again
             self._known = json.loads(memo.read_bytes())
 
-    def facts(self, key: str, entry: Entry) -> Facts | None:
+    def facts(self, key: str, entry: FileEntry) -> FileFacts | None:
         """None if the file is new, or has changed."""
         stamp, facts = self._known.get(key, ("", None))
         return facts if stamp == entry.stamp else None
 
-    def note(self, key: str, entry: Entry, facts: Facts) -> None:
+    def note(self, key: str, entry: FileEntry, facts: FileFacts) -> None:
         with self._lock:
             self._known[key] = entry.stamp, facts
             self._unsaved_files += 1

@@ -1,6 +1,5 @@
 """A stored circuit, as a graph again."""
 
-import json
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
@@ -11,6 +10,7 @@ from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.shape import Shape
 from circuitkit.errors import InputError, choices, shown
 from circuitkit.store.folder import Folder
+from circuitkit.store.score_facts import CircuitFacts
 from circuitkit.store.store import Store, read, rows
 
 
@@ -38,7 +38,7 @@ def stored_circuit(
                 f"several circuits are named {shown(name)} ({places}). Choose with --study, --model or "
                 "--task."
             )
-        row = found[0]
+        row, facts = found[0], CircuitFacts.from_tags(found[0]["tags"])
         if row["kind"] == "edges" and row["edges"] is None:
             raise InputError(
                 f"a run of format 1 did not store the edges of {shown(name)}. Run its study again."
@@ -49,9 +49,9 @@ def stored_circuit(
         )
         scored = rows(database, f"FROM _scored_edges WHERE {own}", *names)
         listed = row["nodes"] if row["edges"] is None else row["edges"]
-        if "listed" in row["tags"]:
-            listed = json.loads(row["tags"]["listed"])
-        elif not row["tags"].get("level"):
+        if facts.listed is not None:
+            listed = facts.listed
+        elif not facts.level:
             spliced = f"FROM _wanted WHERE {own} AND role = 'circuit' AND _is_splice(intervention)"
             _check_listing(row, rows(database, spliced, *names))
         return Graph(
@@ -60,24 +60,25 @@ def stored_circuit(
             {edge["edge"]: edge["score"] for edge in scored},
             shape=row["n_layers"] and Shape(row["n_layers"], row["n_heads"], row["parallel"], row["mlps"]),
             d_model=row["d_model"],
-            groups=json.loads(row["tags"].get("node_groups", "{}")),
+            groups=facts.node_groups or {},
             name=name,
-            found_on=_marks(location, row["tags"].get("found_on"), name),
-            background=row["tags"].get("background_names", "").split(),
-            dictionaries=_dictionaries(location, row["run_id"], row["tags"].get("dictionaries", "")),
+            found_on=_marks(location, facts.found_on, name),
+            background=(facts.background_names or "").split(),
+            dictionaries=_dictionaries(location, row["run_id"], facts.dictionaries or ""),
         )
 
     return read(location, find, [run] if run else [])
 
 
 def _content(row: dict[str, Any]) -> str:
-    tags = [row["tags"].get(name) for name in ("listed", "background_names", "dictionaries")]
-    return repr([*(row[key] for key in ("nodes", "edges", "n_layers", "n_heads")), *tags])
+    facts = CircuitFacts.from_tags(row["tags"])
+    columns = [row[key] for key in ("nodes", "edges", "n_layers", "n_heads")]
+    return repr([*columns, facts.listed, facts.background_names, facts.dictionaries])
 
 
 def _check_listing(first: dict[str, Any], spliced: list[dict[str, Any]]) -> None:
     """An earlier release stored only the pruned circuit, and a splice was scored on the unpruned one."""
-    has_background = "background_names" in first["tags"]
+    has_background = CircuitFacts.from_tags(first["tags"]).background_names
     for row in spliced:
         is_other = (
             row["n_edges"] != first["n_edges"]

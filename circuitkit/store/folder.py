@@ -17,8 +17,8 @@ from circuitkit.errors import InputError
 from circuitkit.files import digest
 from circuitkit.memo import cache_folder
 from circuitkit.store import contents, schemas
-from circuitkit.store.checked import Facts, checked_files
-from circuitkit.store.places import Entry, Place, place_at
+from circuitkit.store.checked import FileFacts, checked_files
+from circuitkit.store.places import FileEntry, Place, place_at
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -27,20 +27,20 @@ FORMAT = 3
 FEW_KEYS = 20  # up to so many files are looked up one by one
 
 
-class Kind(NamedTuple):
+class FileKind(NamedTuple):
     suffix: str
-    check: Callable[[bytes], Facts]
+    check: Callable[[bytes], FileFacts]
 
 
 # By subfolder. Only a run's record, a lease, a checkpoint and what `--fresh` computes are ever written twice.
 KINDS = {
-    **dict.fromkeys(schemas.TABLES, Kind(".parquet", contents.check_table)),
+    **dict.fromkeys(schemas.TABLES, FileKind(".parquet", contents.check_table)),
     **dict.fromkeys(
-        ("graphs", "marks", "inputs", "reads", "renewals", "removals"), Kind(".json", contents.check_json)
+        ("graphs", "marks", "inputs", "reads", "renewals", "removals"), FileKind(".json", contents.check_json)
     ),
-    **dict.fromkeys(("cache/means", "cache/parts"), Kind(".safetensors", contents.check_array)),
-    "runs": Kind(".json", contents.check_record),
-    "leases": Kind(".json", contents.check_lease),
+    **dict.fromkeys(("cache/means", "cache/parts"), FileKind(".safetensors", contents.check_array)),
+    "runs": FileKind(".json", contents.check_record),
+    "leases": FileKind(".json", contents.check_lease),
 }
 _KEY = re.compile(r"[0-9a-f]{32}|[0-9]{20}-[0-9a-f]{12}|[0-9]{8}-[0-9]{6}-[0-9a-f]{6}")
 
@@ -52,7 +52,7 @@ class Folder:
         self.location, self._repair = location, repair
         self.altered: dict[str, str] = {}  # the files that fail their check, and their kinds
         self.set_aside: set[str] = set()  # the kinds of which a damaged file has been moved
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, FileEntry] = {}
 
     @cached_property
     def place(self) -> Place:
@@ -93,7 +93,7 @@ class Folder:
         if self.version() != FORMAT:
             self.place.write("store.json", json.dumps({"format": FORMAT}).encode() + b"\n")
 
-    def entries(self, kind: str) -> dict[str, Entry]:
+    def entries(self, kind: str) -> dict[str, FileEntry]:
         """By key, sound or not. A listing is not atomic, so it is taken until two agree."""
         suffix, listed = KINDS[kind].suffix, self.place.list(kind)
         while kind == "results" and (again := self.place.list(kind)).keys() != listed.keys():
@@ -104,7 +104,7 @@ class Folder:
 
     def survey(
         self, kind: str, keys: Collection[str] | None = None, trusting: bool = True
-    ) -> dict[str, Facts]:
+    ) -> dict[str, FileFacts]:
         """The sound files of a kind, or those among `keys`, in name order.
 
         Unless not `trusting`, a file that this machine has checked is read again only if it has changed.
@@ -129,7 +129,7 @@ class Folder:
                 checked.save(listed)
             return {key: facts for key, facts in found.items() if facts is not None}
 
-    def _entries_of(self, kind: str, keys: Collection[str]) -> dict[str, Entry]:
+    def _entries_of(self, kind: str, keys: Collection[str]) -> dict[str, FileEntry]:
         """With no listing, so that the time does not grow with the store."""
         found = {}
         for key in keys:
@@ -143,7 +143,7 @@ class Folder:
         facts = self.survey(kind, [key]).get(key)
         return facts is not None and not facts.get("broken")
 
-    def _check(self, kind: str, key: str) -> Facts | None:
+    def _check(self, kind: str, key: str) -> FileFacts | None:
         name = self.name(kind, key)
         content = self.path(kind, key).read_bytes()
         try:

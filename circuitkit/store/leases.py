@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 WAIT_SECONDS, POLL_SECONDS = 1800, 0.5
 
 
-class Holder(NamedTuple):
+class LeaseHolder(NamedTuple):
     work: str  # such as "a merge"
     alone: bool
     study: str | None  # of a run
@@ -72,14 +72,14 @@ def leased(folder: Folder, work: str, alone: bool = False, study: str | None = N
             log.warning("Cannot give up the lease of %s, which lapses by itself: %s", work, error)
 
 
-def holders(folder: Folder, own: str | None = None) -> list[Holder]:
+def holders(folder: Folder, own: str | None = None) -> list[LeaseHolder]:
     """Those at work on the store, besides the lease `own`. A holder of one also clears away the dead."""
     found = []
     for key, fields in folder.survey("leases").items():
         if key == own:
             continue
         if is_alive(fields):
-            found.append(Holder(*(fields[name] for name in Holder._fields)))
+            found.append(LeaseHolder(*(fields[name] for name in LeaseHolder._fields)))
         elif own:
             folder.delete("leases", key)
     return found

@@ -10,16 +10,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from circuitkit.files import digest
-from circuitkit.store.checked import Facts
+from circuitkit.store.checked import FileFacts
 from circuitkit.store.folder import Folder
 
 MAX_SOURCES = 16  # so that a query opens few files, however many runs there have been
 ManifestRow = dict[str, Any]
 
 
-def files_of(manifests: Mapping[str, Facts], name: str) -> list[str]:
+def files_of(manifests: Mapping[str, FileFacts], name: str) -> list[str]:
     """A manifest and those that it points at."""
     return [name, *manifests.get(name, {}).get("sources", ())]
+
+
+def findings_key(name: str) -> str:
+    """Name the file in which a migration adds an earlier audit's findings to a manifest."""
+    return digest("findings", name)
 
 
 def _content_of(folder: Folder, name: str) -> str | None:

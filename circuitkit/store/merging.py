@@ -5,6 +5,7 @@ from collections.abc import Container
 from circuitkit.errors import InputError
 from circuitkit.store.folder import Folder
 from circuitkit.store.leases import leased
+from circuitkit.store.migrations import audits
 from circuitkit.store.records import Fields, has_died, read_records, removal_notes
 from circuitkit.store.removal import used_by
 from circuitkit.store.results import baseline_files, read_baselines, rewrite, stored_results
@@ -51,6 +52,7 @@ def merge(source: Folder, target: Folder) -> tuple[int, int]:
         for record in runs:
             lease.confirm()
             target.write_json("runs", record["run_id"], record | {"outlives": removals})
+        audits.migrate(target)
         write_script(target)
     return len(runs), len(new_results)
 

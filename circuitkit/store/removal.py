@@ -7,7 +7,8 @@ from typing import NamedTuple
 from circuitkit.errors import InputError, choices, shown
 from circuitkit.store.folder import KINDS, Folder
 from circuitkit.store.leases import Lease, leased
-from circuitkit.store.manifests import files_of, read_manifest
+from circuitkit.store.manifests import files_of, findings_key, read_manifest
+from circuitkit.store.migrations import audits
 from circuitkit.store.records import Fields, read_records, removal_notes
 from circuitkit.store.results import number_of, rewrite, stored_results
 from circuitkit.store.views import write_script
@@ -50,6 +51,7 @@ def used_by(folder: Folder, records: Iterable[Fields]) -> tuple[set[str], set[st
         if (name := record.get("manifest")) and name not in seen:
             seen.add(name)
             files.update(f"manifests/{key}" for key in files_of(manifests, name))
+            files.update(f"manifests/{key}" for key in {findings_key(name)} & manifests.keys())
             if manifests.keys() >= set(files_of(manifests, name)):
                 rows = read_manifest(folder, name, "key", "prompts")
                 results.update(row["key"] for row in rows if row["key"])
@@ -72,6 +74,7 @@ def remove(folder: Folder, removal: Removal) -> None:
         for kind in KINDS:
             keys = [name.rpartition("/")[2] for name in removal.files if name.rpartition("/")[0] == kind]
             _delete(folder, lease, kind, keys)
+        audits.migrate(folder)
         write_script(folder)
         _delete(folder, lease, "removals", [*earlier, note])
 

@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow
 
 from circuitkit.store import schemas
-from circuitkit.store.checked import Facts
+from circuitkit.store.checked import FileFacts
 from circuitkit.store.contents import broken_keys
 from circuitkit.store.folder import Folder
 
@@ -35,7 +35,7 @@ def _new_name(folder: Folder, kind: str, writer: str | None, number: int | None 
     return f"{number:020}-{(writer or uuid.uuid4().hex)[:6]}{uuid.uuid4().hex[:6]}"
 
 
-def written_by(folder: Folder, kind: str, writer: str) -> dict[str, Facts]:
+def written_by(folder: Folder, kind: str, writer: str) -> dict[str, FileFacts]:
     """What an earlier attempt at a job left."""
     return folder.survey(kind, [name for name in folder.entries(kind) if f"-{writer[:6]}" in name])
 
@@ -65,7 +65,7 @@ class ResultFile:
     recomputed: list[str]  # the keys that have a generation
 
     @classmethod
-    def of(cls, name: str, facts: Facts) -> "ResultFile":
+    def of(cls, name: str, facts: FileFacts) -> "ResultFile":
         blocks: dict[str, frozenset[int]] = {}
         for numbers, keys in facts["blocks"]:
             blocks |= dict.fromkeys(keys, frozenset(numbers))
@@ -180,7 +180,7 @@ def write_baselines(folder: Folder, rows: list[dict[str, Any]], writer: str) -> 
     folder.write_table("baselines", _new_name(folder, "baselines", writer), table, footer)
 
 
-def baseline_files(files: Mapping[str, Facts], finite: bool = False) -> dict[str, str]:
+def baseline_files(files: Mapping[str, FileFacts], finite: bool = False) -> dict[str, str]:
     """An example's key -> the last file that has it. Files of format 1 have no such keys."""
     found = {key: name for name, facts in files.items() for key in facts.get("keys", ())}
     for name, facts in files.items() if finite else ():

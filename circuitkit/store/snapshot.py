@@ -8,7 +8,7 @@ from typing import NamedTuple
 from circuitkit.errors import InputError, shown
 from circuitkit.store import schemas
 from circuitkit.store.folder import Folder
-from circuitkit.store.manifests import files_of, read_manifest
+from circuitkit.store.manifests import files_of, findings_key, read_manifest
 from circuitkit.store.records import Fields, read_records, scored_runs, still_shown
 from circuitkit.store.results import stored_results
 
@@ -29,6 +29,7 @@ class Snapshot(NamedTuple):
     shown: list[Fields]  # of the runs that the views show
     paths: dict[str, list[Path]]  # by source
     faults: dict[str, str]  # a source that would answer wrongly -> why
+    n_missing: int = 0  # results of the shown runs
 
 
 class _Files(NamedTuple):
@@ -63,7 +64,7 @@ def snapshot(
                 "%d results are missing from %s/results and are left out; see `failures`. %s",
                 *(files.n_missing, folder.location, _REPAIR),
             )
-        return Snapshot(list(records.values()), chosen, paths, files.faults)
+        return Snapshot(list(records.values()), chosen, paths, files.faults, files.n_missing)
     raise TimeoutError(f"{folder.location} keeps changing under the query")
 
 
@@ -77,7 +78,7 @@ def _files(folder: Folder, chosen: list[Fields], history: list[Fields]) -> _File
     chosen = [run for run in chosen if run.get("manifest")]
     for source, runs in (("manifests", chosen), ("all_manifests", history)):
         needs = {name: run for run in runs for name in files_of(manifests, run["manifest"])}
-        keys[source] = sorted(needs.keys() & manifests.keys())
+        keys[source] = sorted({*needs, *(findings_key(run["manifest"]) for run in runs)} & manifests.keys())
         for name in needs.keys() - manifests.keys():
             faults[source] = (
                 f"{folder.location}/{folder.name('manifests', name)} is missing or damaged, and lists the "

@@ -12,9 +12,11 @@ from circuitkit.errors import InputError
 from circuitkit.interrupts import interruptible
 from circuitkit.store import upkeep
 from circuitkit.store.folder import Folder
+from circuitkit.store.migrations import audits
 from circuitkit.store.places import resolve
 from circuitkit.store.records import Fields
-from circuitkit.store.views import connect, set_up
+from circuitkit.store.snapshot import SOURCES, Snapshot, snapshot
+from circuitkit.store.views import connect, names_used, set_up
 
 T = TypeVar("T")
 Parameters = Sequence[Any] | Mapping[str, Any] | None
@@ -74,10 +76,18 @@ def read(
     pending: Fields | None = None,
     query: str | None = None,
 ) -> T:
-    """Run `queries` on one view of a store, or with no location on empty views. See `connect`."""
+    """Run `queries` on one view of a store, or with no location on empty views.
+
+    The views show `run_ids`, or each study's latest run. `pending` is a record that is about to be written.
+    """
     while True:
         with interruptible():
-            database = connect(Folder(location) if location else None, run_ids, pending, query)
+            seen = (
+                _files_for(Folder(location), run_ids, pending, query)
+                if location
+                else Snapshot([], [], {}, {})
+            )
+            database = connect(seen, bool(run_ids), query)
             try:
                 with database.connection:
                     return queries(database.connection)
@@ -87,6 +97,17 @@ def read(
                         raise InputError(fault) from None
                 if all(path.exists() for path in database.paths):
                     raise  # else a compaction or a removal took files from under the query
+
+
+def _files_for(folder: Folder, run_ids: Sequence[str], pending: Fields | None, query: str | None) -> Snapshot:
+    named = names_used(query)
+    seen = snapshot(folder, run_ids, pending, [source for source in SOURCES if f"_stored_{source}" in named])
+    if "audit" in named:
+        earlier = {run["manifest"]: run for run in seen.shown if run is not pending and run.get("manifest")}
+        seen.paths["manifests"] += filter(
+            None, (audits.findings_file(folder, run) for run in earlier.values())
+        )
+    return seen
 
 
 def rows(database: duckdb.DuckDBPyConnection, query: str, *parameters: object) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ The views are in `sql/`, which loads in name order after the statistics' macros,
 import glob
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
@@ -20,7 +20,7 @@ from circuitkit.statistics import macros
 from circuitkit.store import schemas
 from circuitkit.store.folder import Folder
 from circuitkit.store.records import Fields, has_died
-from circuitkit.store.snapshot import SOURCES, Snapshot, snapshot
+from circuitkit.store.snapshot import SOURCES, Snapshot
 
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
@@ -36,31 +36,27 @@ class Database(NamedTuple):
     paths: list[Path]  # the files that it may read
 
 
-def connect(
-    folder: Folder | None,
-    run_ids: Sequence[str] = (),
-    pending: Fields | None = None,
-    query: str | None = None,
-) -> Database:
-    """An in-memory database, which takes no lock, over the files that are sound at this moment.
+def names_used(query: str | None) -> frozenset[str]:
+    """Return every word of a query, and of the views and macros that it needs."""
+    return _needed(query)[1]
 
-    The views show `run_ids`, or each study's latest run. `pending` is a record that is about to be written.
-    Given the `query` that will be run, only the views that it needs are made: binding them all would read
-    every file's footer many times.
+
+def connect(seen: Snapshot, is_pinned: bool, query: str | None = None) -> Database:
+    """Open an in-memory database, which takes no lock, over the files of a snapshot.
+
+    It `is_pinned` if its runs were named. Given the `query` that will be run, only the views that it needs
+    are made: binding them all would read every file's footer many times.
     """
     views, named = _needed(query)
-    needed = [source for source in SOURCES if f"_stored_{source}" in named]
-    seen = snapshot(folder, run_ids, pending, needed) if folder else Snapshot([], [], {}, {})
-
     connection = duckdb.connect(config=_SETTINGS)
     set_up(connection)
-    sources = {"pinned": f"SELECT {bool(run_ids)} AS pinned"}
+    sources = {"pinned": f"SELECT {is_pinned} AS pinned"}
     for source, records in (("runs", seen.records), ("latest", seen.shown)):
         if "runs" in seen.faults:
             sources[source] = "FROM _faulty_runs"
         elif f"_stored_{source}" in named:
             sources[source] = _runs_from_records(connection, f"_{source}_text", records)
-    for source in needed:
+    for source in (source for source in SOURCES if f"_stored_{source}" in named):
         paths = [glob.escape(str(path)) for path in seen.paths.get(source, ())]
         faulty = source in seen.faults
         sources[source] = f"FROM _faulty_{source}" if faulty else _parquet(SOURCES[source], paths)

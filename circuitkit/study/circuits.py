@@ -19,7 +19,7 @@ from circuitkit.study.tasks import Warn
 from circuitkit.study.wanted import Candidate, fit
 
 
-class Given(NamedTuple):
+class GivenCircuit(NamedTuple):
     """A circuit that comes from a file, or from Python."""
 
     name: str
@@ -28,7 +28,7 @@ class Given(NamedTuple):
     avoids: frozenset[str]  # the marks of the pairs that it is not to be scored on
 
 
-def given_graphs(request: Request, notes: Notes) -> Iterator[Given]:
+def given_graphs(request: Request, notes: Notes) -> Iterator[GivenCircuit]:
     seen = set()
     for entry in request.study.circuits:
         if entry.path is None:
@@ -56,7 +56,9 @@ def given_graphs(request: Request, notes: Notes) -> Iterator[Given]:
                     graph = entry.with_background(graph)
                     picked = {pick_name(base, *pick): entry.select(graph, *pick) for pick in entry.picks}
                 for name, circuit in (picked or {base: graph}).items():
-                    yield Given(name, str(path), circuit, graph.found_on if entry.held_out else frozenset())
+                    yield GivenCircuit(
+                        name, str(path), circuit, graph.found_on if entry.held_out else frozenset()
+                    )
 
 
 def with_edits(study: Study, notes: Notes, candidates: Sequence[Candidate]) -> list[Candidate]:

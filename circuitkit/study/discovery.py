@@ -16,15 +16,16 @@ from circuitkit.interventions import INTERVENTIONS, PATCHING
 from circuitkit.models.fitting import checked
 from circuitkit.prompts.encode import Encoder
 from circuitkit.prompts.example import Example
-from circuitkit.prompts.marks import marks_of
+from circuitkit.prompts.marks import marks_of, unseen
 from circuitkit.prompts.table import Table
-from circuitkit.study.circuits import Given, one_graph
+from circuitkit.study.circuits import GivenCircuit, one_graph
 from circuitkit.study.keys import examples_key
 from circuitkit.study.models import Model
 from circuitkit.study.places import places_in
+from circuitkit.study.preparing import aligned, make_setting
 from circuitkit.study.request import Request
 from circuitkit.study.schema import CircuitEntry, Study
-from circuitkit.study.setting import Setting, aligned, make_setting
+from circuitkit.study.setting import Setting
 from circuitkit.study.tasks import Task, Warn
 
 _PHRASES = {
@@ -94,14 +95,14 @@ class Discovery:
     def _other_key(self) -> object:
         if self.after:
             pick = self.after.entry.picks[self.after.names.index(self.entry.other_circuit or "")]
-            return self.after.key, pick, *self.after._selection
+            return self.after.key, pick, *self.after.selection
         if not self.other:
             return None
         key = self.other.fit(self.model.card.shape, self.model.card.d_model).key
         return (key, sorted(self.other.background)) if self.entry.avoid else key
 
     @property
-    def _selection(self) -> list[object]:
+    def selection(self) -> list[object]:
         """For a key. The usual ranking adds nothing to it."""
         selection: list[object] = [self.entry.greedy]
         if not self.entry.absolute:
@@ -114,7 +115,7 @@ class Discovery:
         return digest(self.key, "search", amount)
 
     def target_key(self, target: float) -> str:
-        return digest(self.key, target, *self._selection)
+        return digest(self.key, target, *self.selection)
 
     def graph_keys(self, study: Study) -> list[str]:
         """Of every file that it leaves."""
@@ -150,7 +151,9 @@ class Discovery:
 
 
 def scored_where(setting: Setting, marks: frozenset[str]) -> str:
-    return "scored on examples that include those" if setting.n_seen(marks) else "scored on other examples"
+    rows = [example.row for example in setting.examples]
+    has_seen_some = len(unseen(setting.encoder, rows, marks)) < len(rows)
+    return "scored on examples that include those" if has_seen_some else "scored on other examples"
 
 
 def in_waves(discoveries: Sequence[Discovery]) -> Iterator[list[Discovery]]:
@@ -243,7 +246,11 @@ def _check_sizes(entry: CircuitEntry, model: Model, catalog: Catalog) -> None:
 
 
 def with_other_circuit(
-    discovery: Discovery, earlier: Sequence[Discovery], given: Sequence[Given], request: Request, warn: Warn
+    discovery: Discovery,
+    earlier: Sequence[Discovery],
+    given: Sequence[GivenCircuit],
+    request: Request,
+    warn: Warn,
 ) -> Discovery:
     """`start` or `avoid` names a circuit of the study, or else is a file or a built-in name."""
     entry = discovery.entry
@@ -274,5 +281,5 @@ def with_other_circuit(
         if circuit.units and not discovery.catalog.sites:
             raise InputError("it has neurons or features, and this entry finds none. Use whole nodes.")
         if discovery.trained_on:
-            discovery.trained_on.check_positions(circuit.positions)
+            discovery.trained_on.positions.check(circuit.positions)
     return replace(discovery, other=graph, seen=discovery.seen | graph.found_on)

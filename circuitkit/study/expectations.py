@@ -27,7 +27,7 @@ class ScoreName(NamedTuple):
     intervention: str
 
 
-class Need(NamedTuple):
+class ViewRequirement(NamedTuple):
     """What a study must have for a view to get rows."""
 
     what: str
@@ -59,7 +59,7 @@ def _check_filters(expectation: Expectation, planned: Sequence[ScoreName]) -> No
     raise InputError(f"this matches no score of the study ({listed or 'no circuits'}). Correct it.")
 
 
-def _check_query(study: Study, sql: str, needs: dict[str, Need]) -> None:
+def _check_query(study: Study, sql: str, needs: dict[str, ViewRequirement]) -> None:
     views = read(None, partial(_bound_views, sql))
     for view in sorted(views & needs.keys()):
         if not needs[view].met:
@@ -74,27 +74,29 @@ def _check_query(study: Study, sql: str, needs: dict[str, Need]) -> None:
         )
 
 
-def view_needs(study: Study, planned: Sequence[ScoreName], scored_graphs: bool) -> dict[str, Need]:
+def view_needs(study: Study, planned: Sequence[ScoreName], scored_graphs: bool) -> dict[str, ViewRequirement]:
     """For each view that a healthy run can leave empty only because the study does not ask for it."""
     n_circuits, asked = len({name.circuit for name in planned}), study.analyses
     has_mask = any(entry.discover and entry.method.trains for entry in study.circuits)
-    needs = dict.fromkeys(_OF_CIRCUITS, Need("`circuits`", n_circuits > 0))
-    needs |= dict.fromkeys(_OF_PAIRS, Need("two `circuits`", n_circuits > 1))
+    needs = dict.fromkeys(_OF_CIRCUITS, ViewRequirement("`circuits`", n_circuits > 0))
+    needs |= dict.fromkeys(_OF_PAIRS, ViewRequirement("two `circuits`", n_circuits > 1))
     for name, analysis in ANALYSES.items():
-        need = Need(f"`{name}`", name in asked)
+        need = ViewRequirement(f"`{name}`", name in asked)
         if analysis.on_scores:
-            need = Need(f"`{name}` and a scored graph", name in asked and scored_graphs)
+            need = ViewRequirement(f"`{name}` and a scored graph", name in asked and scored_graphs)
         needs |= dict.fromkeys(re.findall(r"CREATE VIEW (\w+)", analysis.sql), need)
     return needs | {
-        "pillars": Need("an ablation", any(name.intervention in ABLATIONS for name in planned)),
-        "maps": Need("`maps` or `paths`", bool(study.maps or study.paths)),
-        **dict.fromkeys(("attention", "direct_effects"), Need("`attention`", study.attention)),
-        "audit": Need("`audit`", bool(study.tests)),
-        "variants": Need("`controls`, `knockouts` or another test", bool(asked or study.tests or has_mask)),
-        "edits": Need("a circuit with a `base`", any(entry.base for entry in study.circuits)),
-        "training": Need("`discover: mask`", has_mask),
-        "alternatives": Need("`avoid`", any(entry.avoid for entry in study.circuits)),
-        "attributions": Need("`discover` or a scored graph", scored_graphs),
+        "pillars": ViewRequirement("an ablation", any(name.intervention in ABLATIONS for name in planned)),
+        "maps": ViewRequirement("`maps` or `paths`", bool(study.maps or study.paths)),
+        **dict.fromkeys(("attention", "direct_effects"), ViewRequirement("`attention`", study.attention)),
+        "audit": ViewRequirement("`audit`", bool(study.tests)),
+        "variants": ViewRequirement(
+            "`controls`, `knockouts` or another test", bool(asked or study.tests or has_mask)
+        ),
+        "edits": ViewRequirement("a circuit with a `base`", any(entry.base for entry in study.circuits)),
+        "training": ViewRequirement("`discover: mask`", has_mask),
+        "alternatives": ViewRequirement("`avoid`", any(entry.avoid for entry in study.circuits)),
+        "attributions": ViewRequirement("`discover` or a scored graph", scored_graphs),
     }
 
 

@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.positions import Position
 from circuitkit.engine import ENGINE_VERSION
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
-from circuitkit.interventions.intervention import Options
+from circuitkit.interventions.intervention import ReplacementInputs
 from circuitkit.metrics.spec import MetricSpec
 from circuitkit.prompts.example import Example
 from circuitkit.prompts.named_positions import DIFF
 from circuitkit.study.models import Model
 from circuitkit.study.tasks import Task
+
+if TYPE_CHECKING:
+    from circuitkit.study.setting import Setting
 
 
 def examples_key(model: Model, task: Task, examples: Sequence[Example]) -> str:
@@ -55,8 +58,9 @@ class RowFacts(NamedTuple):
 
 @dataclass(frozen=True)
 class Keys:
-    """For the results on some examples."""
+    """The keys of everything that is computed on one setting."""
 
+    model: Sequence[str]
     examples: str
     means: str | None
     process_weights: bool
@@ -69,8 +73,8 @@ class Keys:
     _hashes: dict[str | Position, str] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
-    def options(self) -> Options:
-        return Options(
+    def options(self) -> ReplacementInputs:
+        return ReplacementInputs(
             self.process_weights,
             self.means,
             [row.group for row in self.rows],
@@ -87,6 +91,18 @@ class Keys:
         positions += self.trained_positions(circuit) if INTERVENTIONS[intervention].trained else []
         return digest(self.examples, self._hashes[intervention], circuit.key, positions)
 
+    def means_file(self, positional: bool) -> str:
+        """Return the key of the mean activations. They are by position only where that is needed."""
+        assert self.means
+        if not positional:
+            return digest(self.means, "without positions")
+        return digest(self.means, "from the end") if self.from_end else self.means
+
+    def constants_file(self, circuit: Circuit, intervention: str) -> str:
+        """Return the key of the constants that are trained for a circuit."""
+        options = INTERVENTIONS[intervention].key(self.options)
+        return digest(ENGINE_VERSION, self.model, options, circuit.key, *self.trained_positions(circuit))
+
     def trained_positions(self, circuit: Circuit) -> list[str]:
         """What a circuit's constants depend on besides `unscored`, which has the positions of columns."""
         uses_diff = any(position.name == DIFF for position in circuit.anchors)
@@ -96,3 +112,36 @@ class Keys:
         if position not in self._hashes:
             self._hashes[position] = digest([row.token_at(position) for row in self.rows])
         return self._hashes[position]
+
+
+def make_keys(setting: "Setting") -> Keys:
+    model, task, means = setting.model, setting.task, setting.means
+    rows = [
+        RowFacts(
+            number=example.row,
+            key=example_key(model, task.metric, example),
+            aligned=example.aligned,
+            group=example.group,
+            group_means=means.groups.get(example.group, "") if means else "",
+            anchors={name: example.index(Position(name)) for name in ("", "end", *example.positions)},
+        )
+        for example in setting.examples
+    ]
+    computed = {DIFF} if setting.encoder.gives_diff else set()  # positions that no column gives
+    unscored = [
+        (prompt.clean, sorted(x for x in prompt.positions.items() if x[0] not in computed))
+        for prompt in setting.unscored
+    ]
+    diffs = [prompt.positions.get(DIFF) for prompt in setting.unscored]
+    return Keys(
+        model=model.key,
+        examples=examples_key(model, task, setting.examples),
+        means=digest(ENGINE_VERSION, model.key, means.key) if means else None,
+        process_weights=model.entry.process_weights,
+        rows=rows,
+        seed=setting.seed,
+        draws=setting.draws,
+        unscored=digest(unscored),
+        from_end=bool(means and means.from_end),
+        unscored_diffs=digest(diffs) if computed else None,
+    )

@@ -1,6 +1,7 @@
 """The results that `maps` and `paths` ask for."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from circuitkit.analyses.analysis import Variant
 from circuitkit.circuits.circuit import by_reader, unpruned
@@ -9,11 +10,22 @@ from circuitkit.circuits.positions import Position
 from circuitkit.circuits.shape import Shape
 from circuitkit.circuits.sites import Site
 from circuitkit.errors import InputError, at, shown
+from circuitkit.facts import Facts
 from circuitkit.interventions import SPLICES
+from circuitkit.study.preparing import aligned
 from circuitkit.study.schema import Study
-from circuitkit.study.setting import Setting, aligned
+from circuitkit.study.setting import Setting
 from circuitkit.study.tasks import Warn
 from circuitkit.study.wanted import WantedResult, no_candidate, wanted_result
+
+
+@dataclass(frozen=True)
+class MapCell(Facts):
+    map: str  # heads, mlps, stream or paths
+    position: str | None = None
+    token: str | None = None  # the first example's at that position
+    one_token: bool | None = None  # whether every example has that token there
+    reader: str | None = None  # of a path
 
 
 def check_maps(study: Study, setting: Setting, warn: Warn) -> None:
@@ -23,7 +35,7 @@ def check_maps(study: Study, setting: Setting, warn: Warn) -> None:
     if "mlps" in study.maps and not shape.mlps:
         raise InputError(f"`maps` has `mlps`, and {setting.model.label} has none. Remove it.")
     if study.maps or study.attention:
-        setting.check_positions(set(setting.named_positions.values()))
+        setting.positions.check(set(setting.positions.named.values()))
     if study.attention and not all(example.correct and example.incorrect for example in setting.examples):
         warn(f"`direct_effects` stays empty on {setting.task.label}: its metric has no logit difference.")
     with at(f"`paths` on {setting.model.label}"):
@@ -41,13 +53,13 @@ def _site_variants(study: Study, setting: Setting) -> Iterator[Variant]:
     if not study.maps:
         return
     card = setting.model.card
-    for name, position in (setting.named_positions | setting.token_positions).items():
+    for name, position in (setting.positions.named | setting.positions.every_token).items():
         tokens = [example.clean[example.index(position)] for example in setting.examples]
-        tags = {"position": name, "token": card.tokens.text(tokens[0]), "one_token": len(set(tokens)) == 1}
+        token, one_token = card.tokens.text(tokens[0]), len(set(tokens)) == 1
         for layer in range(card.shape.n_layers):
             for kind, site in _sites(card.shape, layer, position):
                 if kind in study.maps:
-                    yield Variant("map", site.name, site, tags | {"map": kind})
+                    yield Variant("map", site.name, site, MapCell(kind, name, token, one_token))
 
 
 def _sites(shape: Shape, layer: int, position: Position) -> Iterator[tuple[str, Site]]:
@@ -60,10 +72,10 @@ def _sites(shape: Shape, layer: int, position: Position) -> Iterator[tuple[str, 
 
 def _path_variants(study: Study, shape: Shape) -> Iterator[Variant]:
     for reader in _readers(study, shape):
-        tags = {"map": "paths", "reader": shape.reader_name(reader)}
+        cell = MapCell("paths", reader=shape.reader_name(reader))
         for source in range(shape.n_sources(reader)):
             yield Variant(
-                "map", shape.node_names[source], unpruned(shape, by_reader([(source, reader)])), tags
+                "map", shape.node_names[source], unpruned(shape, by_reader([(source, reader)])), cell
             )
 
 

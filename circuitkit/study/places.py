@@ -12,9 +12,9 @@ from circuitkit.study.setting import Setting
 
 def places_in(setting: Setting) -> tuple[str, ...]:
     """Every token, if the prompts have one length; else the named ones and the stretches."""
-    if setting.token_positions:
-        return tuple(setting.token_positions)
-    named, examples = dict(setting.named_positions), setting.examples
+    if setting.positions.every_token:
+        return tuple(setting.positions.every_token)
+    named, examples = dict(setting.positions.named), setting.examples
     has_diff = setting.encoder.gives_diff and DIFF in named
     if has_diff and any(example.index(named[DIFF]) == example.length - 1 for example in examples):
         del named[DIFF]  # it is not a token apart from `end`

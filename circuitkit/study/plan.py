@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from circuitkit.study.ambiguous import AmbiguousAnswers, ambiguous_answers
 from circuitkit.study.discovery import Discovery
-from circuitkit.study.doubts import Doubts, doubts_of
 from circuitkit.study.expectations import ScoreName
 from circuitkit.study.models import Model
 from circuitkit.study.notes import Failure
@@ -35,17 +35,17 @@ class Plan:
     def discoveries_on(self, model: Model) -> list[Discovery]:
         return [discovery for discovery in self.discoveries if discovery.model is model]
 
-    def doubts_on(self, model: Model) -> list[Doubts]:
-        return [doubts for doubts in self._doubts if doubts.model is model]
+    def ambiguous_answers_on(self, model: Model) -> list[AmbiguousAnswers]:
+        return [ambiguous for ambiguous in self._ambiguous_answers if ambiguous.model is model]
 
     @cached_property
-    def _doubts(self) -> list[Doubts]:
+    def _ambiguous_answers(self) -> list[AmbiguousAnswers]:
         related = [
             other.setting for tests in self.related.values() for some in tests.values() for other in some
         ]
         readers: list[Setting | Discovery] = [*self.settings, *self.discoveries, *related]
         encoders = {(reader.model, reader.task): reader.encoder for reader in readers}
-        return [doubts_of(model, task, encoder) for (model, task), encoder in encoders.items()]
+        return [ambiguous_answers(model, task, encoder) for (model, task), encoder in encoders.items()]
 
     @cached_property
     def own_settings(self) -> set[Setting]:

@@ -11,9 +11,10 @@ from circuitkit.prompts.table import column_name
 from circuitkit.study.circuits import one_graph
 from circuitkit.study.models import Model
 from circuitkit.study.notes import Notes
+from circuitkit.study.preparing import make_setting
 from circuitkit.study.request import Request
 from circuitkit.study.schema import RelatedTaskEntry
-from circuitkit.study.setting import Setting, make_setting
+from circuitkit.study.setting import Setting
 from circuitkit.study.tasks import Task
 from circuitkit.study.wanted import fit
 

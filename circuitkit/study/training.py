@@ -1,25 +1,41 @@
 """What is wanted of a mask's circuit besides: its training curve, its trained score, and what it avoided."""
 
-import json
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from statistics import fmean
 
 from circuitkit.analyses.analysis import Variant
 from circuitkit.circuits.circuit import Circuit
+from circuitkit.facts import Facts
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.study.wanted import Candidate, Training, WantedResult, fit, wanted_result
 
 MOST_TRAINED, N_WINDOWS = 128, 20  # examples that are scored again; points of a curve
 
 
+@dataclass(frozen=True)
+class TrainingCurve(Facts):
+    objective: str
+    points: list[tuple[int, int, int, float]]
+
+
+@dataclass(frozen=True)
+class SharedParts(Facts):
+    """These count the parts of a mask's circuit, of the circuit that it avoided, and of both."""
+
+    n_own: int
+    n_avoided: int
+    n_shared: int
+
+
 def training_results(candidate: Candidate) -> Iterator[WantedResult]:
     if not (training := candidate.training):
         return
     [name] = training.setting.interventions
-    tags = {"objective": training.objective, "points": json.dumps(_curve(training))}
-    yield wanted_result(candidate, Variant("training", None, None, tags), name)
+    curve = TrainingCurve(training.objective, _curve(training))
+    yield wanted_result(candidate, Variant("training", None, None, curve), name)
     if not candidate.graph.marks_circuit:
         return
     if name in candidate.setting.interventions:
@@ -30,7 +46,7 @@ def training_results(candidate: Candidate) -> Iterator[WantedResult]:
     if training.avoided:
         other, of_nodes = fit(candidate.setting, "", training.avoided), candidate.circuit.edges is None
         ours, theirs = candidate.claim.names(of_nodes), other.claim.names(of_nodes)
-        counts = {"n_own": len(ours), "n_avoided": len(theirs), "n_shared": len(ours & theirs)}
+        counts = SharedParts(len(ours), len(theirs), len(ours & theirs))
         for name in candidate.setting.interventions:
             variant = Variant("avoided", training.avoided_name, _circuit(other, name), counts)
             yield wanted_result(candidate, variant, name)

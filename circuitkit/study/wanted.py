@@ -1,10 +1,9 @@
-"""The results that a study wants, and the manifest's rows, which tie their names to their keys."""
+"""The results that a study wants, each with its key."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 from circuitkit.analyses import ANALYSES
 from circuitkit.analyses.additions import MOST_ADDED
@@ -18,10 +17,7 @@ from circuitkit.circuits.names import is_unit, places_of
 from circuitkit.circuits.positions import Place
 from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.circuits.units import UnitSpace
-from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS, PATCHING
-from circuitkit.study.coverage import coverage
-from circuitkit.study.defaults import of_circuit, of_setting
 from circuitkit.study.schema import Study
 from circuitkit.study.setting import Setting
 
@@ -93,11 +89,11 @@ class WantedResult(NamedTuple):
 def fit(setting: Setting, name: str, graph: Graph, curves: bool = False) -> Candidate:
     card, graph = setting.model.card, setting.model.fitted(graph)
     circuit = (graph.top_n(0) if curves and not graph.marks_circuit else graph).fit(card.shape, card.d_model)
-    setting.check_positions(circuit.positions)
+    setting.positions.check(circuit.positions)
     space = UnitSpace.of(card.shape, graph.d_mlp, graph.dictionaries)
     numbered(space, (node for nodes in graph.groups.values() for node in nodes))
     if curves and graph.scores:
-        setting.check_positions(_scored_places(graph, space))
+        setting.positions.check(_scored_places(graph, space))
     return Candidate(setting, name, circuit, graph)
 
 
@@ -165,119 +161,3 @@ def empty_results(candidate: Candidate) -> Iterator[WantedResult]:
     for name in candidate.setting.interventions:
         if name != PATCHING.name and not INTERVENTIONS[name].is_splice:
             yield wanted_result(candidate, Variant("empty", None, nothing), name)
-
-
-@lru_cache(maxsize=64)
-def found_on_key(marks: frozenset[str]) -> str | None:
-    """Of the file that keeps them."""
-    return digest("found on", sorted(marks)) if marks else None
-
-
-def manifest_rows(study: Study, wanted: list[WantedResult]) -> Iterator[dict[str, Any]]:
-    """`store.schemas` lists the columns. Anything else is a tag."""
-    empties = {
-        (result.setting, result.intervention): result.key
-        for result in wanted
-        if result.variant.role == "empty"
-    }
-    backgrounds = {
-        (result.candidate, result.intervention): result.key
-        for result in wanted
-        if result.variant.role == "background"
-    }
-    rows_of = cache(coverage)
-    changed_defaults = cache(lambda setting, name: list(of_setting(study, setting, name)))
-    for result in wanted:
-        candidate, setting, variant = result.candidate, result.setting, result.variant
-        how = INTERVENTIONS[result.intervention]
-        means = setting.means if how.uses_mean_set else None
-        tags, listed, circuit = dict(variant.tags), (None, variant.n_selected), variant.circuit
-        row = {
-            "model": setting.model.label,
-            "task": candidate.setting.task.label,
-            "circuit": candidate.name or None,
-        }
-        row |= {"intervention": result.intervention, "role": variant.role}
-        if variant.role == "circuit":
-            tags = {"empty": empties.get((setting, result.intervention)), "base": candidate.base}
-            tags["found_on"] = found_on_key(candidate.graph.found_on)
-            if candidate.graph.background:
-                tags["background_names"] = " ".join(sorted(candidate.graph.background))
-            if background := backgrounds.get((candidate, result.intervention)):
-                tags |= {"background": background, "n_background": candidate.claim.n_background}
-            tags["listed"] = _listing(result)
-            if groups := candidate.graph.groups:
-                tags["node_groups"] = json.dumps({name: sorted(nodes) for name, nodes in groups.items()})
-            tags |= setting.causes(own := result.circuit, result.intervention) | _fine_tags(result)
-            tags |= rows_of(setting, result.intervention, candidate.graph.found_on) | _mlp_tags(result)
-            changed = of_circuit(study, setting, candidate.graph, candidate.is_discovered)
-            tags["defaults"] = " and ".join([*changed_defaults(setting, result.intervention), *changed])
-            listed = (own.n_parts, own.n_edges) if own.as_listed else candidate.listed  # type: ignore[assignment]
-        scored = circuit and {
-            "key": result.key,
-            "prompts": (setting.whole or setting).texts_key,
-            "n_examples": setting.n_examples(result.intervention),
-            "metric": setting.task.metric.name,
-            "lower_is_better": setting.task.metric.lower_is_better,
-            "degenerate_below": study.degenerate_below,
-            "mean_set": means.described(how.positional) if means else None,
-            "kind": circuit.kind,
-            "n_nodes": circuit.n_parts,
-            "n_edges": circuit.n_edges,
-            "n_nodes_listed": listed[0],
-            "n_edges_listed": listed[1],
-            "found": candidate.found,
-        }
-        texts = {name: str(tag) for name, tag in tags.items() if tag is not None}
-        yield {**row, "variant": variant.name, **(scored or {}), "tags": texts}
-
-
-def _mlp_tags(result: WantedResult) -> dict[str, object]:
-    """A splice changes only what is listed, so it leaves every MLP running."""
-    circuit, shape = result.circuit, result.circuit.shape
-    if circuit.as_listed or not shape.mlps:
-        return {}
-    if result.candidate.graph.mlps_assumed:
-        return {"mlps": "assumed"}
-    keeps_one = any(circuit.nodes >> shape.mlp(layer) & 1 for layer in range(shape.n_layers))
-    return {} if keeps_one or not circuit.n_nodes else {"mlps": "none"}
-
-
-def _fine_tags(result: WantedResult) -> dict[str, object]:
-    """Of a circuit with positions or units."""
-    circuit, tags = result.circuit, dict[str, object]()
-    if circuit.positions:
-        tags["n_tokens"] = round(result.setting.n_tokens(circuit), 6)
-    if units := circuit.units:
-        sites = units.space.dictionary_sites
-        tags |= {"level": units.level, "n_possible": len(result.candidate.claim.possible)}
-        tags["dictionaries"] = (
-            " ".join(f"{x.name}={x.dictionary.identity}" for x in sites if x.dictionary) or None
-        )
-    return tags
-
-
-def _is_first_row(result: WantedResult) -> bool:
-    first = min(result.setting.interventions, key=lambda name: INTERVENTIONS[name].is_splice)
-    return result.variant.role == "circuit" and result.intervention == first
-
-
-def _listing(result: WantedResult) -> str | None:
-    """Return the circuit as a splice takes it, if pruning or a background has changed that list."""
-    graph, circuit = result.candidate.graph, result.circuit
-    names = graph.nodes if graph.edges is None else graph.edges
-    if names is None or not _is_first_row(result):
-        return None
-    if graph.edges is None:
-        is_changed = "input" in names
-    else:
-        is_changed = len({name.partition("@")[0] for name in names}) != circuit.n_edges
-    return json.dumps(sorted(names)) if is_changed or graph.background else None
-
-
-def names_in(result: WantedResult) -> dict[str, Any]:
-    """The long columns, which only a circuit's first row has."""
-    if not _is_first_row(result):
-        return {}
-    circuit = result.circuit
-    return {"nodes": circuit.placed_names, "edges": None if circuit.edges is None else circuit.edge_names()}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from circuitkit.circuits.catalog import Catalog
 
 
-class Aim(NamedTuple):
+class MaskObjective(NamedTuple):
     """What a mask is trained for."""
 
     catalog: Catalog

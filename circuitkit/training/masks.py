@@ -25,7 +25,7 @@ from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
 from circuitkit.engine.units.splitter import Splitter
 from circuitkit.prompts.example import Example
-from circuitkit.training import Aim
+from circuitkit.training import MaskObjective
 from circuitkit.training.constants import Constants, first_constants
 from circuitkit.training.gates import Gates
 from circuitkit.training.losses import Divergence, drawn, loss_and_gradients, signed
@@ -34,7 +34,7 @@ GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over 0 to 1, howe
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Hyperparameters:
     """Scores are on the scale of the logarithm of a gate's worth."""
 
     examples_a_step: int = 4
@@ -50,7 +50,7 @@ class Recipe:
     avoided_cost: float = 30.0  # in gates
 
 
-RECIPE = Recipe()
+RECIPE = Hyperparameters()
 
 
 class Point(NamedTuple):
@@ -71,7 +71,7 @@ class Mask:
         seed: int,
         avoided: Sequence[int] = (),
         budget: int | None = None,
-        recipe: Recipe = RECIPE,
+        recipe: Hyperparameters = RECIPE,
     ) -> None:
         """Under a trained intervention, the constants are learned along with the gates."""
         self._model, self._gates, self._examples, self._loss = gates.model, gates, examples, loss
@@ -168,7 +168,7 @@ def new_mask(
     session: Session,
     examples: Sequence[Example],
     replacer: Replacer,
-    aim: Aim,
+    aim: MaskObjective,
     lower_is_better: bool,
     mean_set: Sequence[Example] = (),
 ) -> Mask:

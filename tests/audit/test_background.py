@@ -12,7 +12,7 @@ from circuitkit import Graph, InputError, Pipeline, Report, data
 from circuitkit.circuits.claims import claim_of
 from circuitkit.circuits.derived import random_edges
 from circuitkit.circuits.shape import Shape
-from circuitkit.steps.missing import Wants
+from circuitkit.steps.missing import RequestedResults
 from circuitkit.steps.run import new_run
 from tests.support.statistics import picked
 
@@ -31,9 +31,9 @@ def test_in_a_study(lab, telling):
     keys = {"interventions": ["patching", "mean"], "knockouts": True, "controls": {"random": 5}}
     lab.run(circuits="c.json", audit=["necessity", "completeness", "minimality", "baselines"], **keys)
     run = new_run(lab.plan())
-    wants = Wants(run, run.plan.models[0])
-    list(wants.rounds())
-    derived = [x for x in wants.wanted if x.key and "empty" not in (x.variant.role, x.variant.name)]
+    requested = RequestedResults(run, run.plan.models[0])
+    list(requested.rounds())
+    derived = [x for x in requested.wanted if x.key and "empty" not in (x.variant.role, x.variant.name)]
     assert len(derived) > 100 and all(set(MLPS) <= set(x.circuit.placed_names) for x in derived)
     assert {row["node"] for row in lab.sql("FROM knockouts")} == {"a0.h1", "a1.h2", "a2.h0", "complement"}
     assert lab.sql("SELECT n_nodes, n_background, background FROM circuits") == [

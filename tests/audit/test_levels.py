@@ -1,6 +1,7 @@
 """The audit's statistics on made-up values: their levels, their power, and their plain definitions."""
 
 import random
+from dataclasses import asdict
 
 import numpy
 import pytest
@@ -28,7 +29,7 @@ def findings(test, clean, corrupt, values_of, graph=GRAPH, metric="logit_diff", 
         whole = [Values.of(range(n), clean, corrupt, values_of(variant)) for variant in variants]
         return [x.on(range(v.n_examples or n)) for x, v in zip(whole, variants, strict=True)]
 
-    return {finding.detail: finding.tags for finding in AUDIT[test].findings(subject, score)}
+    return {finding.detail: asdict(finding.row) for finding in AUDIT[test].findings(subject, score)}
 
 
 def baselines(n, seed=0):

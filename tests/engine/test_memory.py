@@ -8,11 +8,11 @@ import torch
 
 from circuitkit import InputError, machine
 from circuitkit.backends.fast import trace
-from circuitkit.backends.fast.components import Mlp
+from circuitkit.backends.fast.components import FastMlp
 from circuitkit.circuits.derived import without
 from circuitkit.circuits.shape import members
 from circuitkit.engine.session import Session
-from circuitkit.engine.warm import Warm, evict
+from circuitkit.engine.warm import BatchCache, evict
 from circuitkit.files import MB
 from circuitkit.metrics import functions
 from circuitkit.models.memory import LIBRARIES, room_to_hold
@@ -82,7 +82,7 @@ def test_warm_batches_give_way_when_memory_runs_out(session, monkeypatch, as_tri
     examples, [parent] = random_examples(), circuits(session, 1)
     trials = [without(parent, node) for node in members(parent.nodes)]
     options = {"parent": parent} if as_trials else {}
-    expected, warm, real = session.score(examples, trials), Warm(10**8), Mlp.output
+    expected, warm, real = session.score(examples, trials), BatchCache(10**8), FastMlp.output
     session.score(examples, trials, warm=warm, **options)
 
     def crowded(*arguments):
@@ -90,7 +90,7 @@ def test_warm_batches_give_way_when_memory_runs_out(session, monkeypatch, as_tri
             raise torch.OutOfMemoryError
         return real(*arguments)
 
-    monkeypatch.setattr(Mlp, "output", crowded)
+    monkeypatch.setattr(FastMlp, "output", crowded)
     other = replace(examples[0], clean=examples[0].corrupt, corrupt=examples[0].clean)
     assert session.score([other], trials[:1]).shape == (1, 1)
     for _ in range(2):
@@ -98,16 +98,16 @@ def test_warm_batches_give_way_when_memory_runs_out(session, monkeypatch, as_tri
 
 
 def test_two_pipelines_share_one_room(session):
-    first, examples = Warm(10**8), random_examples()
+    first, examples = BatchCache(10**8), random_examples()
     session.score(examples, circuits(session, 1), warm=first)
-    second = Warm(first.size * 3 // 2)
+    second = BatchCache(first.size * 3 // 2)
     session.score(examples, circuits(session, 1), warm=second)
     assert (first.size, second.size > 0, second.overflowed) == (0, True, False)
 
 
 def test_a_warm_batch_forgets_old_circuits(session, monkeypatch):
     monkeypatch.setattr(trace, "MOST_KNOWN", 60, raising=False)
-    examples, warm, many = random_examples(), Warm(10**8), circuits(session, 40)
+    examples, warm, many = random_examples(), BatchCache(10**8), circuits(session, 40)
     found = [session.score(examples, [circuit], warm=warm)[0] for circuit in many]
     assert found == [pytest.approx(row) for row in session.score(examples, many)]
     [(_, (_, batch))] = warm._kept.values()

@@ -9,13 +9,13 @@ from benchmarks.scoring import score_circuits
 from circuitkit import Graph
 from circuitkit.backends.fast import trials
 from circuitkit.backends.fast.compile import compile_all
-from circuitkit.backends.fast.components import Mlp
+from circuitkit.backends.fast.components import FastMlp
 from circuitkit.circuits.circuit import empty, full, of_edges
 from circuitkit.circuits.derived import without, without_edge
 from circuitkit.circuits.shape import members
 from circuitkit.engine.means import compute_means
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.warm import Warm
+from circuitkit.engine.warm import BatchCache
 from circuitkit.interventions import USUAL
 from circuitkit.metrics import functions
 from circuitkit.metrics.functions import logit_diff
@@ -47,7 +47,7 @@ def parts_of(parent, rng):
 def test_trials_are_the_circuits_run_from_nothing(name, kind, monkeypatch):
     rng = random.Random(name + kind)
     (model, weights), examples = tiny(name), random_examples(seed=rng.random())
-    how, warm, shape = Replacer(kind, compute_means(weights, examples)), Warm(10**8), weights.shape
+    how, warm, shape = Replacer(kind, compute_means(weights, examples)), BatchCache(10**8), weights.shape
     drawn = [random_graph(shape, x, rng).fit(shape, weights.d_model) for x in ("edges", "nodes", "edges")]
     for parent in (*drawn, full(shape)):
         circuits = parts_of(parent, rng)
@@ -66,15 +66,17 @@ def test_trials_are_the_circuits_run_from_nothing(name, kind, monkeypatch):
 @pytest.fixture
 def mlp_rows(monkeypatch):
     """How many rows each call of an MLP computes."""
-    counts, run_mlp = [], Mlp.output
+    counts, run_mlp = [], FastMlp.output
     monkeypatch.setattr(
-        Mlp, "output", lambda mlp, stream, *hook: counts.append(len(stream)) or run_mlp(mlp, stream, *hook)
+        FastMlp,
+        "output",
+        lambda mlp, stream, *hook: counts.append(len(stream)) or run_mlp(mlp, stream, *hook),
     )
     return counts
 
 
 def test_trials_compute_what_is_downstream_together_and_where_it_is_read(mlp_rows):
-    weights, examples, warm = tiny("gpt2")[1], random_examples(), Warm(10**8)
+    weights, examples, warm = tiny("gpt2")[1], random_examples(), BatchCache(10**8)
     parent = full(shape := weights.shape)
     score_circuits(weights, examples, [parent], PATCHING, logit_diff, parent=parent, warm=warm)
     mlp_rows.clear()
@@ -86,7 +88,7 @@ def test_trials_compute_what_is_downstream_together_and_where_it_is_read(mlp_row
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "pythia"])
 @pytest.mark.parametrize("room", [10**8, 10**6, 1])
 def test_warm_batches_give_the_same_values_call_after_call(name, room):
-    rng, weights, examples, warm = random.Random(0), tiny(name)[1], random_examples(), Warm(room)
+    rng, weights, examples, warm = random.Random(0), tiny(name)[1], random_examples(), BatchCache(room)
     for kind in ("edges", "positions", "nodes", "edges"):
         circuit = random_graph(weights.shape, kind, rng, 0.6).fit(weights.shape, weights.d_model)
         edits = [without(circuit, node) for node in members(circuit.nodes)]
@@ -96,7 +98,7 @@ def test_warm_batches_give_the_same_values_call_after_call(name, room):
 
 
 def test_an_edit_on_warm_batches_computes_only_what_it_reaches(mlp_rows):
-    weights, examples, warm = tiny("gpt2")[1], random_examples(), Warm(10**8)
+    weights, examples, warm = tiny("gpt2")[1], random_examples(), BatchCache(10**8)
     whole = full(shape := weights.shape)
     score_circuits(weights, examples, [whole], PATCHING, logit_diff, warm=warm)
     mlp_rows.clear()

@@ -82,7 +82,7 @@ def searches(name):
 
     clean, corrupt = -session.baselines(examples).mean(1)
     for method, amount in (("acdc", -corrupt / 200), ("shrink", 0.7)):
-        progress = search.Progress.starting(full(session.model.shape))
+        progress = search.SearchState.starting(full(session.model.shape))
         list(
             search.rounds(
                 progress, METHODS[method].schedule, search.Goal(amount, clean, corrupt, clean), measure

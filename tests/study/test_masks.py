@@ -15,7 +15,7 @@ from circuitkit.errors import InputError
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.steps import masks
-from circuitkit.training import Aim, constants
+from circuitkit.training import MaskObjective, constants
 from circuitkit.training.masks import Mask, new_mask
 from tests.support.lab import read_csv
 
@@ -30,7 +30,7 @@ def briefly(monkeypatch):
 def ranking(model, intervention, nodes, objective="kl", avoided=()):
     session, examples = Session(model.weights, logit_diff), planted.prompts("main", 64, 0)
     names = session.model.shape.names(nodes)
-    aim = Aim(
+    aim = MaskObjective(
         Catalog(session.model.shape, "node" if nodes else "edge"),
         objective,
         60,

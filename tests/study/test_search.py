@@ -9,7 +9,7 @@ from circuitkit.circuits.circuit import full, of_edges
 from circuitkit.discovery import METHODS, search
 from circuitkit.engine import trials
 from circuitkit.engine.session import Session
-from circuitkit.engine.warm import Warm
+from circuitkit.engine.warm import BatchCache
 from circuitkit.metrics import functions
 from circuitkit.steps import circuits as cutting
 from circuitkit.steps import search as step
@@ -36,10 +36,10 @@ def plain_acdc(session, examples, threshold):
 
 @pytest.mark.parametrize("name", ["gpt2", "pythia", "gemma2"])
 def test_acdc_is_the_plain_algorithm(name):
-    session, examples, warm = Session(tiny(name)[1], functions.kl), random_examples(3), Warm(10**8)
+    session, examples, warm = Session(tiny(name)[1], functions.kl), random_examples(3), BatchCache(10**8)
     threshold = session.baselines(examples)[1].mean() / 200
     expected, costs = plain_acdc(session, examples, threshold)
-    progress = search.Progress.starting(full(session.model.shape))
+    progress = search.SearchState.starting(full(session.model.shape))
     for _ in search.rounds(
         progress,
         METHODS["acdc"].schedule,

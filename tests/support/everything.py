@@ -21,11 +21,11 @@ from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
 from circuitkit.engine.units.coders import Autoencoder
 from circuitkit.engine.units.observation import observe_units
-from circuitkit.engine.warm import Warm
+from circuitkit.engine.warm import BatchCache
 from circuitkit.interventions import USUAL
 from circuitkit.metrics import functions
 from circuitkit.prompts.pairing import counterparts
-from circuitkit.training import Aim
+from circuitkit.training import MaskObjective
 from circuitkit.training.constants import train_constants
 from circuitkit.training.masks import new_mask
 from tests.support.circuits import random_graph
@@ -64,7 +64,7 @@ def fine_and_trained(session, examples, rng):
         Catalog(shape, "feature", units.units.space.dictionary_sites),
     ):
         found.append(session.attributions(examples, [1], catalog, by_relevance=True))
-        aim = Aim(catalog, "kl", 2, 0, ["*"] if catalog.sites else [])
+        aim = MaskObjective(catalog, "kl", 2, 0, ["*"] if catalog.sites else [])
         (mask := new_mask(session, examples, Replacer("optimal"), aim, False)).warm_start()
         mask.resume(mask.saved())
         mask.step()
@@ -116,7 +116,7 @@ def everything(weights, examples, seed=0):
                 examples, [parent, *(without(parent, n) for n in members(parent.nodes))], parent=parent
             )
         )
-    warm = Warm(10**8)
+    warm = BatchCache(10**8)
     found += [session.score(examples, [circuit], warm=warm) for circuit in circuits]
     found += fine_and_trained(session, examples, rng)
     if weights.shape.mlps:

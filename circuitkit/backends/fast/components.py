@@ -28,7 +28,7 @@ class Rotary:
 
 
 @dataclass(frozen=True)
-class Attention(network.Attention):
+class FastAttention(network.Attention):
     norm: Norm
     w_qkv: Tensor  # [head + 2 * kv_head, d_head, d_model]: queries, then keys, then values
     b_qkv: Tensor  # [head + 2 * kv_head, d_head]
@@ -126,7 +126,7 @@ class Attention(network.Attention):
 
 
 @dataclass(frozen=True)
-class Mlp(network.Mlp):
+class FastMlp(network.Mlp):
     norm: Norm
     up: Linear
     down: Linear

@@ -20,7 +20,7 @@ from circuitkit.engine import memory
 from circuitkit.engine.batches import max_tokens
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.scoring import Choice, Runner, Work
+from circuitkit.engine.scoring import ChosenRunner, Runner, Work
 
 if TYPE_CHECKING:
     from circuitkit.backends.fast.weights import Weights
@@ -28,12 +28,12 @@ if TYPE_CHECKING:
 POOL_BATCHES = 8  # the nodes of circuits that share a program have at most so many full batches' rows
 
 
-def choose_runner(weights: "Weights", work: Work) -> Choice | None:
+def choose_runner(weights: "Weights", work: Work) -> ChosenRunner | None:
     """The sparse pass knows whole edges and nodes. Anything finer is left to the engine's edits."""
     if any(circuit.is_fine for circuit in work.circuits):
         return None
     if sites := [circuit for circuit in work.circuits if isinstance(circuit, Site)]:
-        return Choice(SiteRunner(weights, sites)) if len(sites) == len(work.circuits) else None
+        return ChosenRunner(SiteRunner(weights, sites)) if len(sites) == len(work.circuits) else None
     circuits, parent, whole = work.live, work.parent, full(weights.shape)
     if work.replacer.intervention.is_splice:  # what stays live is the whole model, less a little
         are_trials = len(circuits) > 1 and not (work.warm or any(circuit.places for circuit in circuits))
@@ -44,11 +44,11 @@ def choose_runner(weights: "Weights", work: Work) -> Choice | None:
             TrialRunner(weights, circuits, parent, whole.n_nodes) if parent else WarmRunner(weights, circuits)
         )
         if work.fits(runner, work.warm.room):
-            return Choice(runner, is_warm=True)
+            return ChosenRunner(runner, is_warm=True)
         work.warm.overflowed = True
     elif parent and work.fits(runner := TrialRunner(weights, circuits, parent, parent.n_nodes), work.budget):
-        return Choice(runner)
-    return Choice(CompiledRunner.within(work.budget, weights, circuits, work.lengths))
+        return ChosenRunner(runner)
+    return ChosenRunner(CompiledRunner.within(work.budget, weights, circuits, work.lengths))
 
 
 class CompiledRunner:

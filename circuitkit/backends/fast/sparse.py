@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from circuitkit.backends.fast.components import Attention
+from circuitkit.backends.fast.components import FastAttention
 from circuitkit.backends.fast.program import (
     AttentionStep,
     Heads,
@@ -23,7 +23,7 @@ from circuitkit.backends.fast.program import (
     Write,
 )
 from circuitkit.backends.fast.slots import INPUT_SLOT, STREAM_SLOT
-from circuitkit.backends.fast.trace import Shared, Trace
+from circuitkit.backends.fast.trace import SharedOutputs, Trace
 from circuitkit.circuits.positions import Where
 from circuitkit.engine.layout import Layout, RowSet
 from circuitkit.engine.matmuls import batched
@@ -78,7 +78,7 @@ class Batch:
         # [slot, live row, d_model]
         self.pool = replacement.embedded.new_empty(n_slots, layout.n_live, weights.d_model)
         self.pool[INPUT_SLOT] = (weights.embed(layout.clean) - replacement.embedded)[: layout.n_live]
-        self.shared = Shared()
+        self.shared = SharedOutputs()
 
     def replacement_run(self) -> Base:
         return self.replaced or LayerAtATime(self.replacer.run(self.weights, self.layout).layers)
@@ -175,7 +175,9 @@ class Batch:
         for write in step.writes:
             self._write(write, attention, base, z_of(write.heads))
 
-    def _table(self, step: AttentionStep, attention: Attention, base: Activations, n_copies: int) -> Tensor:
+    def _table(
+        self, step: AttentionStep, attention: FastAttention, base: Activations, n_copies: int
+    ) -> Tensor:
         """[entry * copy, row, d_head]: the q, k and v that the layer's computed heads use."""
         table = base.qkv.index_select(0, step.table)
         by_entry = table.unflatten(0, (len(table) // n_copies, n_copies))
@@ -191,7 +193,7 @@ class Batch:
     def _post_norm_scale(
         self,
         step: AttentionStep,
-        attention: Attention,
+        attention: FastAttention,
         base: Activations,
         raw_z: dict[int, Tensor],
         n_copies: int,
@@ -212,7 +214,7 @@ class Batch:
         )
         return scale.transpose(0, 1)
 
-    def _write(self, write: Write, attention: Attention, base: Activations, z: Tensor) -> None:
+    def _write(self, write: Write, attention: FastAttention, base: Activations, z: Tensor) -> None:
         """`z` is [head, copy, selected, d_head], and is used up."""
         rows, slots = self.layout.rows(write.heads.where), self.pool[write.slots]
         n_bundles, d_model = len(slots) // z.shape[1], self.weights.d_model
@@ -229,7 +231,7 @@ class Batch:
             slots[:, rows.at] = out.reshape(len(slots), len(rows), d_model)
 
 
-def _project(attention: Attention, projection: Projection, inputs: Tensor) -> Tensor:
+def _project(attention: FastAttention, projection: Projection, inputs: Tensor) -> Tensor:
     """[sum, row, d_model] -> [sum * width, row, d_head]"""
     which = projection.matrices
     matrices = attention.w_qkv if projection.is_whole else attention.w_qkv.index_select(0, which.flatten())

@@ -47,7 +47,7 @@ class Trace:
 
 
 @dataclass
-class Shared:
+class SharedOutputs:
     """The outputs that circuits leave for later ones on a batch."""
 
     outputs: dict[Key, Tensor] = field(default_factory=dict)
@@ -64,7 +64,7 @@ def reads_of(circuit: Circuit, nodes: int) -> dict[int, tuple[Sources, ...]]:
 
 
 def trace_all(
-    weights: "Weights", circuits: Sequence[Circuit], output: Where, shared: Shared | None = None
+    weights: "Weights", circuits: Sequence[Circuit], output: Where, shared: SharedOutputs | None = None
 ) -> Iterator[Trace]:
     """Traces to run in order. With `shared`, they start from its outputs, and the last one leaves its own."""
     if shared and len(shared.known) > MOST_KNOWN:  # the outputs are named by those numbers, and go with them

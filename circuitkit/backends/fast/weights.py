@@ -9,28 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from circuitkit.backends.fast.components import Attention, Mlp, soft_cap
+from circuitkit.backends.fast.components import FastAttention, FastMlp, soft_cap
 from circuitkit.backends.fast.runners import choose_runner
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.matmuls import ONLY_AVX2, Linear, exact_matmuls, linear, pack
 from circuitkit.engine.network import Network
 from circuitkit.engine.norms import Norm, normalize
-from circuitkit.engine.scoring import Choice, Work
+from circuitkit.engine.scoring import ChosenRunner, Work
 
 VOCAB_ROWS = 2048
 MAX_PACKED_BYTES = 384 << 20
 
 
 @dataclass(frozen=True)
-class Layer:
-    attention: Attention
-    mlp: Mlp
+class FastLayer:
+    attention: FastAttention
+    mlp: FastMlp
 
 
 @dataclass(frozen=True)
 class Weights(Network):
     embedding: Tensor  # [vocab, d_model]
-    layers: tuple[Layer, ...]
+    layers: tuple[FastLayer, ...]
     final_norm: Norm
     unembedding: Linear
     position_embedding: Tensor | None = None  # [context, d_model]
@@ -67,7 +67,7 @@ class Weights(Network):
 
         return logits
 
-    def faster_runner(self, work: Work) -> Choice | None:
+    def faster_runner(self, work: Work) -> ChosenRunner | None:
         return choose_runner(self, work)
 
     @contextmanager
@@ -113,7 +113,7 @@ class Weights(Network):
         saves.
         """
 
-        def packed(mlp: Mlp) -> Mlp:
+        def packed(mlp: FastMlp) -> FastMlp:
             return replace(mlp, up=pack(mlp.up), down=pack(mlp.down), gate=mlp.gate and pack(mlp.gate))
 
         if ONLY_AVX2 or sum(layer.mlp.up.weight.nbytes for layer in self.layers) > MAX_PACKED_BYTES / 3:

@@ -28,7 +28,7 @@ class Call(NamedTuple):
     named: dict[str, Any]
 
 
-class Context(NamedTuple):
+class ModelContext(NamedTuple):
     """What all of a model's components share."""
 
     like: Tensor  # [d_model], with the stream's dtype and device
@@ -57,7 +57,7 @@ def linear_of(module: Any, like: Tensor) -> Linear:
 
 
 @torch.no_grad()
-def measured_norm(module: Any, context: Context) -> Norm:
+def measured_norm(module: Any, context: ModelContext) -> Norm:
     """Find a norm's weight and bias, and whether it centres, from what it gives for known inputs."""
     like = context.like
     if module is None:
@@ -78,8 +78,8 @@ def measured_norm(module: Any, context: Context) -> Norm:
     return replace(norm, held=context.holds_divisors)
 
 
-class Attention(network.Attention):
-    def __init__(self, block: Any, n_heads: int, context: Context) -> None:
+class BridgedAttention(network.Attention):
+    def __init__(self, block: Any, n_heads: int, context: ModelContext) -> None:
         self.module, self._context, self.norm_module = block.attn, context, child(block, "ln1")
         after, out = child(block, "ln1_post"), linear_of(self.module.o, context.like)
         self.end = (after or self.module).hook_out  # where its output is, before any multiplier
@@ -173,8 +173,8 @@ class Attention(network.Attention):
         return value_at(point, call, changes, self._context.is_half)
 
 
-class Mlp(network.Mlp):
-    def __init__(self, block: Any, attention: Attention, context: Context) -> None:
+class BridgedMlp(network.Mlp):
+    def __init__(self, block: Any, attention: BridgedAttention, context: ModelContext) -> None:
         self.module, self._block, self._attention, self._context = block.mlp, block, attention, context
         after = child(block, "ln2_post")
         self.end = (after or self.module).hook_out  # where its output is, before any multiplier
@@ -205,14 +205,14 @@ class Mlp(network.Mlp):
         return value_at(point, call, silenced, self._context.is_half).reshape(len(stream), -1)
 
 
-class Layer:
-    def __init__(self, block: Any, n_heads: int, context: Context) -> None:
+class BridgedLayer:
+    def __init__(self, block: Any, n_heads: int, context: ModelContext) -> None:
         if not (child(block, "attn") and all(child(block.attn, name) for name in "qkvo")):
             raise ValueError("it has a layer that is not attention with a q, a k and a v for each head")
         if not (child(block, "mlp") and child(block.mlp, "out")):
             raise ValueError("it has a layer with no dense MLP, as a mixture of experts has")
-        self.block, self.attention = block, Attention(block, n_heads, context)
-        self.mlp = Mlp(block, self.attention, context)
+        self.block, self.attention = block, BridgedAttention(block, n_heads, context)
+        self.mlp = BridgedMlp(block, self.attention, context)
 
         def added(by_attention: float, by_mlp: float) -> float:
             """Find what a stream of zeros becomes if the two components give these constants."""

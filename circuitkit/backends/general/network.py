@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from circuitkit.backends.general.components import LARGE, Call, Context, Layer, linear_of, measured_norm
+from circuitkit.backends.general.components import (
+    LARGE,
+    BridgedLayer,
+    Call,
+    ModelContext,
+    linear_of,
+    measured_norm,
+)
 from circuitkit.backends.general.hooks import Change, given, hooked, value_at
 from circuitkit.backends.general.relevance import relevance_rules
 from circuitkit.engine.edits import Hook, Step
@@ -18,7 +25,7 @@ from circuitkit.engine.network import Network
 
 
 class Bridged(Network):
-    layers: list[Layer]
+    layers: list[BridgedLayer]
 
     @torch.no_grad()
     def __init__(self, bridge: Any, holds_divisors: bool = False) -> None:
@@ -26,12 +33,12 @@ class Bridged(Network):
         table = bridge.embed.original_component.weight
         like = table.new_zeros(table.shape[1], dtype=torch.promote_types(table.dtype, torch.float32))
         is_half = any(x.dtype != like.dtype for x in bridge.original_model.parameters())
-        self._context = Context(like, is_half, lru_cache(8)(self._calls), holds_divisors)
+        self._context = ModelContext(like, is_half, lru_cache(8)(self._calls), holds_divisors)
         self.final_norm, self.unembedding = (
             measured_norm(bridge.ln_final, self._context),
             linear_of(bridge.unembed, like),
         )
-        self.layers = [Layer(block, bridge.cfg.n_heads, self._context) for block in bridge.blocks]
+        self.layers = [BridgedLayer(block, bridge.cfg.n_heads, self._context) for block in bridge.blocks]
         if (
             len(
                 {

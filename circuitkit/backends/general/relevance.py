@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from circuitkit.backends.general.components import Context, child, measured_norm
+from circuitkit.backends.general.components import ModelContext, child, measured_norm
 from circuitkit.backends.general.hooks import Change
 from circuitkit.engine.norms import normalize
 
 
-def relevance_rules(bridge: Any, context: Context) -> Iterator[Change]:
+def relevance_rules(bridge: Any, context: ModelContext) -> Iterator[Change]:
     """The `context` holds its divisors."""
     yield from _of_norm(bridge.ln_final, context)
     for block in bridge.blocks:
@@ -20,7 +20,7 @@ def relevance_rules(bridge: Any, context: Context) -> Iterator[Change]:
         yield from _of_mlp(block.mlp)
 
 
-def _of_norm(module: Any, context: Context) -> list[Change]:
+def _of_norm(module: Any, context: ModelContext) -> list[Change]:
     norm, seen = measured_norm(module, context), list[Tensor]()
     return [(module.hook_in, _noting(seen)), (module.hook_out, lambda out: normalize(seen.pop(), norm))]
 

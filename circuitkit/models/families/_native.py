@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from circuitkit.backends.fast.components import Mlp, Rotary
-from circuitkit.backends.fast.weights import Layer, Weights
+from circuitkit.backends.fast.components import FastMlp, Rotary
+from circuitkit.backends.fast.weights import FastLayer, Weights
 from circuitkit.engine.matmuls import Linear
 from circuitkit.engine.norms import Norm
 from circuitkit.errors import InputError
@@ -43,7 +43,7 @@ def _norm(module: Any, like: torch.Tensor) -> Norm:
     )
 
 
-def _layer(module: Any, config: Any, like: torch.Tensor) -> Layer:
+def _layer(module: Any, config: Any, like: torch.Tensor) -> FastLayer:
     heads, rotary = parts.bare(module.attn), None
     q, k, v, out = map(parts.linear, (heads.q, heads.k, heads.v, heads.o))
     if heads.rotary is not None:  # its tables have the angles of position 1, twice each
@@ -54,8 +54,8 @@ def _layer(module: Any, config: Any, like: torch.Tensor) -> Layer:
     attention = parts.attention(_norm(module.ln1, like), [q, k, v], out, heads.n_heads, **settings)
     if config.attn_only:  # an MLP that writes nothing, and that is no node of the model
         nothing = like.new_zeros(1, len(like))
-        return Layer(
-            attention, Mlp(parts.no_norm(like), Linear(nothing), Linear(nothing.T.contiguous()), "none")
+        return FastLayer(
+            attention, FastMlp(parts.no_norm(like), Linear(nothing), Linear(nothing.T.contiguous()), "none")
         )
     mlp, norm, activation = (
         parts.bare(module.mlp),
@@ -64,9 +64,9 @@ def _layer(module: Any, config: Any, like: torch.Tensor) -> Layer:
     )
     if config.gated_mlp:
         up, down, gate = (parts.linear(getattr(mlp, name)) for name in ("in", "out", "gate"))
-        return Layer(attention, Mlp(norm, up, down, activation, gate))
+        return FastLayer(attention, FastMlp(norm, up, down, activation, gate))
     hidden = None if mlp.ln is None else parts.layer_norm(mlp.ln)
-    return Layer(
+    return FastLayer(
         attention,
-        Mlp(norm, parts.linear(mlp.fc_in), parts.linear(mlp.fc_out), activation, hidden_norm=hidden),
+        FastMlp(norm, parts.linear(mlp.fc_in), parts.linear(mlp.fc_out), activation, hidden_norm=hidden),
     )

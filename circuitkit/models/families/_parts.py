@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from circuitkit.backends.fast.components import Attention, Rotary
+from circuitkit.backends.fast.components import FastAttention, Rotary
 from circuitkit.engine.matmuls import Linear
 from circuitkit.engine.norms import Norm
 
@@ -106,7 +106,7 @@ def split_qkv(module: Any) -> list[Linear] | None:
     return [linear(module._modules[name]) for name in "qkv"]
 
 
-def attention(norm: Norm, qkv: Sequence[Linear], out: Linear, n_heads: int, **settings: Any) -> Attention:
+def attention(norm: Norm, qkv: Sequence[Linear], out: Linear, n_heads: int, **settings: Any) -> FastAttention:
     d_model, width = out.weight.shape
     d_head = width // n_heads
     wide = torch.promote_types(out.weight.dtype, torch.float32)
@@ -116,4 +116,4 @@ def attention(norm: Norm, qkv: Sequence[Linear], out: Linear, n_heads: int, **se
     ]
     w_qkv = torch.cat([part.weight for part in qkv]).view(-1, d_head, d_model)
     w_out = out.weight.T.contiguous().view(n_heads, d_head, d_model)
-    return Attention(norm, w_qkv, torch.cat(biases).view(-1, d_head), w_out, out.bias, **settings)
+    return FastAttention(norm, w_qkv, torch.cat(biases).view(-1, d_head), w_out, out.bias, **settings)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from circuitkit.backends.fast.weights import Layer, Weights
+from circuitkit.backends.fast.weights import FastLayer, Weights
 from circuitkit.models.families import _parts as parts
 from circuitkit.models.families import llama
 
@@ -16,20 +16,20 @@ def unsupported(config: Any) -> Iterator[str]:
         yield "an attention bias under a norm"
 
 
-def _with_soft_cap(layer: Layer, module: Any) -> Layer:
+def _with_soft_cap(layer: FastLayer, module: Any) -> FastLayer:
     cap = parts.bare(module.self_attn).attn_logit_softcapping
     return replace(layer, attention=replace(layer.attention, soft_cap=cap))
 
 
 def read(model: Any, adjust: llama.Adjust = _with_soft_cap) -> Weights:
-    def with_post_norms(layer: Layer, module: Any) -> Layer:
+    def with_post_norms(layer: FastLayer, module: Any) -> FastLayer:
         before, after = (
             parts.rms_norm(norm, model.config.rms_norm_eps, NORM_OFFSET)
             for norm in (module.pre_feedforward_layernorm, module.post_feedforward_layernorm)
         )
         # `post_attention_layernorm` is the MLP's norm in Llama, but here it does what its name says.
         attention = replace(layer.attention, post_norm=layer.mlp.norm)
-        return adjust(Layer(attention, replace(layer.mlp, norm=before, post_norm=after)), module)
+        return adjust(FastLayer(attention, replace(layer.mlp, norm=before, post_norm=after)), module)
 
     return replace(
         llama.read(model, with_post_norms, NORM_OFFSET),

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from circuitkit.backends.fast.components import Mlp
-from circuitkit.backends.fast.weights import Layer, Weights
+from circuitkit.backends.fast.components import FastMlp
+from circuitkit.backends.fast.weights import FastLayer, Weights
 from circuitkit.models.families import _parts as parts
 
 
@@ -13,7 +13,7 @@ def unsupported(config: Any) -> Iterator[str]:
         yield "cross-attention"
 
 
-def read(model: Any, layer: Callable[[Any, Any], Layer] | None = None) -> Weights:
+def read(model: Any, layer: Callable[[Any, Any], FastLayer] | None = None) -> Weights:
     body = model.transformer
     return Weights(
         parts.bare(body.wte).weight.detach(),
@@ -24,13 +24,13 @@ def read(model: Any, layer: Callable[[Any, Any], Layer] | None = None) -> Weight
     )
 
 
-def _layer(module: Any, config: Any) -> Layer:
+def _layer(module: Any, config: Any) -> FastLayer:
     heads, mlp = parts.bare(module.attn), parts.bare(module.mlp)
     qkv = parts.split_qkv(module.attn) or [parts.linear(heads.c_attn)]
     norm, out = parts.layer_norm(module.ln_1), parts.linear(heads.c_proj)
-    return Layer(
+    return FastLayer(
         parts.attention(norm, qkv, out, config.num_attention_heads, scale=heads.scaling),
-        Mlp(
+        FastMlp(
             parts.layer_norm(module.ln_2),
             parts.linear(mlp.c_fc),
             parts.linear(mlp.c_proj),

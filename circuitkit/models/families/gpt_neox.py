@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from circuitkit.backends.fast.components import Mlp, Rotary
-from circuitkit.backends.fast.weights import Layer, Weights
+from circuitkit.backends.fast.components import FastMlp, Rotary
+from circuitkit.backends.fast.weights import FastLayer, Weights
 from circuitkit.engine.matmuls import Linear
 from circuitkit.models.families import _parts as parts
 
@@ -20,14 +20,14 @@ def read(model: Any) -> Weights:
     )
 
 
-def _layer(module: Any, config: Any, rotary: Rotary) -> Layer:
+def _layer(module: Any, config: Any, rotary: Rotary) -> FastLayer:
     heads, mlp, n_heads = parts.bare(module.attention), parts.bare(module.mlp), config.num_attention_heads
     qkv = parts.split_qkv(module.attention) or [_by_kind(parts.linear(heads.query_key_value), n_heads)]
     norm, out = parts.layer_norm(module.input_layernorm), parts.linear(heads.dense)
     up, down = parts.linear(mlp.dense_h_to_4h), parts.linear(mlp.dense_4h_to_h)
-    return Layer(
+    return FastLayer(
         parts.attention(norm, qkv, out, n_heads, scale=heads.scaling, rotary=rotary),
-        Mlp(parts.layer_norm(module.post_attention_layernorm), up, down, parts.activation(config)),
+        FastMlp(parts.layer_norm(module.post_attention_layernorm), up, down, parts.activation(config)),
     )
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from circuitkit.backends.fast.components import Mlp
-from circuitkit.backends.fast.weights import Layer, Weights
+from circuitkit.backends.fast.components import FastMlp
+from circuitkit.backends.fast.weights import FastLayer, Weights
 from circuitkit.models.families import _parts as parts
 
 # Takes a layer as Llama would read it, and its module.
-Adjust = Callable[[Layer, Any], Layer]
+Adjust = Callable[[FastLayer, Any], FastLayer]
 
 
 def read(model: Any, adjust: Adjust = lambda layer, module: layer, norm_offset: float = 0.0) -> Weights:
@@ -18,14 +18,14 @@ def read(model: Any, adjust: Adjust = lambda layer, module: layer, norm_offset: 
     )
 
 
-def assemble(model: Any, layers: list[Layer], norm_offset: float = 0.0) -> Weights:
+def assemble(model: Any, layers: list[FastLayer], norm_offset: float = 0.0) -> Weights:
     norm = parts.rms_norm(model.model.norm, model.config.rms_norm_eps, norm_offset)
     return Weights(
         parts.bare(model.model.embed_tokens).weight.detach(), tuple(layers), norm, parts.linear(model.lm_head)
     )
 
 
-def _layer(module: Any, model: Any, norm_offset: float) -> Layer:
+def _layer(module: Any, model: Any, norm_offset: float) -> FastLayer:
     config, heads, mlp = model.config, parts.bare(module.self_attn), parts.bare(module.mlp)
     first, second = (
         parts.rms_norm(norm, config.rms_norm_eps, norm_offset)
@@ -36,7 +36,7 @@ def _layer(module: Any, model: Any, norm_offset: float) -> Layer:
     qkv = [parts.linear(projection) for projection in (heads.q_proj, heads.k_proj, heads.v_proj)]
     settings = {"scale": heads.scaling, "rotary": rotary, "window": getattr(heads, "sliding_window", None)}
     up, down, gate = (parts.linear(projection) for projection in (mlp.up_proj, mlp.down_proj, mlp.gate_proj))
-    return Layer(
+    return FastLayer(
         parts.attention(first, qkv, parts.linear(heads.o_proj), config.num_attention_heads, **settings),
-        Mlp(second, up, down, parts.activation(config), gate),
+        FastMlp(second, up, down, parts.activation(config), gate),
     )

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from circuitkit.backends.fast.weights import Layer, Weights
+from circuitkit.backends.fast.weights import FastLayer, Weights
 from circuitkit.models.families import llama
 
 
 def read(model: Any) -> Weights:
-    def adjust(layer: Layer, module: Any) -> Layer:
+    def adjust(layer: FastLayer, module: Any) -> FastLayer:
         return replace(layer, attention=replace(layer.attention, window=model.config.sliding_window))
 
     return llama.read(model, adjust)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from circuitkit.backends.fast.components import Mlp
-from circuitkit.backends.fast.weights import Layer, Weights
+from circuitkit.backends.fast.components import FastMlp
+from circuitkit.backends.fast.weights import FastLayer, Weights
 from circuitkit.models.families import _parts as parts
 from circuitkit.models.families import llama
 
@@ -18,7 +18,7 @@ def read(model: Any) -> Weights:
     return llama.assemble(model, [_layer(parts.bare(module), model) for module in model.model.layers])
 
 
-def _layer(module: Any, model: Any) -> Layer:
+def _layer(module: Any, model: Any) -> FastLayer:
     config, heads, mlp = model.config, parts.bare(module.self_attn), parts.bare(module.mlp)
     norms = (heads.q_norm, heads.k_norm, module.post_attention_layernorm, module.post_feedforward_layernorm)
     q_norm, k_norm, after_heads, after_mlp = (parts.rms_norm(norm, config.rms_norm_eps) for norm in norms)
@@ -30,7 +30,7 @@ def _layer(module: Any, model: Any) -> Layer:
     }
     up, down, gate = (parts.linear(projection) for projection in (mlp.up_proj, mlp.down_proj, mlp.gate_proj))
     none, out = parts.no_norm(after_mlp.weight), parts.linear(heads.o_proj)
-    return Layer(
+    return FastLayer(
         parts.attention(none, qkv, out, config.num_attention_heads, wide_norms=(q_norm, k_norm), **settings),
-        Mlp(none, up, down, parts.activation(config), gate, after_mlp),
+        FastMlp(none, up, down, parts.activation(config), gate, after_mlp),
     )

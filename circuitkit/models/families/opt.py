@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from circuitkit.backends.fast.components import Mlp
-from circuitkit.backends.fast.weights import Layer, Weights
+from circuitkit.backends.fast.components import FastMlp
+from circuitkit.backends.fast.weights import FastLayer, Weights
 from circuitkit.models.families import _parts as parts
 
 
@@ -29,11 +29,11 @@ def read(model: Any) -> Weights:
     )
 
 
-def _layer(module: Any, config: Any) -> Layer:
+def _layer(module: Any, config: Any) -> FastLayer:
     heads, (up, down) = parts.bare(module.self_attn), map(parts.linear, (module.fc1, module.fc2))
     qkv = [parts.linear(projection) for projection in (heads.q_proj, heads.k_proj, heads.v_proj)]
     norm, out = parts.layer_norm(module.self_attn_layer_norm), parts.linear(heads.out_proj)
-    return Layer(
+    return FastLayer(
         parts.attention(norm, qkv, out, config.num_attention_heads, scale=heads.scaling),
-        Mlp(parts.layer_norm(module.final_layer_norm), up, down, parts.activation(config)),
+        FastMlp(parts.layer_norm(module.final_layer_norm), up, down, parts.activation(config)),
     )

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from circuitkit.backends.fast.components import Mlp
-from circuitkit.backends.fast.weights import Layer, Weights
+from circuitkit.backends.fast.components import FastMlp
+from circuitkit.backends.fast.weights import FastLayer, Weights
 from circuitkit.engine.matmuls import Linear
 from circuitkit.models.families import _parts as parts
 from circuitkit.models.families import llama
@@ -13,7 +13,7 @@ def read(model: Any) -> Weights:
     return llama.assemble(model, [_layer(parts.bare(module), model) for module in model.model.layers])
 
 
-def _layer(module: Any, model: Any) -> Layer:
+def _layer(module: Any, model: Any) -> FastLayer:
     config, heads, mlp = model.config, parts.bare(module.self_attn), parts.bare(module.mlp)
     first, second = (
         parts.rms_norm(x, config.rms_norm_eps)
@@ -26,7 +26,7 @@ def _layer(module: Any, model: Any) -> Layer:
     }
     qkv, out = parts.split_qkv(module.self_attn) or [parts.linear(heads.qkv_proj)], parts.linear(heads.o_proj)
     gate, up = map(Linear, parts.linear(mlp.gate_up_proj).weight.chunk(2))
-    return Layer(
+    return FastLayer(
         parts.attention(first, qkv, out, config.num_attention_heads, **settings),
-        Mlp(second, up, parts.linear(mlp.down_proj), parts.activation(config), gate),
+        FastMlp(second, up, parts.linear(mlp.down_proj), parts.activation(config), gate),
     )

@@ -7,9 +7,9 @@ from pathlib import Path
 from circuitkit.errors import InputError
 from circuitkit.store.places.bucket import Bucket
 from circuitkit.store.places.disk import Disk
-from circuitkit.store.places.place import Entry, Place
+from circuitkit.store.places.place import FileEntry, Place
 
-__all__ = ["Bucket", "Disk", "Entry", "Place", "place_at", "resolve"]
+__all__ = ["Bucket", "Disk", "FileEntry", "Place", "place_at", "resolve"]
 
 
 def resolve(store: str | os.PathLike[str], start: Path | None = None) -> str:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 from circuitkit.errors import InputError
 from circuitkit.files import digest, write_bytes
 from circuitkit.memo import cache_folder
-from circuitkit.store.places.place import Entry
+from circuitkit.store.places.place import FileEntry
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -54,9 +54,9 @@ class Bucket:
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
 
-    def list(self, folder: str) -> dict[str, Entry]:
+    def list(self, folder: str) -> dict[str, FileEntry]:
         start = f"{folder}/" if folder else ""
-        found: dict[str, Entry] = {}
+        found: dict[str, FileEntry] = {}
         following: dict[str, str] = {}
         while True:
             files, token = self._page(start, Delimiter="/", **following)
@@ -68,14 +68,14 @@ class Bucket:
             self._drop_old_copies(folder, found)
         return found
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> FileEntry:
         """By a listing: under a policy for one folder, HEAD calls a missing file forbidden."""
         files, _ = self._page(name, MaxKeys=1)
         if name not in files:
             raise FileNotFoundError(f"{self.url}/{name}")
         return files[name]
 
-    def local(self, name: str, entry: Entry) -> Path:
+    def local(self, name: str, entry: FileEntry) -> Path:
         path = self._copy(name, entry)
         if not path.exists():
             try:
@@ -103,7 +103,7 @@ class Bucket:
                 f"{self.url}: there is no bucket `{self._bucket}`. Create it, or correct it."
             ) from None
 
-    def _page(self, start: str, **options: object) -> tuple[dict[str, Entry], str | None]:
+    def _page(self, start: str, **options: object) -> tuple[dict[str, FileEntry], str | None]:
         """Files whose names begin so, and the token for the next page if there is one."""
         request = {"Bucket": self._bucket, "Prefix": self._prefix + start, **options}
         try:
@@ -111,18 +111,18 @@ class Bucket:
         except FileNotFoundError:  # there is no such bucket
             return {}, None
         files = {
-            file["Key"].removeprefix(self._prefix): Entry(
+            file["Key"].removeprefix(self._prefix): FileEntry(
                 file["Size"], file["LastModified"].timestamp(), f"{file['Size']} {file['ETag']}"
             )
             for file in page.get("Contents", ())
         }
         return files, page["NextContinuationToken"] if page.get("IsTruncated") else None
 
-    def _copy(self, name: str, entry: Entry) -> Path:
+    def _copy(self, name: str, entry: FileEntry) -> Path:
         path = self._copies / name
         return path.with_name(f"{digest(path.name, entry.stamp)}{path.suffix}")
 
-    def _drop_old_copies(self, folder: str, listed: dict[str, Entry]) -> None:
+    def _drop_old_copies(self, folder: str, listed: dict[str, FileEntry]) -> None:
         current = {self._copy(f"{folder}/{name}", entry) for name, entry in listed.items()}
         for copy in set((self._copies / folder).glob("[!.]*.*")) - current:
             with suppress(FileNotFoundError):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from circuitkit.errors import InputError
 from circuitkit.files import write_bytes
-from circuitkit.store.places.place import Entry
+from circuitkit.store.places.place import FileEntry
 
 
 class Disk:
@@ -15,7 +15,7 @@ class Disk:
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def list(self, folder: str) -> dict[str, Entry]:
+    def list(self, folder: str) -> dict[str, FileEntry]:
         found = {}
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.root / folder) as files:
             for file in files:
@@ -26,13 +26,13 @@ class Disk:
                     continue
         return found
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> FileEntry:
         try:
             return _entry_of((self.root / name).stat())
         except NotADirectoryError:
             raise FileNotFoundError(name) from None
 
-    def local(self, name: str, entry: Entry) -> Path:
+    def local(self, name: str, entry: FileEntry) -> Path:
         return self.root / name
 
     def write(self, name: str, content: bytes | bytearray) -> None:
@@ -47,7 +47,7 @@ class Disk:
             raise InputError(f"{self.root} cannot be a store: {nearest} is no folder that you can write to.")
 
 
-def _entry_of(stat: os.stat_result) -> Entry:
+def _entry_of(stat: os.stat_result) -> FileEntry:
     """A file that is replaced gets another inode, even within one tick of a coarse clock."""
     stamp = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
-    return Entry(stat.st_size, stat.st_mtime, stamp)
+    return FileEntry(stat.st_size, stat.st_mtime, stamp)

@@ -1,22 +1,15 @@
--- Runs from before the audit stored its findings have only values. This gives them the rows that they had,
--- by the rules of their release. It is part of the store's format, and does not change.
+-- The rules by which releases up to store format 3 judged an audit. They do not change. See audits.py.
 
 CREATE MACRO _earlier_tests() AS ['necessity', 'completeness', 'minimality', 'equivalence', 'independence',
     'baselines', 'stability', 'robustness', 'generalization'];
 
-CREATE VIEW _earlier_audit AS
-WITH earlier AS MATERIALIZED (
-    SELECT run_id FROM _wanted GROUP BY run_id HAVING bool_or(role IN _earlier_tests()) AND count(tags['outcome']) = 0
-), scored AS MATERIALIZED (
-    SELECT * EXCLUDE (nodes, edges), _has_f(status) AS has_f
-    FROM _scores SEMI JOIN earlier USING (run_id)
-),
+WITH scored AS MATERIALIZED (SELECT * EXCLUDE (nodes, edges), _has_f(status) AS has_f FROM _scores),
 valued AS MATERIALIZED (
     SELECT study, model, task, circuit, intervention, role, variant, ordinal, degenerate_below, example, y_clean, y_corrupt,
-        y_circuit FROM _values SEMI JOIN earlier USING (run_id)
+        y_circuit FROM _values
     WHERE role = 'circuit' OR role IN _earlier_tests()
 ), listed AS MATERIALIZED (SELECT study, model, task, circuit, intervention, role, variant, ordinal, key,
-    tags FROM _wanted SEMI JOIN earlier USING (run_id) WHERE role IN _earlier_tests()),
+    tags FROM _wanted WHERE role IN _earlier_tests()),
 facts AS (FROM listed WHERE key IS NULL),
 own AS (FROM scored WHERE role = 'circuit'),
 asked AS (
@@ -171,53 +164,30 @@ SELECT study, model, task, circuit, intervention, variant AS detail, ordinal, ta
     ) AS note
 FROM facts WHERE role = 'stability' AND tags['why'] IS NULL
 )
-UNION ALL BY NAME SELECT 'robustness' AS test, * FROM (
+UNION ALL BY NAME (
 WITH shares AS (
-    SELECT study, model, task, circuit, intervention, o.variant AS detail, o.ordinal, NOT o.has_f OR NULL AS exempt,
+    SELECT study, model, task, circuit, intervention, o.role AS test, o.variant AS detail, o.ordinal, NOT o.has_f OR NULL AS exempt,
         own.ci_low > 0 AND o.has_f AND isfinite(o.ci_low) AS clear,
         if(own.ci_low > 0 AND o.has_f, o.faithfulness / own.faithfulness, NULL) AS score,
         if(clear, sqrt(pow(o.ci_high - o.ci_low, 2) + pow(score * (own.ci_high - own.ci_low), 2))
             / (2 * own.faithfulness), NULL) AS reach,
         if(clear, score >= _strong(), NULL) AS passed,
         CASE WHEN NOT o.has_f THEN format('On {} the status is {}.', o.variant, o.status)
-            ELSE format('F is {:.2f} on {}, against {:.2f} here.', o.faithfulness, o.variant,
-            own.faithfulness)
+            ELSE format('F is {:.2f} on {}, against {:.2f} here.', o.faithfulness, o.variant, own.faithfulness)
             || CASE WHEN isinf(o.ci_low) THEN ' Those prompts do not show the behaviour.'
-                    WHEN NOT clear THEN ' That cannot be told from 0, so there is no ratio.' ELSE '' END END
-                        AS note
-    FROM own JOIN (FROM scored WHERE role = 'robustness') o USING (study, model, task, circuit, intervention)
+                    WHEN NOT clear THEN ' That cannot be told from 0, so there is no ratio.' ELSE '' END END AS note
+    FROM own JOIN (FROM scored WHERE role IN ('robustness', 'generalization')) o USING (study, model, task, circuit, intervention)
 ), by_task AS (SELECT * EXCLUDE (reach, clear), score - reach AS ci_low, score + reach AS ci_high FROM shares)
 FROM by_task
 UNION ALL BY NAME (
     SELECT * REPLACE (NULL AS detail) FROM by_task
-    QUALIFY row_number() OVER (PARTITION BY study, model, task, circuit, intervention ORDER BY passed IS NULL, score NULLS LAST, ordinal) = 1)
+    QUALIFY row_number() OVER (
+        PARTITION BY study, model, task, circuit, intervention, test ORDER BY passed IS NULL, score NULLS LAST, ordinal) = 1)
 UNION ALL BY NAME
-SELECT study, model, task, circuit, intervention, true AS exempt, 'No task under the study key `robustness` could score this circuit.' AS note
-FROM (FROM facts WHERE role = 'robustness' AND variant IS NULL) ANTI JOIN by_task USING (study, model, task, circuit, intervention)
-)
-UNION ALL BY NAME SELECT 'generalization' AS test, * FROM (
-WITH shares AS (
-    SELECT study, model, task, circuit, intervention, o.variant AS detail, o.ordinal, NOT o.has_f OR NULL AS exempt,
-        own.ci_low > 0 AND o.has_f AND isfinite(o.ci_low) AS clear,
-        if(own.ci_low > 0 AND o.has_f, o.faithfulness / own.faithfulness, NULL) AS score,
-        if(clear, sqrt(pow(o.ci_high - o.ci_low, 2) + pow(score * (own.ci_high - own.ci_low), 2))
-            / (2 * own.faithfulness), NULL) AS reach,
-        if(clear, score >= _strong(), NULL) AS passed,
-        CASE WHEN NOT o.has_f THEN format('On {} the status is {}.', o.variant, o.status)
-            ELSE format('F is {:.2f} on {}, against {:.2f} here.', o.faithfulness, o.variant,
-            own.faithfulness)
-            || CASE WHEN isinf(o.ci_low) THEN ' Those prompts do not show the behaviour.'
-                    WHEN NOT clear THEN ' That cannot be told from 0, so there is no ratio.' ELSE '' END END
-                        AS note
-    FROM own JOIN (FROM scored WHERE role = 'generalization') o USING (study, model, task, circuit, intervention)
-), by_task AS (SELECT * EXCLUDE (reach, clear), score - reach AS ci_low, score + reach AS ci_high FROM shares)
-FROM by_task
-UNION ALL BY NAME (
-    SELECT * REPLACE (NULL AS detail) FROM by_task
-    QUALIFY row_number() OVER (PARTITION BY study, model, task, circuit, intervention ORDER BY passed IS NULL, score NULLS LAST, ordinal) = 1)
-UNION ALL BY NAME
-SELECT study, model, task, circuit, intervention, true AS exempt, 'No task under the study key `generalization` could score this circuit.' AS note
-FROM (FROM facts WHERE role = 'generalization' AND variant IS NULL) ANTI JOIN by_task USING (study, model, task, circuit, intervention)
+SELECT study, model, task, circuit, intervention, test, true AS exempt,
+    format('No task under the study key `{}` could score this circuit.', test) AS note
+FROM (SELECT *, role AS test FROM facts WHERE role IN ('robustness', 'generalization') AND variant IS NULL)
+ANTI JOIN by_task USING (study, model, task, circuit, intervention, test)
 )
 ), judged AS (
     SELECT t.*, own.ordinal AS place, isinf(own.ci_low) AS unbounded FROM tested t
@@ -229,9 +199,9 @@ FROM (FROM facts WHERE role = 'generalization' AND variant IS NULL) ANTI JOIN by
         ELSE 'Some of its values are missing or not finite; see `failures`.' END AS note
     FROM asked LEFT JOIN own USING (study, model, task, circuit, intervention) WHERE own.has_f IS NOT TRUE OR n_unscored > 0
 )
-SELECT study, model, task, circuit, intervention, test, detail, score, if(isinf(ci_high), '-inf', ci_low) AS ci_low, ci_high, p_value,
+SELECT model, task, circuit, intervention, test, detail, score, if(isinf(ci_high), '-inf', ci_low) AS ci_low, ci_high, p_value,
     CASE WHEN exempt THEN 'not applicable' WHEN unbounded OR passed IS NULL THEN 'inconclusive'
          WHEN passed THEN 'pass' ELSE 'fail' END AS outcome,
-    if(unbounded AND exempt IS NULL, 'These prompts do not show the behaviour. ', '') || note AS note,
-    place, [list_position(_earlier_tests(), test), (detail IS NOT NULL)::INTEGER, ordinal] AS turn
-FROM judged;
+    if(unbounded AND exempt IS NULL, 'These prompts do not show the behaviour. ', '') || note AS note
+FROM judged
+ORDER BY place, list_position(_earlier_tests(), test), detail IS NOT NULL, ordinal, detail;

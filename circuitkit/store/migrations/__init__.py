@@ -1,0 +1,1 @@
+"""Bringing what earlier releases stored into the present format."""

@@ -1,0 +1,34 @@
+"""The facts that a manifest keeps with the score of each of a study's own circuits."""
+
+from dataclasses import dataclass
+
+from circuitkit.facts import Facts
+
+
+@dataclass(frozen=True)
+class CircuitFacts(Facts):
+    empty: str | None = None  # the key of the empty circuit's result
+    background: str | None = None  # the key of the result of its background alone
+    n_background: int | None = None
+    background_names: str | None = None  # separated by spaces
+    base: str | None = None  # the circuit that it is an edit of
+    found_on: str | None = None  # the key of the file that marks the pairs that it was found on
+    listed: list[str] | None = None  # its parts as they were given, if pruning or a background changed them
+    node_groups: dict[str, list[str]] | None = None
+    mlps: str | None = None  # "assumed" if its file lists only heads, and "none" if it keeps no MLP
+    n_tokens: float | None = None  # of a circuit with positions
+    level: str | None = None  # of a circuit with units
+    n_possible: int | None = None  # parts at that level
+    dictionaries: str | None = None  # each as SITE=IDENTITY, separated by spaces
+    defaults: str | None = None  # those that decide its score and were once otherwise
+
+
+@dataclass(frozen=True)
+class Coverage(Facts):
+    """These count the rows of the task that a score aligned, cut to a first token, or left out."""
+
+    n_aligned: int = 0
+    n_first_token: int = 0
+    n_left_out: int = 0
+    n_unequal_left_out: int = 0
+    n_seen_left_out: int = 0

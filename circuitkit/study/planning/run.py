@@ -1,0 +1,79 @@
+"""From a request to a plan. All bad input is refused here, before any heavy work."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from circuitkit.study.circuits import GivenCircuit, given_graphs
+from circuitkit.study.expectations import check_expectations
+from circuitkit.study.maps import check_maps
+from circuitkit.study.models import Model, plan_models
+from circuitkit.study.notes import Notes
+from circuitkit.study.plan import Plan, Related
+from circuitkit.study.planning.circuits import add_circuits, add_edits
+from circuitkit.study.planning.draft import Draft
+from circuitkit.study.planning.rows import add_settings
+from circuitkit.study.planning.unused import check_analyses_have_circuits, warn_of_unused_keys
+from circuitkit.study.related import plan_related
+from circuitkit.study.request import Request
+from circuitkit.study.tasks import Task, plan_tasks, read_tasks, related_tasks
+
+
+def make_plan(request: Request, keep_going: bool = False) -> Plan:
+    study, notes = request.study, Notes(keep_going)
+    check_analyses_have_circuits(study)
+    read, models = read_tasks(request, study.task), plan_models(request)
+    tasks = plan_tasks(read, models)
+    other_tasks = {task: related_tasks(request, task, models) for task in tasks}
+    given = list(given_graphs(request, notes))
+    warn_of_unused_keys(study, given, notes)
+    if request.together:
+        request = replace(request, seen=request.seen.union(*(circuit.avoids for circuit in given)))
+
+    draft = Draft(request, notes, models)
+    settings = [add_settings(draft, model, task, given) for model in models for task in tasks]
+    related = _plan_other_tasks(draft, given, other_tasks)
+    for setting in draft.settings:
+        check_maps(study, setting, notes.warn)
+    add_circuits(draft, given, settings)
+    add_edits(draft)
+    return _finished(draft, related)
+
+
+def _plan_other_tasks(
+    draft: Draft, given: Sequence[GivenCircuit], other_tasks: Mapping[Task, Mapping[str, Sequence[Task]]]
+) -> dict[tuple[Model, Task], Related]:
+    """Plan the tasks on which the audit scores the circuits too, on rows that none was found on."""
+    seen = draft.request.seen.union(
+        *(circuit.avoids for circuit in given),
+        *(discovery.seen for discovery in draft.discoveries if discovery.entry.held_out),
+    )
+    return {
+        (model, task): {
+            test: [plan_related(draft.request, draft.notes, model, other, test, seen) for other in others]
+            for test, others in by_test.items()
+        }
+        for model in draft.models
+        for task, by_test in other_tasks.items()
+    }
+
+
+def _finished(draft: Draft, related: Mapping[tuple[Model, Task], Related]) -> Plan:
+    study, notes = draft.request.study, draft.notes
+    plan = Plan(
+        draft.request,
+        "run",
+        draft.models,
+        draft.discoveries,
+        notes.warnings,
+        settings=draft.settings,
+        related=related,
+        candidates=draft.candidates,
+        names=list(draft.origins),
+        keep_going=notes.keep_going,
+        failures=notes.failures,
+    )
+    if study.curves and not plan.has_scored_graphs:
+        notes.warn("`curves` is not used: no circuit of the study is a scored graph.")
+    if study.expect:
+        check_expectations(study, plan.score_names, plan.has_scored_graphs)
+    return replace(plan, warnings=list(notes.warnings))
