@@ -19,20 +19,20 @@ def at(place: object) -> Iterator[None]:
 
 
 def shown(value: object, limit: int = 60) -> str:
-    """A user's value, quoted and short enough for a message."""
+    """Return a user's value, quoted and short enough for a message."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
 def choices(given: str, known: Iterable[str]) -> str:
-    """The sentence that follows an unknown name."""
+    """Return the sentence that follows an unknown name."""
     names = list(known)
     close = difflib.get_close_matches(given[:100], names, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(names)}."
 
 
 def cause_of(error: BaseException) -> str:
-    """An error in a line, for a record."""
+    """Put an error in one line, for a record."""
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}".rstrip(": ")
 
 

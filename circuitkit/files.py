@@ -35,7 +35,7 @@ def read_text(path: Path, limit: int, encoding: str = "utf-8", fix: str = "Save 
 
 
 def parse_json(text: str) -> Any:
-    """JSON with its numbers left as typed: head `9.10` is not head `9.1`."""
+    """Parse JSON with its numbers left as typed: head `9.10` is not head `9.1`."""
     try:
         return json.loads(
             text, parse_int=str, parse_float=str, parse_constant=float, object_pairs_hook=_object
@@ -57,7 +57,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def write_bytes(path: Path, content: bytes | bytearray, durable: bool = True) -> None:
-    """Under a temporary name, which becomes `path` once it is written in full."""
+    """Write under a temporary name, which becomes `path` once the file is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -76,5 +76,5 @@ def write_text(path: Path, text: str) -> None:
 
 
 def digest(*content: object) -> str:
-    """A 128-bit key for JSON-like content."""
+    """Return a 128-bit key for JSON-like content."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]

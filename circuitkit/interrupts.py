@@ -9,7 +9,7 @@ from types import FrameType
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Ends in KeyboardInterrupt after Ctrl-C. Pydantic and DuckDB turn that into errors of their own."""
+    """End in KeyboardInterrupt after Ctrl-C. Pydantic and DuckDB turn that into errors of their own."""
     previous, pressed = signal.getsignal(signal.SIGINT), False
     if threading.current_thread() is not threading.main_thread() or not callable(previous):
         yield

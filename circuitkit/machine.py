@@ -13,7 +13,8 @@ def memory_limit() -> int:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Of its own group and of each above it: SLURM sets the limit on the job, and runs a task beneath that.
+    """Read the limits of its own group and of each above it: SLURM limits the job, and runs a task beneath
+    that.
 
     A line of `OWN_CGROUPS` is `number:controllers:path`. Version 2 lists no controllers.
     """

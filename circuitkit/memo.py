@@ -21,7 +21,7 @@ def cache_folder() -> Path:
 
 
 def remembered(key: object, compute: Callable[[], Any]) -> Any:
-    """`compute()`, a JSON value, worked out once for each key."""
+    """Return `compute()`, a JSON value, worked out once for each key."""
     path = cache_folder() / f"{digest(__version__, key)}.json"
     try:
         return json.loads(path.read_bytes())
@@ -37,7 +37,7 @@ def remembered(key: object, compute: Callable[[], Any]) -> Any:
 
 
 def file_hash(path: Path) -> str:
-    """The SHA-256 of a file, which is read again only when it has changed."""
+    """Return the SHA-256 of a file, which is read again only when it has changed."""
 
     def content() -> str:
         with path.open("rb") as file:

@@ -37,7 +37,7 @@ def _text(value: Any) -> Any:
 
 
 def one_of(what: str, known: Iterable[str]) -> AfterValidator:
-    """For a name in a registry."""
+    """Make a validator for a name in a registry."""
 
     def check(name: str) -> str:
         if name not in known:
@@ -75,7 +75,7 @@ class Section(BaseModel):
 
 
 def validate(section: type[S], data: Any) -> S:
-    """A section from plain data, or an InputError that names the key."""
+    """Build a section from plain data, or raise an InputError that names the key."""
     try:
         return section.model_validate(data)
     except ValidationError as error:
@@ -93,7 +93,7 @@ def validate(section: type[S], data: Any) -> S:
 
 
 def _path(location: tuple[int | str, ...], data: Any) -> str:
-    """`circuits[2].edges`, with no index where the user wrote no list."""
+    """Write a path such as `circuits[2].edges`, with no index where the user wrote no list."""
     path = ""
     for step in location:
         if isinstance(step, str):

@@ -6,5 +6,5 @@ FOLDER = Path(__file__).parent
 
 
 def files(kind: str) -> dict[str, Path]:
-    """The built-in `circuits` or `studies`, by name."""
+    """Return the built-in `circuits` or `studies`, by name."""
     return {path.stem: path for path in sorted((FOLDER / kind).iterdir()) if path.is_file()}

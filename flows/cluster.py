@@ -58,7 +58,7 @@ def workers_for(run: Run, order: Order) -> Iterator[Workers]:
 
 @contextmanager
 def _local(run: Run, count: int) -> Iterator[str]:
-    """One for each GPU where there are GPUs; otherwise they share the cores."""
+    """Start a worker for each GPU where there are GPUs; otherwise the workers share the cores."""
     import dask
     from dask.system import CPU_COUNT
     from distributed import Nanny, Scheduler, SpecCluster
@@ -131,7 +131,9 @@ def _check_memory(run: Run, workers: dict[str, dict[str, Any]], on_gpus: bool) -
 
 
 def _check(client: Any, workers: list[str], run: Run) -> None:
-    """Through a marker file, since a folder of the same name may be on another disk."""
+    """Check that the workers see the store, through a marker file, since a folder of the same name may be on
+    another disk.
+    """
 
     def problem(store: str, marker: str, api: str, ours: object) -> str | None:  # sent by value
         try:

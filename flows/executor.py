@@ -70,7 +70,9 @@ class Executor:
 
 
 def load_first_model(run: Run, quiet: bool = False) -> None:
-    """For work in this process, so that a model which is refused is refused before anything is written."""
+    """Load it for work in this process, so that a model which is refused is refused before anything is
+    written.
+    """
     models = models_to_load(run)
     for model in models:
         if model.entry.name not in run.plan.request.models:  # one that the caller holds fits already

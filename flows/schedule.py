@@ -67,7 +67,7 @@ def serve(order: Order, cron: str, timezone: str) -> None:
 
 
 def _serve_on(server: Server, request: Request, order: Order, schedule: CronSchedule) -> None:
-    """Returns if the server is ours, and dies. This loop retries, so Prefect's client need not."""
+    """Return if the server is ours, and dies. This loop retries, so Prefect's client need not."""
     pause = min(get_current_settings().runner.poll_frequency, LONGEST_POLL_SECONDS)
     with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}), get_client(sync_client=True) as client:
         runner = ScheduledRuns(
@@ -129,7 +129,7 @@ def _rival(request: Request) -> str | None:
 
 @contextmanager
 def _stopped_by_sigterm() -> Iterator[None]:
-    """As by Ctrl-C: it is how a service manager asks."""
+    """Stop on SIGTERM as on Ctrl-C: it is how a service manager asks."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

@@ -10,7 +10,7 @@ from uuid import UUID
 
 
 def _end_with_schedule() -> None:
-    """At once: a store loses nothing by a kill, and a run that lingered would hold up the next."""
+    """End at once: a store loses nothing by a kill, and a run that lingered would hold up the next."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 

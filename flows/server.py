@@ -74,7 +74,7 @@ def _check(url: str) -> None:
 
 @contextmanager
 def prefect_server(started: StartedServer | None) -> Iterator[Server]:
-    """The one that we have started, or else the one in Prefect's settings."""
+    """Give the server that we have started, or else the one in Prefect's settings."""
     if started is None:
         url = get_current_settings().api.url
         assert url
@@ -91,7 +91,7 @@ def prefect_server(started: StartedServer | None) -> Iterator[Server]:
 
 @contextmanager
 def _pointing_at(url: str) -> Iterator[None]:
-    """For this process and those it starts, which would each start a server of their own."""
+    """Point this process and those it starts at the server, since each would otherwise start its own."""
     os.environ["PREFECT_API_URL"] = url
     os.environ["no_proxy"] = ",".join(
         filter(None, [os.getenv("no_proxy", os.getenv("NO_PROXY")), "127.0.0.1"])

@@ -21,7 +21,7 @@ UI_PORT, GRACE_SECONDS = 4200, 3
 
 
 class TemporaryDatabase:
-    """In the machine's own temporary folder: SQLite is not safe on NFS, where home folders often are.
+    """It is in the machine's own temporary folder: SQLite is not safe on NFS, where home folders often are.
 
     It starts as a copy of a blank one from the user's cache folder, since making the tables takes seconds.
     """
@@ -42,7 +42,7 @@ class TemporaryDatabase:
         os.environ["PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION"] = "false"
 
     def keep_blank(self) -> None:
-        """Once it has its tables, and before any request."""
+        """Keep a copy of the database once it has its tables, and before any request."""
         from circuitkit.files import write_bytes
 
         if self._blank.exists():

@@ -30,7 +30,9 @@ def quiet_prefect() -> None:
 
 
 def may_have_server() -> bool:
-    """Whether Prefect's settings could name a server. To be sure takes importing Prefect, which is slow."""
+    """Say whether Prefect's settings could name a server. To be sure takes importing Prefect, which is
+    slow.
+    """
     if os.environ.get("PREFECT_API_URL"):
         return True
     home = Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser()
@@ -42,7 +44,9 @@ def may_have_server() -> bool:
 
 
 def configured_url() -> str | None:
-    """Of the server in the environment, a profile or any other of Prefect's sources of settings."""
+    """Return the URL of the server in the environment, a profile or any other of Prefect's sources of
+    settings.
+    """
     if not may_have_server():
         return None
     quiet_prefect()
@@ -53,7 +57,7 @@ def configured_url() -> str | None:
 
 @contextmanager
 def started_server(lasting: bool = False) -> Iterator[StartedServer | None]:
-    """None if Prefect's settings name one. It cannot outlive this process.
+    """Yield None if Prefect's settings name one. It cannot outlive this process.
 
     A `lasting` server also has the scheduler and the web interface, and keeps its records.
     """

@@ -21,7 +21,10 @@ class Workers:
     memory: int | None  # bytes of main memory for each
 
     def run(self, calls: list[tuple[Any, Any]]) -> Iterator[tuple[int, Outcome]]:
-        """Each (task, job)'s number and outcome, as it ends. Dask gives a lost worker's task to another."""
+        """Yield each (task, job)'s number and outcome, as it ends.
+
+        Dask gives a lost worker's task to another.
+        """
         resources = {"GPU": 1} if self.on_gpus else None
         waiting = {
             self.client.submit(task, parameters={"job": job}, resources=resources, pure=False): number

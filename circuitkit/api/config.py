@@ -70,7 +70,7 @@ class Config(Section):
 
 
 def evaluate_circuit(config: Mapping[str, Any]) -> PillarReport:
-    """`Pipeline` from one dict: `model`, `task`, `circuit` or `discovery`, and `eval`."""
+    """Run a `Pipeline` from one dict: `model`, `task`, `circuit` or `discovery`, and `eval`."""
     keys = validate(Config, config)
     search = keys.discovery
     task = keys.task if keys.task is not None else search and search.task

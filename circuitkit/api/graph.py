@@ -43,7 +43,7 @@ class Graph(graph.Graph):
         task: str | None = None,
         run: str | None = None,
     ) -> Self:
-        """A circuit that a study scored, as the study listed it, with its edges' scores."""
+        """Return a circuit that a study scored, as the study listed it, with its edges' scores."""
         from circuitkit.store.circuits import stored_circuit
 
         return cls.of(stored_circuit(store, circuit, {"study": study, "model": model, "task": task}, run))
@@ -75,7 +75,7 @@ class Graph(graph.Graph):
 
     @property
     def node_names(self) -> set[str]:
-        """The heads, MLPs and units that it keeps, also where it is a circuit of edges."""
+        """Return the heads, MLPs and units that it keeps, also where it is a circuit of edges."""
         return algebra.node_names(self)
 
     def __or__(self, other: graph.Graph) -> Self:

@@ -15,7 +15,7 @@ PILLARS = ("patching", "ablation")
 def chosen(
     pillars: str | Sequence[str], intervention: str | Sequence[str] | None, default: str
 ) -> tuple[list[str], list[str]]:
-    """The interventions, and the audit's tests.
+    """Return the interventions, and the audit's tests.
 
     Tests alone run under the interventions named, or patching.
     """

@@ -102,7 +102,7 @@ class Pipeline:
 
     @property
     def report(self) -> PillarReport:
-        """Of the last `evaluate`."""
+        """Return the report of the last `evaluate`."""
         if self._report is None:
             raise InputError("there is no report yet. Call `evaluate()` first.")
         return self._report
@@ -244,7 +244,7 @@ class Pipeline:
         n_examples: int | None = None,
         mean: Mapping[str, object] | None = None,
     ) -> Score | list[Score]:
-        """F and its interval, for one circuit or a list. The values are stored, as `evaluate`'s are.
+        """Return F and its interval, for one circuit or a list. The values are stored, as `evaluate`'s are.
 
         The pipeline keeps the replacements and the last circuit's outputs in memory, so an edit costs little.
         """
@@ -298,12 +298,12 @@ class Pipeline:
         return {"path": key, "name": name, "held_out": bool(self._seen([circuit]))}
 
     def _seen(self, circuits: Sequence[Circuit | None]) -> frozenset[str]:
-        """The marks of the pairs that any of these graphs was found on. Files are read by the plan."""
+        """Return the marks of the pairs that any of these graphs was found on. Files are read by the plan."""
         marks = (circuit.found_on for circuit in circuits if isinstance(circuit, Graph))
         return frozenset[str]().union(*(circuit for circuit in marks if circuit not in self._not_held_out))
 
     def _tasks(self, given: Any, name: str, kind: type[TaskEntry] = TaskEntry) -> list[TaskEntry] | None:
-        """A task in any form that the pipeline takes, or a list of names, paths and keys."""
+        """Return a task in any form that the pipeline takes, or a list of names, paths and keys."""
         if given is None:
             return None
         several = isinstance(given, list | tuple) and all(map(_names_a_task, given))
@@ -343,14 +343,14 @@ def _name_of(circuit: Circuit | None) -> str:
 
 
 def _names_a_task(task: Any) -> bool:
-    """Whether this is a name, a path or a study's `task` keys, and not the prompts themselves."""
+    """Say whether this is a name, a path or a study's `task` keys, and not the prompts themselves."""
     if not isinstance(task, Mapping):
         return isinstance(task, str | PathLike)
     return "clean" not in task and any(isinstance(task.get(key), str | PathLike) for key in ("path", "name"))
 
 
 def _with(section: Any, entry: Any, **extra: object) -> Any:
-    """`entry` with the keyword arguments that were given beside it."""
+    """Return `entry` with the keyword arguments that were given beside it."""
     given = {key: value for key, value in extra.items() if value is not None}
     for key in given:
         if key in entry.model_fields_set:

@@ -20,7 +20,7 @@ class Score(NamedTuple):
 
 
 def scores_of(run: Run) -> dict[str, Score]:
-    """By circuit, for a finished run of one setting and one intervention."""
+    """Return each circuit's score, for a finished run of one setting and one intervention."""
     wanted = [result for result in run.log.scored if result.variant.role == "circuit"]
     keys = [result.key for result in wanted]
     rows = [example.row for block in wanted[0].setting.blocks(wanted[0].intervention) for example in block]

@@ -39,7 +39,7 @@ class RemovedNodes(NamedTuple):
 
 
 def groups_of(subject: Audited) -> dict[str, list[int]]:
-    """The claimed nodes of each of the circuit's `groups`."""
+    """Return the claimed nodes of each of the circuit's `groups`."""
     claim = subject.claim
     numbered = {name: sorted(map(claim.node, nodes)) for name, nodes in subject.graph.groups.items()}
     return {name: [node for node in nodes if node in claim.places] for name, nodes in numbered.items()}
@@ -67,7 +67,7 @@ def _run(subject: Audited, own: Values) -> Rounds[list[Finding]]:
 
 
 def _trials(subject: Audited, named: dict[str, list[int]]) -> dict[str, Rounds[RemovedNodes]]:
-    """By name. A group keeps its name, also where that is one of ours."""
+    """Return the sets of nodes to remove, by name. A group keeps its name, also where that is one of ours."""
     nodes, ours = list(subject.claim.places), {"nothing removed": _remove(subject, "nothing removed", [])}
     for number in range(N_SUBSETS if nodes else 0):
         name, rng = f"random-{number}", subject.rng(f"subset {number}")

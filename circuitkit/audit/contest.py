@@ -54,7 +54,7 @@ class Contest(NamedTuple):
 
 
 def p_value(n_wins: int, n_draws: int) -> float:
-    """The chance of so many wins, or of having passed at the second look, at the quantile itself."""
+    """Return the chance of so many wins, or of having passed at the second look, at the quantile itself."""
     so_many = intervals.at_least(n_wins, n_draws, QUANTILE)
     if n_draws <= SECOND_LOOK:
         return so_many

@@ -36,7 +36,7 @@ def _settled(k: int, n: int) -> Decision | None:
 
 
 def _p_value(k: int, n: int) -> float:
-    """The chance of a count at least so far from a half, if the true share is at the margin's edge."""
+    """Return the chance of a count at least so far from a half, if the true share is at the margin's edge."""
     fewer, edge = min(k, n - k), 0.5 + MARGIN
     return min(1.0, intervals.at_most(fewer, n, edge) + intervals.at_least(n - fewer, n, edge))
 

@@ -12,7 +12,7 @@ NARROWEST = 0.01  # of the samples' range: where most values are equal, the medi
 
 
 def shared_width(x: Floats, y: Floats) -> float:
-    """The median of abs(x[i] - y[j]), by bisection."""
+    """Return the median of abs(x[i] - y[j]), by bisection."""
     ordered, whole = numpy.sort(y), float(numpy.ptp([x, y]))
     low, high = 0.0, whole
     for _ in range(50):
@@ -23,7 +23,9 @@ def shared_width(x: Floats, y: Floats) -> float:
 
 
 def features(x: Floats, width: float) -> Floats:
-    """[example, feature], by Cholesky's method, taking next the example that is least explained."""
+    """Return features [example, feature] by Cholesky's method, taking next the example that is least
+    explained.
+    """
     columns, unexplained = numpy.zeros((len(x), 0)), numpy.ones(len(x))
     while unexplained.max() > NEGLIGIBLE:
         pivot = unexplained.argmax()
@@ -34,5 +36,5 @@ def features(x: Floats, width: float) -> Floats:
 
 
 def hsic(first: Floats, second: Floats) -> float:
-    """tr(HKH HLH) / (n - 1)^2, from the two samples' features."""
+    """Compute tr(HKH HLH) / (n - 1)^2, from the two samples' features."""
     return float(numpy.square((first - first.mean(0)).T @ second).sum()) / (len(first) - 1) ** 2

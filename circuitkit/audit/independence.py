@@ -78,7 +78,7 @@ def _p_value(first: Floats, second: Floats, seed: int) -> float:
 
 
 def _least_excess(without: Floats, corrupt: Floats, model: Floats, seed: int) -> float:
-    """The bootstrap's lower bound for the HSIC without the circuit, less the corrupt run's."""
+    """Return the bootstrap's lower bound for the HSIC without the circuit, less the corrupt run's."""
     resamples = numpy.random.default_rng(seed).integers(len(model), size=(N_RESAMPLES, len(model)))
     excesses = [hsic(without[rows], model[rows]) - hsic(corrupt[rows], model[rows]) for rows in resamples]
     rounding = 1e-3 * hsic(without, model)
@@ -86,7 +86,7 @@ def _least_excess(without: Floats, corrupt: Floats, model: Floats, seed: int) ->
 
 
 def _correlation(x: Floats, y: Floats) -> Estimate:
-    """Pearson's, with Fisher's interval."""
+    """Return Pearson's correlation, with Fisher's interval."""
     r, n = float(numpy.corrcoef(x, y)[0, 1]), len(x)
     reach = intervals.t_point(math.inf, LEVEL) / math.sqrt(n - 3) if n > 3 else math.inf
     z = math.atanh(r * (1 - 1e-12))

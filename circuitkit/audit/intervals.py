@@ -8,14 +8,17 @@ from circuitkit.statistics.arrays import fieller
 
 
 def t_point(degrees: float, level: float) -> float:
-    """Of Student's t, for a two-sided interval. With infinite degrees of freedom it is the normal's."""
+    """Return the critical value of Student's t, for a two-sided interval.
+
+    With infinite degrees of freedom it is the normal's.
+    """
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees, 1 - level / 2))
 
 
 def at_most(k: int, n: int, chance: float) -> float:
-    """The binomial chance of k successes or fewer."""
+    """Return the binomial chance of k successes or fewer."""
     from scipy.special import bdtr
 
     return float(bdtr(min(k, n), n, chance)) if k >= 0 else 0.0
@@ -26,7 +29,7 @@ def at_least(k: int, n: int, chance: float) -> float:
 
 
 def ratio(top: Floats, bottom: Floats, level: float = LEVEL) -> Estimate:
-    """sum(top) / sum(bottom), with Fieller's interval."""
+    """Estimate sum(top) / sum(bottom), with Fieller's interval."""
     n, total = len(top), float(bottom.sum())
     value = float(top.sum()) / total if total else 0.0
     if n < 2 or not total:
@@ -50,7 +53,7 @@ def half_width(estimate: Estimate) -> float:
 
 
 def share(k: int, n: int, level: float = LEVEL) -> Estimate:
-    """With Wilson's interval."""
+    """Estimate a share, with Wilson's interval."""
     z = t_point(math.inf, level)
     middle, half = (k + z * z / 2) / (n + z * z), z * math.sqrt(k * (1 - k / n) + z * z / 4) / (n + z * z)
     return Estimate(k / n, middle - half, middle + half, n, max(half, z * math.sqrt(k * (1 - k / n)) / n))

@@ -43,7 +43,7 @@ def undecided(n: int, reach: float, distance: float, leans_to_pass: bool) -> Dec
 
 
 def by_count(decide: Callable[[int, int], Decision | None], k: int, n: int, unit: str) -> Decision:
-    """For k successes of n. If `decide` cannot, n grows at the same share of successes until it can."""
+    """Decide on k successes of n. If `decide` cannot, n grows at the same share of successes until it can."""
     if decision := decide(k, n):
         return decision
     needed = n
@@ -76,7 +76,7 @@ def any_of(decisions: Sequence[Decision]) -> Decision:
 
 
 class Estimate(NamedTuple):
-    """With its interval."""
+    """An estimate comes with its interval."""
 
     value: float
     low: float
@@ -95,7 +95,7 @@ class Estimate(NamedTuple):
         return opposite(self.above(bar))
 
     def size(self) -> "Estimate":
-        """Of its absolute value."""
+        """Return the estimate of its absolute value."""
         low, high = max(0.0, self.low, -self.high), max(self.high, -self.low)
         return Estimate(abs(self.value), low, high, self.n, self.reach)
 

@@ -32,7 +32,7 @@ def _run(subject: Audited, own: Values) -> Rounds[list[Finding]]:
         return [Finding(None, NOT_APPLICABLE, "Every fold gave the empty circuit.")]
 
     def in_examples(decision: Decision) -> Decision:
-        """From a number of folds of this size."""
+        """Restate what a decision needs in examples, from a number of folds of this size."""
         n_folds = decision.n_needed
         return decision._replace(n_needed=n_folds and math.ceil(n_folds * n_examples / len(graphs)))
 
@@ -62,7 +62,7 @@ def _names(graph: Graph) -> set[str]:
 
 
 def _jaccard(kept: Sequence[set[str]]) -> Estimate:
-    """The mean over pairs, with the jackknife's interval: it leaves out each fold in turn."""
+    """Return the mean over pairs, with the jackknife's interval: it leaves out each fold in turn."""
     n = len(kept)
     indices = {
         (a, b): len(kept[a] & kept[b]) / len(kept[a] | kept[b]) if kept[a] | kept[b] else 1.0

@@ -67,7 +67,10 @@ class AuditTest:
     tasks_key: str | None = None  # the study key that lists its other tasks, and also asks for the test
 
     def findings(self, subject: Audited, score: Callable[[list[Variant]], list[Values]]) -> list[Finding]:
-        """By itself. A run takes all of its tests through their `rounds` side by side."""
+        """Run the test by itself, and return what it finds.
+
+        A run takes all of its tests through their `rounds` side by side.
+        """
         rounds = self.rounds(subject)
         asked = next(rounds)
         while True:
@@ -78,7 +81,7 @@ class AuditTest:
                 return list(end.value)
 
     def rounds(self, subject: Audited) -> Rounds[list[Finding]]:
-        """The whole test, from asking for the circuit's own values."""
+        """Run the whole test, beginning by asking for the circuit's own values."""
         [own] = yield [Variant("circuit", None, subject.circuit)]
         if subject.is_degenerate(own):
             return [Finding(None, NOT_APPLICABLE, "The baselines are degenerate, so there is no F to test.")]
@@ -94,7 +97,7 @@ class AuditTest:
 
 
 def together(searches: Sequence[Rounds[T]]) -> Rounds[list[T]]:
-    """Their rounds at the same time, since each round has a fixed cost."""
+    """Run their rounds at the same time, since each round has a fixed cost."""
     results: dict[int, T] = {}
     answers: dict[int, list[Values] | None] = dict.fromkeys(range(len(searches)))
     while answers:

@@ -58,7 +58,7 @@ def _half_kept(subject: Audited, own: Values) -> Rounds[list[Finding]]:
 
 
 def _larger(subject: Audited, own: Values) -> Rounds[list[Finding]]:
-    """Up to the first size that it does not beat."""
+    """Set the circuit against ever larger random ones, up to the first size that it does not beat."""
     claim, findings = subject.claim, []
     for percent, size in _larger_sizes(claim).items():
 
@@ -80,7 +80,7 @@ def _larger_sizes(claim: AnyClaim) -> dict[int, int]:
 def _further(
     subject: Audited, own: Values, name: str, what: str, reference: Callable[[int], Circuit]
 ) -> Rounds[Finding]:
-    """A contest with fewer draws, on fewer examples."""
+    """Hold a further contest, with fewer draws, on fewer examples."""
 
     def draw(number: int) -> Variant:
         circuit = reference(number)
@@ -123,7 +123,9 @@ def _heaviest(subject: Audited, own: Values) -> Rounds[list[Finding]]:
 
 
 def _of_largest_weights(subject: Audited) -> Circuit:
-    """As many heads and MLPs, kept everywhere; or as many edges, by the product of their ends' norms."""
+    """Choose as many heads and MLPs, kept everywhere; or as many edges, by the product of their ends'
+    norms.
+    """
     claim, shape = subject.claim, subject.claim.shape
     norms: Sequence[float] = [max(subject.norms), *subject.norms, max(subject.norms)]  # by node
     if not isinstance(claim, NodeClaim):

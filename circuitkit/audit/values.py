@@ -23,27 +23,27 @@ class Values(NamedTuple):
 
     @classmethod
     def of(cls, first_copies: Sequence[int], clean: Floats, corrupt: Floats, circuit: Floats) -> "Values":
-        """From values by row, and the number of the first row that is identical to each."""
+        """Build them from values by row, and the number of the first row that is identical to each."""
         rows, example, counts = numpy.unique(first_copies, return_inverse=True, return_counts=True)
         clean, corrupt, circuit = (numpy.bincount(example, x) / counts for x in (clean, corrupt, circuit))
         return cls(rows, clean, corrupt, circuit, counts.astype(float))
 
     def mean(self, values: Floats) -> float:
-        """Over all the rows."""
+        """Return the mean over all the rows."""
         return float(values @ self.weights / self.weights.sum())
 
     def ratio(self, top: Floats, bottom: Floats, level: float = LEVEL) -> Estimate:
-        """Of their means."""
+        """Estimate the ratio of their means."""
         return intervals.ratio(top * self.weights, bottom * self.weights, level)
 
     @property
     def gap(self) -> float:
-        """Between the baselines: the metric's change for a unit of F."""
+        """Return the gap between the baselines, which is the metric's change for a unit of F."""
         return abs(self.mean(self.clean - self.corrupt))
 
     @property
     def too_noisy(self) -> Decision | None:
-        """If the gap between the baselines cannot be told from 0, what would show it."""
+        """If the gap between the baselines cannot be told from 0, say what would show it."""
         if math.isfinite(self.faithfulness().low):
             return None
         gaps = (self.clean - self.corrupt) * self.weights / self.weights.mean()
@@ -53,11 +53,13 @@ class Values(NamedTuple):
         return self.gain_over(self.corrupt, level)
 
     def gain_over(self, other: Floats, level: float = LEVEL) -> Estimate:
-        """Its F less that of another circuit with these values."""
+        """Return its F less that of another circuit with these values."""
         return self.ratio(self.circuit - other, self.clean - self.corrupt, level)
 
     def distance(self, other: Floats) -> float:
-        """Shi et al.'s: errors are squared, so that they do not cancel, and overshooting does not win."""
+        """Return Shi et al.'s distance: errors are squared, so that they do not cancel, and overshooting does
+        not win.
+        """
         return self.mean(numpy.square(self.circuit - other))
 
     @property

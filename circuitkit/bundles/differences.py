@@ -53,7 +53,7 @@ def of_results(theirs: Run, ours: Run, results: Sequence[WantedResult]) -> Itera
 
 
 def _values(run: Run, key: str, rows: Sequence[int]) -> Any:
-    """[example, 3]: y_clean, y_corrupt and y_circuit."""
+    """Return [example, 3]: y_clean, y_corrupt and y_circuit."""
     return read_grid(run.folder, [key], rows, stored_results(run.folder).files_with([key]))[0]
 
 

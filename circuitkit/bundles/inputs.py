@@ -36,7 +36,7 @@ class Packer:
     _targets: dict[Path, Path] = field(default_factory=dict)  # by the file that is copied
 
     def study(self) -> Keys:
-        """Its keys, with each path changed to that of its copy."""
+        """Return its keys, with each path changed to that of its copy."""
         request = self.plan.request
         keys: Keys = request.study.model_dump(mode="json", exclude_unset=True) | {"name": request.name}
         keys = {key: value for key, value in keys.items() if key not in ("store", "expect")}
@@ -55,7 +55,7 @@ class Packer:
 
     @property
     def _encoding(self) -> str:
-        """That of the first task, which other prompt files have unless they give their own."""
+        """Return the first task's encoding, which other prompt files have unless they give their own."""
         return self.plan.request.study.task[0].encoding
 
     def _target(self, source: Path, name: str) -> Path:
@@ -92,7 +92,7 @@ class Packer:
         return target.as_posix()
 
     def _entries(self, entry: Keys) -> list[Keys]:
-        """One for each file that it matches."""
+        """Make an entry for each file that it matches."""
         for site, dictionary in dictionaries_of(entry.get("dictionaries", {})).items():
             entry["dictionaries"][site] = self._dictionary(
                 dictionary.starting_at(self.plan.request.folder)
@@ -122,7 +122,10 @@ class Packer:
         return [self._target(path, f"{path.stem}.json").as_posix() for path in paths]
 
     def _dictionary(self, dictionary: Dictionary, root: str = ".") -> Dictionary:
-        """`root` is the bundle's folder, from the file that names it. A release stays as it is named."""
+        """Copy a dictionary.
+
+        `root` is the bundle's folder, from the file that names it. A release stays as it is named.
+        """
         if not dictionary.folder:
             return dictionary
         target = Path("dictionaries", dictionaries.facts_of(dictionary).identity)

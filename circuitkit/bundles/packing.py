@@ -58,7 +58,7 @@ def bundle(request: Request, out: Path) -> int:
 
 
 def _pins(plan: Plan, packed: Request, copies: dict[str, str]) -> dict[str, Pin]:
-    """By each model's label in the bundle."""
+    """Return the exact weights of each model, by its label in the bundle."""
     on_hub = {model.label: model.located for model in plan.models if model.located.commit}
     return {
         model.label: Pin(model.located.source, model.located.commit)
@@ -69,7 +69,10 @@ def _pins(plan: Plan, packed: Request, copies: dict[str, str]) -> dict[str, Pin]
 
 
 def _named_keys(run: Run, record: Fields) -> Counter[tuple[object, ...]]:
-    """Each result's key with its names. A model's name is its place in the study, since its path changes."""
+    """Return each result's key with its names.
+
+    A model's name is its place in the study, since its path changes.
+    """
     places = {model["model"]: place for place, model in enumerate(record["models"])}
     rows = read_manifest(run.folder, record["manifest"], "model", *_NAMES)
     return Counter((places[row["model"]], *(row[name] for name in _NAMES)) for row in rows)
@@ -81,7 +84,7 @@ def _private_folders(plan: Plan, own: Path) -> set[str]:
 
 
 def _pack(folder: Path, out: Path, private: set[str]) -> int:
-    """With no times or owners. The file appears only when it is whole."""
+    """Write the archive, with no times or owners. The file appears only when it is whole."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     for path in (path for path in paths if path.stat().st_size < 256 * MB):
         content = path.read_bytes()

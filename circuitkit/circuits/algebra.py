@@ -39,7 +39,7 @@ _ENDS = frozenset({"input", "logits"})
 
 @dataclass(frozen=True)
 class NodeSet:
-    """Where a node circuit keeps each head and MLP."""
+    """This says where a node circuit keeps each head and MLP."""
 
     places: dict[str, Where]
     others: Where = NOWHERE  # for the nodes that it does not list: all of them, in a list of those `removed`
@@ -103,7 +103,7 @@ def edges_of(graph: Graph, shape: Shape | None) -> set[str]:
 
 
 def _listing_background(graph: G, shape: Shape | None) -> G:
-    """The same circuit with no background: all of that is among its own nodes or edges."""
+    """Return the same circuit with no background: all of that is among its own nodes or edges."""
     if not graph.background or not graph.marks_circuit:
         return graph
     names, bare = without_globs(graph.background, shape, graph.dictionaries), replace(graph, background=())
@@ -215,7 +215,7 @@ def _union(first: G, second: Graph) -> G:
 
 @_with_backgrounds
 def with_nodes(graph: G, added: Graph) -> G:
-    """As `union`, but an edge circuit gains only edges that touch the added nodes."""
+    """Add nodes as `union` does, except that an edge circuit gains only edges that touch the added nodes."""
     if graph.edges is None:
         return union(graph, added)
     return _marking(graph, added, edges=_joined(graph, NodeSet.of(added), _common_shape(graph, added)))
@@ -228,7 +228,7 @@ def _joined(of_edges: Graph, nodes: NodeSet, shape: Shape | None) -> set[str]:
 
 
 def _wiring(new: set[str], others: set[str], shape: Shape | None) -> set[str]:
-    """Every edge among these nodes, `input` and `logits` that touches a `new` one."""
+    """Return every edge among these nodes, `input` and `logits` that touches a `new` one."""
     among = edges_among(new | others, _is_parallel(shape))
     return {edge for edge in among if not new.isdisjoint(ends_of(edge))}
 
@@ -282,14 +282,14 @@ def _refuse_parts_of_mlps(of_neurons: NodeSet, other: NodeSet) -> None:
 def _combined(
     first: Collection[str], second: Collection[str], how: Callable[[Where, Where], Where]
 ) -> list[str]:
-    """Edges, at the positions that they have."""
+    """Combine the edges, at the positions that they have."""
     ours, theirs = places_of(first), places_of(second)
     places = {edge: how(where, theirs.get(edge, NOWHERE)) for edge, where in ours.items()}
     return _as_typed(places, [*first, *second])
 
 
 def _as_typed(places: dict[str, Where], listed: Collection[str]) -> list[str]:
-    """With each position in the letter case that it was listed in."""
+    """Spell each position in the letter case that it was listed in."""
     typed = {place for name in listed if "@" in name for place in positions_in(name.partition("@")[2])}
     spellings = {str(place).casefold(): place for place in sorted(typed, reverse=True)}
     names = []
@@ -320,7 +320,7 @@ def _marking(
     edges: Collection[str] | None = None,
     removed: Collection[str] | None = None,
 ) -> G:
-    """`first`, with its scores, marking this circuit. It has seen all that either has."""
+    """Return `first`, with its scores, marking this circuit. It has seen all that either has."""
     if shape := _common_shape(first, second):
         whole = (place_of(name)[0] for name in nodes or () if not is_unit(name))
         for node in _touched(edges) if edges is not None else whole:

@@ -19,7 +19,7 @@ def is_glob(text: str) -> bool:
 
 
 def background_names(text: str) -> list[str]:
-    """In our spelling."""
+    """Return the background's names in our spelling."""
     if is_edge(text) and "@" in text:
         raise InputError(f"{shown(text)}: an edge of the background takes no position. Remove the `@`.")
     if not is_glob(text):
@@ -37,7 +37,7 @@ def _matches(name: str, glob: str) -> bool:
 
 
 def covered(background: Collection[str], names: Iterable[str]) -> set[str]:
-    """Those of these names that are in the background. A node brings its edges, or its neurons."""
+    """Return those of these names that are in the background. A node brings its edges, or its neurons."""
     globs = [name for name in background if is_glob(name)]
 
     def is_listed(name: str) -> bool:
@@ -82,7 +82,7 @@ def remaining_globs(first: set[str], second: set[str]) -> set[str]:
 
 
 def without_globs(background: Collection[str], shape: Shape | None, sites: Iterable[str] = ()) -> set[str]:
-    """`sites` are those that have a dictionary."""
+    """Spell out every glob. `sites` are those that have a dictionary."""
     errors = [f"{site}.error" for site in sites]
     names = {name for name in background if not is_glob(name)}
     for glob in sorted(filter(is_glob, background)):
@@ -177,7 +177,7 @@ class Background:
 
 
 def numbered(space: UnitSpace, names: Iterable[str]) -> tuple[dict[int, Where], dict[Unit, Where]]:
-    """Where these nodes and units are listed."""
+    """Return where these nodes and units are listed."""
     places = places_of(names).items()
     nodes = {space.shape.node(name): where for name, where in places if not is_unit(name)}
     return nodes, {space.unit(name): where for name, where in places if is_unit(name)}

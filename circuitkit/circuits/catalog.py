@@ -34,12 +34,12 @@ class Catalog:
 
     @property
     def is_fine(self) -> bool:
-        """Whether it divides nodes into units, or parts by position."""
+        """Say whether it divides nodes into units, or parts by position."""
         return bool(self.sites or self.places)
 
     @property
     def is_large(self) -> bool:
-        """Whether it may have too many entries to hold their names, or each example's scores."""
+        """Say whether it may have too many entries to hold their names, or each example's scores."""
         return self.is_fine or len(self) > MOST_NAMED
 
     @cached_property
@@ -48,7 +48,7 @@ class Catalog:
 
     @cached_property
     def starts(self) -> list[int]:
-        """The first part of each site, and then the number of parts."""
+        """Return the first part of each site, and then the number of parts."""
         return list(accumulate((len(site.numbers) for site in self.sites), initial=0))
 
     @property
@@ -59,7 +59,7 @@ class Catalog:
         return self.n_parts * len(self.wheres)
 
     def split(self, entries: Sequence[int] | Numbers) -> tuple[Numbers, Numbers]:
-        """Each one's part, and its place among `wheres`."""
+        """Return each entry's part, and its place among `wheres`."""
         return numpy.divmod(numpy.asarray(entries, numpy.int64), len(self.wheres))
 
     def name(self, entry: int) -> str:
@@ -74,7 +74,7 @@ class Catalog:
         return f"{name}@{self.places[place]}" if self.places else name
 
     def part(self, name: str) -> int | None:
-        """Of a name with no position, if it is of this level."""
+        """Return the part that a name with no position stands for, if it is of this level."""
         if is_edge(name) != (self.level == "edge") or is_unit(name) != bool(self.sites):
             return None
         if self.level == "edge":
@@ -102,7 +102,10 @@ class Catalog:
         return [part * len(self.wheres) + place for part in parts for place in range(len(self.wheres))]
 
     def outside(self, background: Background) -> NDArray[numpy.bool_]:
-        """[entry]: whether its part is no part of the background. An MLP there brings its neurons."""
+        """Return a mask [entry] that is true where the entry's part is outside the background.
+
+        An MLP there brings its neurons.
+        """
         free = numpy.ones(self.n_parts, bool)
         if self.level == "edge" and not background.is_empty:
             shape, free_nodes = self.shape, ~numpy.isin(range(self.shape.logits + 1), [*background.nodes])
@@ -118,7 +121,7 @@ class Catalog:
         return free.repeat(len(self.wheres))
 
     def by_site(self, parts: Numbers) -> Iterable[tuple[UnitSite, Numbers, Numbers]]:
-        """For each site: where its units are among these parts, and their numbers."""
+        """For each site, return where its units are among these parts, and their numbers."""
         for site, start in zip(self.sites, self.starts, strict=False):
             here = numpy.flatnonzero((start <= parts) & (parts < start + len(site.numbers)))
             yield site, here, parts[here] - start + site.numbers.start

@@ -38,16 +38,18 @@ class Circuit:
         return tuple(self.sources(reader) for reader in self.shape.readers(node))
 
     def inputs(self) -> dict[int, int]:
-        """Reader -> its kept sources, for either kind of circuit."""
+        """Map each reader to its kept sources, for either kind of circuit."""
         kept = [*members(self.nodes), self.shape.logits]
         return {reader: self.sources(reader) for node in kept for reader in self.shape.readers(node)}
 
     def with_inputs(self, inputs: Mapping[int, int]) -> "Circuit":
-        """An edge circuit that is pruned if this one is."""
+        """Return an edge circuit that is pruned if this one is."""
         return (unpruned if self.as_listed else pruned)(self.shape, inputs).at(self.edge_places)
 
     def at(self, places: Mapping[Edge, Where]) -> "Circuit":
-        """With those of these edges that it has at these positions, and its others everywhere."""
+        """Return the circuit with those of these edges that it has at these positions, and its others
+        everywhere.
+        """
         own = {edge: where for edge, where in places.items() if where != EVERYWHERE and self.has(edge)}
         return replace(self, edge_places=own) if own or self.edge_places else self
 
@@ -57,7 +59,7 @@ class Circuit:
 
     @property
     def is_fine(self) -> bool:
-        """Whether it divides an edge or a node's output, which takes the gated pass."""
+        """Say whether it divides an edge or a node's output, which takes the gated pass."""
         return bool(self.edge_places or self.units)
 
     @property
@@ -66,7 +68,7 @@ class Circuit:
 
     @property
     def n_parts(self) -> int:
-        """Its nodes and its units."""
+        """Count its nodes and its units."""
         return self.n_nodes + (self.units.count if self.units else 0)
 
     @cached_property
@@ -81,12 +83,12 @@ class Circuit:
 
     @property
     def anchors(self) -> frozenset[Position]:
-        """The positions that decide which tokens it is kept at."""
+        """Return the positions that decide which tokens it is kept at."""
         return frozenset(anchor for place in self.positions for anchor in place.anchors)
 
     @cached_property
     def placed_names(self) -> list[str]:
-        """The nodes as a file would list them."""
+        """Return the nodes as a file would list them."""
         places = (
             (self.shape.node_names[node], self.places.get(node, EVERYWHERE)) for node in members(self.nodes)
         )
@@ -94,11 +96,11 @@ class Circuit:
         return [name for node, where in (*places, *units) for name in names_at(node, where)]
 
     def edge_list(self) -> list[Edge]:
-        """By reader."""
+        """List its edges, in the order of their readers."""
         return [(source, reader) for reader, mask in self.inputs().items() for source in members(mask)]
 
     def edge_names(self) -> list[str]:
-        """With their positions."""
+        """Name its edges, with their positions."""
         placed = (
             (self.shape.edge_name(*edge), self.edge_places.get(edge, EVERYWHERE)) for edge in self.edge_list()
         )
@@ -124,7 +126,7 @@ def of_edges(shape: Shape, edges: Iterable[Edge]) -> Circuit:
 
 
 def by_reader(edges: Iterable[Edge]) -> dict[int, int]:
-    """Reader -> the set of its sources."""
+    """Map each reader to the set of its sources."""
     inputs: dict[int, int] = {}
     for source, reader in edges:
         inputs[reader] = inputs.get(reader, 0) | 1 << source
@@ -156,7 +158,7 @@ def unpruned(shape: Shape, inputs: Mapping[int, int]) -> Circuit:
 
 
 def complement(circuit: Circuit) -> Circuit:
-    """All of the model that the circuit does not list."""
+    """Return all of the model that the circuit does not list."""
     shape = circuit.shape
     if circuit.edges is not None:
         others = {reader: shape.sources(reader) & ~circuit.sources(reader) for reader in shape.all_readers}
@@ -176,5 +178,5 @@ def full(shape: Shape) -> Circuit:
 
 
 def empty(shape: Shape) -> Circuit:
-    """No edge at all, not even from the input to the logits."""
+    """Return the circuit with no edge at all, not even from the input to the logits."""
     return Circuit(shape, 0, {})

@@ -46,7 +46,7 @@ def without_edge(circuit: Circuit, source: int, reader: int) -> Circuit:
 
 
 def random_edges(shape: Shape, size: int, rng: random.Random) -> Circuit:
-    """Exactly `size` edges, none of which pruning removes."""
+    """Draw exactly `size` edges, none of which pruning removes."""
     if size > shape.n_edges // 2:
         for _ in range(100):  # so dense a uniform draw rarely has a dead end
             circuit = of_edges(shape, rng.sample(list(shape.all_edges()), size))

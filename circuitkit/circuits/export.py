@@ -35,7 +35,9 @@ def as_data(graph: Graph) -> dict[str, Any]:
 
 
 def as_plain_list(graph: Graph) -> list[str] | dict[str, list[str]]:
-    """A list of heads as a paper gives it, by class if it has classes. Its background stays unstated."""
+    """Return a list of heads as a paper gives it, by class if it has classes. Its background stays
+    unstated.
+    """
     heads = sorted(graph.nodes or ())
     classes = {name: [x for x in heads if x.partition("@")[0] in some] for name, some in graph.groups.items()}
     return classes or heads

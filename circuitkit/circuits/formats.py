@@ -78,7 +78,7 @@ READERS: dict[str, Callable[[Path], Graph]] = {".json": _read_json, ".txt": _rea
 
 
 def from_data(data: Any) -> Graph:
-    """A graph from parsed JSON."""
+    """Build a graph from parsed JSON."""
     if isinstance(data, list):
         return plain_list(_names(data, "the list"))
     if not isinstance(data, dict):
@@ -122,7 +122,10 @@ def from_data(data: Any) -> Graph:
 
 
 def _head_classes(data: dict[Any, Any]) -> dict[str, list[str]]:
-    """Heads under the names of their classes, as papers' code has them. It is empty for any other object."""
+    """Read heads under the names of their classes, as papers' code has them.
+
+    It is empty for any other object.
+    """
     listed = {str(key): value for key, value in data.items() if str(key).strip().lower() not in _NOTES}
     names = [key.strip().lower() for key in listed]
     if any(get_close_matches(name[:100], (*_KEYS, *_FINE_KEYS), cutoff=0.8) for name in names):
@@ -140,7 +143,7 @@ def _background(fields: dict[str, Any]) -> list[str]:
 
 
 def _found_on(fields: dict[str, Any]) -> frozenset[str]:
-    """One text, so that it takes one line of a file that people edit."""
+    """Write the marks as one text, so that they take one line of a file that people edit."""
     text = fields.get("found_on", "")
     if not isinstance(text, str) or not all(re.fullmatch("[0-9a-f]{24}", mark) for mark in text.split()):
         raise InputError("`found_on` is not as circuitkit wrote it. Restore it, or remove it.")
@@ -228,7 +231,7 @@ def _scores(entries: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unpickle(content: bytes) -> dict[str, Any]:
-    """A `.pt` file as the JSON that says the same."""
+    """Read a `.pt` file as the JSON that says the same."""
     import torch
 
     try:

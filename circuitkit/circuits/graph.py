@@ -103,14 +103,14 @@ class Graph:
 
     @classmethod
     def of(cls, graph: "Graph") -> Self:
-        """The same graph as this class, without checking its names again."""
+        """Return the same graph as this class, without checking its names again."""
         same = object.__new__(cls)
         vars(same).update(vars(graph))
         return same
 
     @classmethod
     def listing(cls, names: Collection[str]) -> Self:
-        """Of edges if the names are edges, else of nodes."""
+        """Make a graph of edges if the names are edges, and else of nodes."""
         return cls(edges=names) if any(map(is_edge, names)) else cls(nodes=names)
 
     @property
@@ -122,7 +122,7 @@ class Graph:
         return is_edge(next(iter(self.scores), ""))
 
     def ranked(self, absolute: bool = True) -> Sequence[str]:
-        """The scored names outside the background, best first. Ties go by name."""
+        """Return the scored names outside the background, best first. Ties go by name."""
         if not self.scores:
             raise InputError("this circuit has no scores to select by. Use a scored graph.")
         if isinstance(scores := self.scores, ScoreTable):
@@ -131,7 +131,7 @@ class Graph:
         return sorted(names, key=lambda name: (-abs(scores[name]) if absolute else -scores[name], name))
 
     def top_n(self, n: int, absolute: bool = True) -> Self:
-        """The `n` best edges, then pruned; or the `n` best nodes."""
+        """Keep the `n` best edges, then pruned; or the `n` best nodes."""
         ranked = self.ranked(absolute)
         _check_size(n, len(ranked))
         return self.keeping(ranked[:n])
@@ -144,7 +144,7 @@ class Graph:
         return self.top_n(n_scored - math.floor(round(sparsity * n_scored, 9)), absolute)
 
     def threshold(self, value: float, absolute: bool = True) -> Self:
-        """All that scores at least `value`, then pruned."""
+        """Keep all that scores at least `value`, then pruned."""
         size = abs if absolute else float
         return self.keeping(takewhile(lambda name: size(self.scores[name]) >= value, self.ranked(absolute)))
 
@@ -188,7 +188,9 @@ class Graph:
         return replace(self, nodes=None, edges=kept, removed=None, unpruned=edge_list_size(chosen), name=None)
 
     def fit(self, shape: Shape, d_model: int, as_listed: bool = False) -> Circuit:
-        """The pruned circuit on a model of this shape; or `as_listed`: unpruned, with no background."""
+        """Return the pruned circuit on a model of this shape; or `as_listed`: unpruned, with no
+        background.
+        """
         if self.shape not in (None, shape) or self.d_model not in (None, d_model):
             raise InputError(
                 f"this graph was made for another model ({self.shape}, width {self.d_model or 'unknown'}); "
@@ -223,7 +225,7 @@ def _check_size(n: int, n_scored: int) -> None:
 
 
 def edge_list_size(edges: Collection[str]) -> tuple[int, int]:
-    """How many heads and MLPs the edges touch, and how many they are."""
+    """Count the heads and MLPs that the edges touch, and the edges themselves."""
     ends = {end for edge in edges for end in ends_of(edge)}
     return len(ends - {"input", "logits"}), len({edge.partition("@")[0] for edge in edges})
 
@@ -247,5 +249,5 @@ def _checked(scores: Mapping[str, float]) -> dict[str, float]:
 
 
 def claim_in(graph: Graph, circuit: Circuit) -> AnyClaim:
-    """Of a circuit that this graph has been fitted to."""
+    """Return the claim of a circuit that this graph has been fitted to."""
     return claim_of(circuit, graph.background, UnitSpace.of(circuit.shape, graph.d_mlp, graph.dictionaries))

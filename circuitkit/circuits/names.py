@@ -39,12 +39,12 @@ def node_name(text: str) -> str:
 
 
 def is_unit(name: str) -> bool:
-    """Whether a node in our spelling is a neuron, a feature or an error."""
+    """Say whether a node in our spelling is a neuron, a feature or an error."""
     return not is_edge(name) and name.partition("@")[0].partition(".")[2][:1] in ("n", "f", "e")
 
 
 def placed_name(text: str) -> str:
-    """A node with an optional `@position`."""
+    """Read a node with an optional `@position`."""
     node, mark, position = text.partition("@")
     name = node_name(node)
     if not mark:
@@ -61,7 +61,7 @@ def _at(name: str, position: str) -> str:
 
 
 def place_of(name: str) -> tuple[str, Where]:
-    """The node or edge, and its positions. Their letter case does not matter."""
+    """Return the node or edge, and its positions. Their letter case does not matter."""
     node, mark, text = name.partition("@")
     if not mark:
         return node, EVERYWHERE
@@ -77,7 +77,7 @@ def places_of(names: Iterable[str]) -> dict[str, Where]:
 
 
 def names_at(node: str, where: Where) -> list[str]:
-    """How a file lists a node at these positions."""
+    """Say how a file lists a node at these positions."""
     if where == EVERYWHERE:
         return [node]
     if where.inverted:
@@ -90,7 +90,7 @@ def is_edge(text: str) -> bool:
 
 
 def edge_names(text: str) -> list[str]:
-    """The edges that `text` stands for: three where it ends at a head with no q, k or v."""
+    """Return the edges that `text` stands for: three where it ends at a head with no q, k or v."""
     edge, mark, position = text.partition("@")
     source, arrow, reader = edge.partition("->")
     if not arrow and is_edge(text):
@@ -120,7 +120,7 @@ def _reader_names(text: str) -> tuple[str, ...]:
 
 
 def ends_of(edge: str) -> tuple[str, str]:
-    """The two nodes of an edge in our spelling."""
+    """Return the two nodes of an edge in our spelling."""
     source, _, reader = edge.partition("@")[0].partition("->")
     return source, reader.partition("<")[0]
 
@@ -136,7 +136,7 @@ def stage_of(node: str, parallel: bool = False) -> float:
 
 
 def edges_among(nodes: Collection[str], parallel: bool) -> set[str]:
-    """All that join these heads and MLPs, `input` and `logits`."""
+    """Return all the edges that join these heads and MLPs, `input` and `logits`."""
     stages = {node: stage_of(node, parallel) for node in (*nodes, "input", "logits")}
     readers = {reader: stage for node, stage in stages.items() for reader in _reader_names(node)}
     return {
@@ -148,7 +148,10 @@ def edges_among(nodes: Collection[str], parallel: bool) -> set[str]:
 
 
 def pruned_names(edges: Collection[str]) -> list[str]:
-    """Those on a path from the input to the logits. It takes no model, however large the names' numbers."""
+    """Return the edges that lie on a path from the input to the logits.
+
+    It takes no model, however large the names' numbers.
+    """
     ordered = sorted(edges, key=lambda edge: stage_of(ends_of(edge)[1]))
     fed, read, kept = {"input"}, {"logits"}, []
     for source, target in map(ends_of, ordered):

@@ -9,7 +9,7 @@ from circuitkit.circuits.shape import members, reader_of
 
 
 def stages(circuit: Circuit) -> list[list[int]]:
-    """The kept nodes in order: a layer's heads together, and each MLP alone."""
+    """Return the kept nodes in order: a layer's heads together, and each MLP alone."""
     nodes = defaultdict(list)
     for node in members(circuit.nodes):
         described = circuit.shape.nodes[node]

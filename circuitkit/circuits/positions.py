@@ -41,7 +41,7 @@ class Span(NamedTuple):
 
     @property
     def anchors(self) -> tuple[Position, ...]:
-        """All that decide which tokens it has."""
+        """Return the positions that decide which tokens it has."""
         return (self.first, self.last, *self.skipped)
 
 
@@ -71,7 +71,7 @@ def parse_place(text: str) -> Place:
 
 
 def positions_in(text: str) -> list[Place]:
-    """Of what follows an `@`: one position or range, or `!end!S1` for all but these."""
+    """Read what follows an `@`: one position or range, or `!end!S1` for all but these."""
     text = text.strip()
     parts = text.split("!")[1:] if text.startswith("!") else [text] if text else []
     return [parse_place(part) for part in parts]
@@ -102,7 +102,7 @@ class Where(NamedTuple):
         return self & ~other
 
     def covering(self, other: "Where") -> "Where":
-        """A set that holds both, even where two names stand for one token."""
+        """Return a set that holds both, even where two names stand for one token."""
         return EVERYWHERE if self.inverted or other.inverted else self | other
 
 

@@ -45,11 +45,11 @@ class ScoreTable(Mapping[str, float]):
         return digest(self._layout, hashlib.sha256(self.array.data).hexdigest())
 
     def ranked(self, background: Background, absolute: bool) -> "Ranked":
-        """Those outside the background, best first. Ties stay in the catalog's order."""
+        """Rank the entries outside the background, best first. Ties stay in the catalog's order."""
         return Ranked(self, self.catalog.outside(background), absolute)
 
     def over(self, space: UnitSpace) -> "ScoreTable":
-        """With a model's own sites, which must be as wide as those that were scored."""
+        """Return the table over a model's own sites, which must be as wide as those that were scored."""
         if not self.catalog.sites:
             return self
         sites = space.dictionary_sites if self.catalog.level == "feature" else space.neuron_sites
@@ -169,7 +169,7 @@ class Ranked(Sequence[str]):
 
 
 def scores_in(catalog: Catalog, values: NDArray[numpy.floating]) -> Mapping[str, float]:
-    """A graph's, from one for each entry."""
+    """Build a graph's scores, from one for each entry."""
     if catalog.is_large:
         return ScoreTable(catalog, values.astype(numpy.float32, copy=False))
     return dict(zip(map(catalog.name, range(len(catalog))), values.tolist(), strict=True))

@@ -52,7 +52,7 @@ def members(mask: int) -> Iterator[int]:
 
 
 def set_of(nodes: Iterable[int]) -> int:
-    """The reverse of `members`."""
+    """Make a set of these numbers, which is the reverse of `members`."""
     mask = 0
     for node in nodes:
         mask |= 1 << node
@@ -79,7 +79,7 @@ class Shape:
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        """By number."""
+        """List the nodes by number."""
         table = [Node("input", Kind.INPUT, -1, 0, range(0), 0)]
 
         def add(name: str, kind: Kind, layer: int, head: int, n_visible: int) -> None:
@@ -97,7 +97,7 @@ class Shape:
 
     @cached_property
     def logits(self) -> int:
-        """The last node's number, which is also the number of sources."""
+        """Return the last node's number, which is also the number of sources."""
         return self.head(self.n_layers, 0)
 
     def head(self, layer: int, head: int) -> int:
@@ -107,7 +107,7 @@ class Shape:
         return range(self.head(layer, 0), self.mlp(layer))
 
     def mlp(self, layer: int) -> int:
-        """The node after the layer's heads, which is its MLP if the model has `mlps`."""
+        """Return the node after the layer's heads, which is its MLP if the model has `mlps`."""
         return self.head(layer, self.n_heads)
 
     def is_head(self, node: int) -> bool:
@@ -117,7 +117,7 @@ class Shape:
         return self.nodes[node].readers
 
     def head_and_part(self, reader: int) -> tuple[int, int]:
-        """Of a head's reader: the head's number in its layer, and QUERY, KEY or VALUE."""
+        """For a head's reader, return the head's number in its layer, and QUERY, KEY or VALUE."""
         node = self.nodes[node_of(reader)]
         return node.head, node.readers.index(reader)
 
@@ -126,7 +126,7 @@ class Shape:
         return self.nodes[node_of(reader)].n_visible
 
     def sources(self, reader: int) -> int:
-        """The set of all that it can read."""
+        """Return the set of all that it can read."""
         return (1 << self.n_sources(reader)) - 1
 
     @cached_property
@@ -135,7 +135,9 @@ class Shape:
 
     @cached_property
     def first_edges(self) -> tuple[int, ...]:
-        """The number of each reader's first edge, and then the total. Edges go by reader, then source."""
+        """Return the number of each reader's first edge, and then the total. Edges go by reader, then
+        source.
+        """
         return tuple(accumulate(map(self.n_sources, self.all_readers), initial=0))
 
     @property
@@ -167,7 +169,7 @@ class Shape:
         return ((s, reader) for reader in self.all_readers for s in range(self.n_sources(reader)))
 
     def names(self, nodes: bool) -> list[str]:
-        """All that discovery scores, in order: the heads and MLPs, or the edges."""
+        """Return all that discovery scores, in order: the heads and MLPs, or the edges."""
         return list(self.node_names[1:-1]) if nodes else [self.edge_name(*edge) for edge in self.all_edges()]
 
     @cached_property
@@ -183,7 +185,7 @@ class Shape:
         return self._numbers[name]
 
     def ends(self, edge: str) -> tuple[int, int]:
-        """The source and reader of an edge's name, whether or not the one can see the other."""
+        """Return the source and reader of an edge's name, whether or not the one can see the other."""
         source, _, reader = edge.partition("->")
         target, _, part = reader.partition("<")
         return self.node(source), reader_of(self.node(target), PART_NAMES.index(part[0]) if part else 0)

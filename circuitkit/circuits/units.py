@@ -23,7 +23,7 @@ Numbers = NDArray[numpy.int64]  # of some of a site's units, in order
 
 
 class Dictionary(NamedTuple):
-    """Where a sparse autoencoder is and, once it has been read, what it is."""
+    """This says where a sparse autoencoder is and, once it has been read, what it is."""
 
     folder: str | None = None
     release: str | None = None
@@ -65,7 +65,7 @@ class Dictionary(NamedTuple):
 
 
 def dictionaries_of(given: Any) -> dict[str, Dictionary]:
-    """By site, in our spelling."""
+    """Return the dictionaries by site, in our spelling."""
     if not isinstance(given, Mapping):
         raise InputError(f"`dictionaries` is {shown(given)}. Map each site to one: {{r5: FOLDER}}.")
     found = {}
@@ -85,17 +85,19 @@ class UnitSite(NamedTuple):
 
     @property
     def layer(self) -> int:
-        """The layer whose activations hold its value. The stream before layer 0 is that layer's input."""
+        """Return the layer whose activations hold its value. The stream before layer 0 is that layer's
+        input.
+        """
         return max(int(self.name[1:]), 0)
 
     @property
     def order(self) -> tuple[int, str, bool]:
-        """In the model."""
+        """Return its place in the model, for sorting."""
         return int(self.name[1:]), self.name, self.dictionary is not None
 
     @property
     def numbers(self) -> range:
-        """Of all its units."""
+        """Return the numbers of all its units."""
         return range(ERROR if self.dictionary else 0, self.width)
 
     def unit_name(self, number: int) -> str:
@@ -106,7 +108,7 @@ class UnitSite(NamedTuple):
         )
 
     def nodes(self, shape: Shape) -> int:
-        """The set of those that write its value."""
+        """Return the set of those that write its value."""
         if self.name.startswith("r"):
             return 0
         return set_of(shape.heads(self.layer) if self.name.startswith("a") else [shape.mlp(self.layer)])
@@ -129,7 +131,7 @@ def grouped(units: Mapping[Unit, Where]) -> list[UnitGroup]:
 
 
 def parts_of_name(name: str) -> tuple[str, bool, int]:
-    """Of a unit in our spelling: its site's name, whether it is a neuron, and its number."""
+    """For a unit in our spelling, return its site's name, whether it is a neuron, and its number."""
     site, _, ending = name.partition(".")
     return site, ending[0] == "n", ERROR if ending == "error" else int(ending[1:])
 
@@ -176,7 +178,10 @@ class UnitSpace:
 
 @dataclass(frozen=True, eq=False)
 class Units:
-    """Those that a circuit lists. Its sites' other units are replaced or, if these are `removed`, kept."""
+    """These are the units that a circuit lists.
+
+    Its sites' other units are replaced or, if these are `removed`, kept.
+    """
 
     space: UnitSpace
     listed: Mapping[UnitSite, Mapping[Where, Numbers]]  # in the model's order, with every dictionary's site
@@ -184,7 +189,7 @@ class Units:
 
     @classmethod
     def of(cls, space: UnitSpace, groups: Iterable[UnitGroup]) -> "Units | None":
-        """None if there is no site to split."""
+        """Return None if there is no site to split."""
         lists: dict[UnitSite, dict[Where, list[int]]] = {
             site: defaultdict(list) for site in space.dictionary_sites
         }
@@ -202,7 +207,7 @@ class Units:
                 yield from ((Unit(site, number), where) for number in numbers.tolist())
 
     def numbers(self, site: UnitSite) -> Numbers:
-        """Of those that are listed anywhere."""
+        """Return the numbers of the units that are listed anywhere."""
         return numpy.unique(numpy.concatenate([numpy.zeros(0, numpy.int64), *self.listed[site].values()]))
 
     @cached_property

@@ -13,7 +13,7 @@ from circuitkit.study.request import store_of
 
 
 def output_file(text: str, *suffixes: str) -> Path:
-    """Checked before any work is done for it."""
+    """Check a file that is to be written, before any work is done for it."""
     path = Path(text).expanduser()
     nearest = next(folder for folder in path.absolute().parents if folder.exists())
     if path.is_dir() or not (nearest.is_dir() and os.access(nearest, os.W_OK)):

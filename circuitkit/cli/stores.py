@@ -24,7 +24,7 @@ def _store(text: str) -> Store:
 
 
 def _study_in_store(arguments: Namespace) -> tuple[str, str]:
-    """A study's name, and its store's location."""
+    """Return a study's name, and its store's location."""
     if is_study_file(arguments.study) and Path(arguments.study).expanduser().exists():
         request = open_study(arguments.study, arguments.store)
         return request.name, Store(request.store).location

@@ -25,12 +25,12 @@ Size = Annotated[int, Field(ge=0)]
 
 
 def _flag(default: Any, metavar: str | None, text: str) -> Any:
-    """A key that is also a flag of `circuitkit discover`."""
+    """Declare a key that is also a flag of `circuitkit discover`."""
     return Field(default, title=metavar, description=text)
 
 
 class Selection(Section):
-    """How circuits are taken from a scored graph."""
+    """This says how circuits are taken from a scored graph."""
 
     edges: Many[Size] = _flag([], "N", "mark the top N edges by absolute score, pruned")
     nodes: Many[Size] = _flag([], "N", "mark the top N nodes, neurons or features")
@@ -46,7 +46,7 @@ class Selection(Section):
 
     @property
     def kept_beside(self) -> list[str]:
-        """The background that it adds."""
+        """Return the background that it adds."""
         return self.background
 
     def with_background(self, graph: Graph) -> Graph:
@@ -123,7 +123,7 @@ class Options(_WithMethodsOptions):
 
     @property
     def own_options(self) -> dict[str, Any]:
-        """The method's, with their defaults filled in."""
+        """Return the method's options, with their defaults filled in."""
         given = {key: getattr(self, key) for key in self.method.options}
         return {key: self.method.options[key].default if x is None else x for key, x in given.items()}
 
@@ -142,7 +142,7 @@ class Options(_WithMethodsOptions):
 
     @property
     def finds_nodes(self) -> bool:
-        """Or units, which belong to node circuits."""
+        """Say whether it finds nodes, or units, which belong to node circuits."""
         return self.found_level != "edge"
 
     @property

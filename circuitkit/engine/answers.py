@@ -12,7 +12,10 @@ from circuitkit.prompts.example import Example
 def parts_of(
     examples: Sequence[Example], draws: Callable[[Example], list[Example]] = lambda example: [example]
 ) -> tuple[list[Example], Tensor]:
-    """Examples of one token each, and whose part each is. The first part has both answers' first tokens."""
+    """Split the examples into parts of one answer token each, and say whose part each is.
+
+    The first part has both answers' first tokens.
+    """
     parts, owners = [], []
     for number, example in enumerate(examples):
         own = [part for draw in draws(example) for part in (_parts(draw) if draw.whole else [draw])]
@@ -34,7 +37,7 @@ def _parts(example: Example) -> list[Example]:
 
 
 def _continued(example: Example, tokens: tuple[int, ...]) -> Example:
-    """With the start of an answer after both of its prompts."""
+    """Return the example with the start of an answer after both of its prompts."""
     appended = range(len(example.corrupt), len(example.corrupt) + len(tokens))
     return replace(
         example,
@@ -46,7 +49,7 @@ def _continued(example: Example, tokens: tuple[int, ...]) -> Example:
 
 
 def added(values: Tensor, owners: Tensor, dim: int) -> Tensor:
-    """Along `dim`, from a value for each part to one for each example."""
+    """Add up along `dim`, from a value for each part to one for each example."""
     if (n_examples := int(owners[-1]) + 1) == len(owners):
         return values
     sums = values.new_zeros(*values.shape[:dim], n_examples, *values.shape[dim + 1 :])

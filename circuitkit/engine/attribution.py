@@ -27,7 +27,7 @@ def part_scores(
     catalog: Catalog,
     budget: int | None = None,
 ) -> Tensor:
-    """[example, part]: for each edge, (clean - corrupt output) . d metric / d reader's input.
+    """Return [example, part]: for each edge, (clean - corrupt output) . d metric / d reader's input.
 
     Gradients are averaged over `points` on the line from the corrupt embeddings (0) to the clean (1). A
     node's score is the sum over its edges out. Of a large catalog, the scores are [place, part]: sums over
@@ -94,7 +94,7 @@ def _by_reader(
 def _changes(
     model: Network, layout: Layout, patched: Replacement, clean_layers: list[Activations] | None
 ) -> Tensor:
-    """[source, live row, d_model]: each source's clean output minus its corrupt one."""
+    """Return [source, live row, d_model]: each source's clean output minus its corrupt one."""
     shape, live = model.shape, slice(layout.n_live)
     clean, corrupt = model.embed(layout.clean), patched.embedded
     changes = clean.new_empty(shape.logits, layout.n_live, model.d_model)

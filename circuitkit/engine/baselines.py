@@ -26,7 +26,7 @@ class NextToken(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """For one example: its values, and its `NextToken`."""
+    """This has one example's values, and its `NextToken`."""
 
     y_clean: float
     y_corrupt: float
@@ -39,7 +39,7 @@ class Prediction(NamedTuple):
 def score_baselines(
     model: Network, examples: Sequence[Example], metric: Metric, budget: int | None = None
 ) -> Tensor:
-    """[2, example]: clean and corrupt, in the weights' precision."""
+    """Return [2, example]: clean and corrupt, in the weights' precision."""
     values = torch.empty(2, len(examples), dtype=model.dtype)
     for numbers, (part, _) in map_batches(model, examples, partial(_run, model, metric), 0, budget):
         values[:, numbers] = part
@@ -67,7 +67,7 @@ def predict(
 
 
 def _run(model: Network, metric: Metric, batch: list[Example]) -> tuple[Tensor, Tensor]:
-    """The values [2, example], and the clean prompts' last streams."""
+    """Return the values [2, example], and the clean prompts' last streams."""
     read = reader(model, metric, batch)
     clean = dense.last_stream(model, [example.clean for example in batch])
     corrupt = dense.last_stream(model, [example.corrupt for example in batch])

@@ -21,7 +21,7 @@ MAX_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
 def default_budget(model: Network) -> int:
-    """Bytes for activations."""
+    """Return bytes for activations."""
     if model.device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(model.device)
         idle = torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(model.device)
@@ -40,7 +40,7 @@ def map_batches(
     floats_a_row: int = 0,
     budget: int | None = None,
 ) -> Iterator[tuple[list[int], T]]:
-    """Each batch's example numbers, and `work(batch)`."""
+    """Yield each batch's example numbers, and `work(batch)`."""
 
     def work_on(numbers: list[int]) -> Iterator[tuple[list[int], T]]:
         yield numbers, work([examples[number] for number in numbers])
@@ -55,7 +55,9 @@ def stream_batches(
     floats_a_row: int,
     budget: int | None,
 ) -> Iterator[T]:
-    """All that `work` yields, given each batch's example numbers. It holds `floats_a_row` for each token.
+    """Yield all that `work` yields, given each batch's example numbers.
+
+    It holds `floats_a_row` for each token.
 
     After an out-of-memory error, the batch is tried again with no warm batch in its way, and then at half the
     size, which stays.

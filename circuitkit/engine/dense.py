@@ -53,7 +53,7 @@ def clean_run(model: Network, layout: Layout) -> Iterator[Activations]:
 
 
 def final_stream(model: Network, layout: Layout) -> Tensor:
-    """[row, d_model]: what the logits read on the clean prompts."""
+    """Return [row, d_model]: what the logits read on the clean prompts."""
     stream, step = model.with_positions(model.embed(layout.clean), layout), Step(layout, layout.all_rows())
     for number in range(len(model.layers)):
         stream = model.run_layer(number, stream, step)
@@ -61,6 +61,6 @@ def final_stream(model: Network, layout: Layout) -> Tensor:
 
 
 def last_stream(model: Network, prompts: Sequence[tuple[int, ...]]) -> Tensor:
-    """[prompt, d_model]: what the logits read at each prompt's last token."""
+    """Return [prompt, d_model]: what the logits read at each prompt's last token."""
     layout = Layout([Example(prompt, prompt) for prompt in prompts], model.device)
     return final_stream(model, layout)[layout.last]

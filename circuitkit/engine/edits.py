@@ -77,7 +77,10 @@ class Step:
         return torch.where(here[:, None], edit.function(live), live.value)
 
     def on_every_row(self, values: Tensor, of_others: Callable[["Activations"], Tensor]) -> Tensor:
-        """[..., selected, width] -> [..., row, width]. Attention reads the rows that are not computed too."""
+        """Map [..., selected, width] to [..., row, width].
+
+        Attention reads the rows that are not computed too.
+        """
         if self.others is None:
             return values
         return of_others(self.others).index_copy(-2, self.rows.numbers, values)

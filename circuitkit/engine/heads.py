@@ -18,7 +18,7 @@ from circuitkit.prompts.example import Example
 
 
 class Observed(NamedTuple):
-    """By node, means over the examples."""
+    """These are means over the examples, by node."""
 
     attention: dict[int, Tensor]  # of heads: [query, key]
     effects: dict[int, Tensor]  # empty unless each example has both answers
@@ -73,7 +73,9 @@ def _sums(
 
 
 def _answer_direction(model: Network, batch: Sequence[Example], last: Tensor) -> Tensor:
-    """[example, d_model]: the logit difference as a linear function of the last stream, divisor held."""
+    """Return [example, d_model]: the logit difference as a linear function of the last stream, divisor
+    held.
+    """
 
     def mean_row(tokens: tuple[int, ...], whole: bool) -> Tensor:
         rows = model.unembedding.weight[indices(tokens[:1] if whole else tokens, model.device)]

@@ -18,7 +18,7 @@ from circuitkit.prompts.example import Example
 
 
 def indices(values: Sequence[object] | Tensor | Numbers, device: torch.device) -> Tensor:
-    """Integers on the device, without waiting for it."""
+    """Put integers on the device, without waiting for it."""
     return torch.as_tensor(values, dtype=torch.long).to(device, non_blocking=True)
 
 
@@ -105,11 +105,13 @@ class Layout:
         self.last = self.grid[:, -1]  # [example]
 
     def of_grid(self, grid: Tensor, rows: RowSet) -> Tensor:
-        """[example, position, width] -> [selected, width]"""
+        """Map [example, position, width] to [selected, width]."""
         return grid[self.owner[rows.at], self.position[rows.at]]
 
     def counterparts(self) -> tuple["Layout", Tensor]:
-        """The corrupt prompts laid out by themselves, and for each row here, its counterpart's row there."""
+        """Return the corrupt prompts laid out by themselves, and for each row here, its counterpart's row
+        there.
+        """
         other = Layout([Example(example.corrupt, example.corrupt) for example in self.examples], self.device)
         partners = [
             self.examples[owner].counterparts[position] if self.examples[owner].counterparts else position
@@ -121,7 +123,7 @@ class Layout:
         return self._rows(torch.arange(self.n_rows), slice(None))
 
     def rows(self, where: Where) -> RowSet:
-        """The live rows at these positions."""
+        """Return the live rows at these positions."""
         if where not in self._selected:
             marked = torch.zeros(self.n_rows, dtype=torch.bool)
             for position in where.positions:
@@ -135,7 +137,7 @@ class Layout:
         return self._selected[where]
 
     def marks(self, places: Sequence[Where]) -> Tensor:
-        """[live row, place]: whether the row is at those positions."""
+        """Return [live row, place]: whether the row is at those positions."""
         columns = {where: column for column, where in enumerate(dict.fromkeys(places))}
         marks = torch.zeros(self.n_live, len(columns), dtype=torch.bool, device=self.device)
         for where, column in columns.items():
@@ -143,7 +145,7 @@ class Layout:
         return marks[:, indices([columns[where] for where in places], self.device)]
 
     def rows_from(self, where: Where) -> RowSet:
-        """The rows that a change at these positions can reach, and the last ones in any case."""
+        """Return the rows that a change at these positions can reach, and the last ones in any case."""
         marked = torch.zeros(self.n_rows, dtype=torch.bool)
         marked[self.rows(where | END).numbers.cpu()] = True
         marked[self._grid[marked[self._grid].cumsum(1) > 0]] = True
@@ -151,7 +153,7 @@ class Layout:
 
     @cached_property
     def last_among_ends(self) -> Tensor:
-        """[example]: where each one's last row is among `rows(END)`."""
+        """Return [example]: where each one's last row is among `rows(END)`."""
         return torch.searchsorted(self.rows(END).numbers, self.last.contiguous())
 
     def _rows(self, numbers: Tensor, span: slice | None) -> RowSet:

@@ -43,7 +43,7 @@ def plain_linear(x: Tensor, layer: Linear, activation: str = "none") -> Tensor:
 
 
 def linear(x: Tensor, layer: Linear, activation: str = "none") -> Tensor:
-    """[row, in] -> [row, out], in the weight's dtype. On a CPU, oneDNN does it in one faster pass."""
+    """Map [row, in] to [row, out], in the weight's dtype. On a CPU, oneDNN does it in one faster pass."""
     if not len(x) or not (_onednn(layer.weight) or _must_widen(layer.weight)):
         return plain_linear(x, layer, activation)
     function, name, algorithm = ACTIVATIONS[activation]
@@ -139,7 +139,7 @@ def exact_matmuls() -> Iterator[None]:
 
 
 def batched(x: Tensor, matrices: Tensor, out: Tensor | None = None) -> Tensor:
-    """[n, row, in] @ [n, in, out]. `out` may have more precision than the matrices."""
+    """Return [n, row, in] @ [n, in, out]. `out` may have more precision than the matrices."""
     if _must_widen(matrices):
         return batched(x.to(matrices.dtype).float(), matrices.float(), out)
     large = len(x) == 1 or x.shape[1] >= USUAL_ROWS // 2  # enough work for a call each

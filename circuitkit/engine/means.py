@@ -27,7 +27,7 @@ class Means:
         return cls(torch.from_numpy(table).to(device), groups)
 
     def slots(self, layout: Layout, positional: bool) -> Tensor:
-        """[row]: the slot that replaces each row."""
+        """Return [row]: the slot that replaces each row."""
         slots = []  # [example, position]
         for example in layout.examples:
             first, reach = self.groups[example.group]
@@ -42,7 +42,7 @@ class Means:
 
 
 def widths(model: Network) -> list[int]:
-    """The widths of the parts of a slot."""
+    """Return the widths of the parts of a slot."""
     heads = [model.shape.n_heads * model.sizes.d_head] * (2 if model.coupled else 1)
     return [model.d_model, *[*heads, model.d_model] * len(model.layers)]
 

@@ -32,67 +32,69 @@ def cpu_budget(mlp_bytes: int) -> int:
 
 
 def example_bytes(sizes: Sizes, length: int, floats_a_row: int) -> int:
-    """What is held throughout, what one layer needs for a moment, and the logits."""
+    """Count what is held throughout, what one layer needs for a moment, and the logits."""
     in_passing = 2 * layer_floats(sizes) + 3 * sizes.d_mlp + 3 * sizes.shape.n_heads * length
     return (length * (floats_a_row + in_passing) + 4 * sizes.vocab) * sizes.float_bytes
 
 
 def layer_floats(sizes: Sizes) -> int:
-    """One layer's `Activations`."""
+    """Count one layer's `Activations`."""
     return 3 * sizes.d_model + (5 if sizes.coupled else 4) * sizes.head_width
 
 
 def run_floats(sizes: Sizes) -> int:
-    """Every layer's."""
+    """Count every layer's `Activations`."""
     return sizes.shape.n_layers * layer_floats(sizes)
 
 
 def shared_floats(sizes: Sizes) -> int:
-    """The most that circuits keep for each other: the outputs of two whole forward passes."""
+    """Return the most that circuits keep for each other: the outputs of two whole forward passes."""
     return 2 * sizes.shape.n_layers * (sizes.d_model + sizes.head_width)
 
 
 def pool_floats(sizes: Sizes, n_slots: int, n_sums: int) -> int:
-    """A pool, and so many sums at once, each before and after its norm."""
+    """Count a pool, and so many sums at once, each before and after its norm."""
     return (n_slots + 2 * n_sums) * sizes.d_model
 
 
 def least_floats(sizes: Sizes) -> int:
-    """A small circuit in a lean batch."""
+    """Count a small circuit in a lean batch."""
     return pool_floats(sizes, n_slots=6, n_sums=1)
 
 
 def warm_floats(sizes: Sizes) -> int:
-    """A batch that any circuit may run on."""
+    """Count a batch that any circuit may run on."""
     shape = sizes.shape
     return run_floats(sizes) + pool_floats(sizes, shape.logits, 3 * shape.n_heads) + shared_floats(sizes)
 
 
 def parent_floats(sizes: Sizes, n_nodes: int) -> int:
-    """The replacement run, the parent's outputs, and a slot for each node in it and in a trial."""
+    """Count the replacement run, the parent's outputs, and a slot for each node in it and in a trial."""
     return 5 * run_floats(sizes) // 3 + pool_floats(sizes, 2 * (n_nodes + 1) + KEPT_SUMS + 1, 0)
 
 
 def site_floats(sizes: Sizes, n_sites: int) -> int:
-    """Two runs, and each site's q, k and v, and its keys and values as attention lays them out."""
+    """Count two runs, and each site's q, k and v, and its keys and values as attention lays them out."""
     return 2 * run_floats(sizes) + n_sites * 5 * sizes.head_width + 3 * sizes.d_mlp
 
 
 def gradient_floats(sizes: Sizes, length: int) -> int:
-    """Every source's output, a layer's gradients by reader, and all that is kept for the way back."""
+    """Count every source's output, a layer's gradients by reader, and all that is kept for the way back."""
     shape = sizes.shape
     a_layer = 4 * layer_floats(sizes) + 2 * sizes.d_mlp + 2 * shape.n_heads * length
     return (shape.logits + 9 * shape.n_heads) * sizes.d_model + shape.n_layers * a_layer
 
 
 def gated_floats(sizes: Sizes, length: int, n_wired: int) -> int:
-    """The replacement run, and the way back. Over edges, each of so many nodes also has a slot, its
-    gradient, and three readers, each with an input and gates.
+    """Count the replacement run, and the way back.
+
+    Over edges, each of so many nodes also has a slot, its gradient, and three readers, each with an input and
+    gates.
     """
     a_layer = 5 * layer_floats(sizes) + 3 * sizes.d_mlp + 2 * sizes.shape.n_heads * length
     return sizes.shape.n_layers * a_layer + n_wired * (5 * sizes.d_model + 2 * n_wired)
 
 
 def means_bytes(sizes: Sizes, n_slots: int) -> int:
-    """The running sums in float64, a batch's share of them, and the finished table."""
+    """Count the running sums in float64, a batch's share of them, and the finished table."""
     return (8 + 8 + 4) * n_slots * sizes.shape.n_layers * (sizes.d_model + sizes.head_width)

@@ -12,7 +12,7 @@ from circuitkit.prompts.example import Example
 
 
 class Reading(NamedTuple):
-    """How to get a batch's values from its last logits."""
+    """This says how to get a batch's values from its last logits."""
 
     value: Callable[[Tensor], Tensor]  # [..., example, token] -> [..., example]
     tokens: Tensor | None = None  # [example, token]: the only logits that it needs; None for all

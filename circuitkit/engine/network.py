@@ -41,11 +41,13 @@ class Attention(ABC):
 
     @abstractmethod
     def project_all(self, stream: Tensor) -> Tensor:
-        """[row, d_model] -> [3 * head, row, d_head]: every head's q, then their k, then their v."""
+        """Map [row, d_model] to [3 * head, row, d_head]: every head's q, then their k, then their v."""
 
     @abstractmethod
     def project_each(self, inputs: Tensor, readers: Sequence[Reader]) -> Tensor:
-        """[reader, row, d_model] -> [reader, row, d_head], as if the whole layer read each one's input."""
+        """Map [reader, row, d_model] to [reader, row, d_head], as if the whole layer read each one's
+        input.
+        """
 
     @abstractmethod
     def attend(self, qkv: Tensor, heads: Sequence[int], rows: RowSet, layout: Layout) -> Tensor:
@@ -60,11 +62,11 @@ class Attention(ABC):
         """Return the matrices of a head's q, k and v."""
 
     def sum_heads(self, z: Tensor) -> Tensor:
-        """[head, row, d_head] -> [row, d_model], before any norm or bias."""
+        """Map [head, row, d_head] to [row, d_model], before any norm or bias."""
         return linear(z.transpose(0, 1).flatten(1), Linear(self.w_out.flatten(0, 1).T)).to(z.dtype)
 
     def inverse_divisor(self, z: Tensor) -> Tensor:
-        """[head, row, d_head] -> [row, 1], of the norm after attention."""
+        """Map [head, row, d_head] to [row, 1], of the norm after attention."""
         assert self.post_norm
         return inverse_divisor(self.sum_heads(z), self.post_norm)
 
@@ -74,11 +76,11 @@ class Attention(ABC):
         return out if self.multiplier == 1 else out * self.multiplier
 
     def head_outputs(self, z: Tensor, heads: slice | Tensor = slice(None)) -> Tensor:
-        """[head, row, d_head] -> [head, row, d_model]: what each of these heads adds to the stream."""
+        """Map [head, row, d_head] to [head, row, d_model]: what each of these heads adds to the stream."""
         return self.with_gain(batched(z, self.w_out[heads]).to(z.dtype))
 
     def output(self, z: Tensor, step: Step | None = None) -> Tensor:
-        """[head, row, d_head] -> [row, d_model]. Without a `step`, z is already over any divisor."""
+        """Map [head, row, d_head] to [row, d_model]. Without a `step`, z is already over any divisor."""
         if self.post_norm and step:
             raw = z
 
@@ -90,7 +92,9 @@ class Attention(ABC):
         return out if self.b_out is None else out + self.b_out * self.multiplier
 
     def constant_z(self, like: Tensor) -> Tensor:
-        """[head, d_head]: z on a stream of zeros [d_model]. Attention weights sum to 1, so that is v."""
+        """Return [head, d_head]: z on a stream of zeros [d_model]. Attention weights sum to 1, so that is
+        v.
+        """
         readers = [Reader(head, VALUE) for head in range(len(self.w_out))]
         return self.project_each(like.new_zeros(len(readers), 1, len(like)), readers)[:, 0]
 
@@ -103,14 +107,14 @@ class Mlp(ABC):
 
     @abstractmethod
     def neurons(self, stream: Tensor, numbers: Tensor | None = None) -> Tensor:
-        """[row, d_model] -> [row, neuron]: what the last matrix reads, or these neurons of that."""
+        """Map [row, d_model] to [row, neuron]: what the last matrix reads, or these neurons of that."""
 
     @abstractmethod
     def matrices(self) -> list[Tensor]: ...
 
     @property
     def computes_neurons_apart(self) -> bool:
-        """Whether some neurons cost less than all."""
+        """Say whether some neurons cost less than all."""
         return False
 
     def raw(self, stream: Tensor) -> Tensor:
@@ -121,7 +125,7 @@ class Mlp(ABC):
         return out if self.multiplier == 1 else out * self.multiplier
 
     def output(self, stream: Tensor) -> Tensor:
-        """[row, d_model] -> [row, d_model]: what it adds to the stream."""
+        """Map [row, d_model] to [row, d_model]: what it adds to the stream."""
         return self.after(self.raw(stream))
 
 
@@ -140,7 +144,7 @@ class Activations:
 
     @cached_property
     def qkv(self) -> Tensor:
-        """[3 * head, row, d_head]"""
+        """Return every head's q, k and v [3 * head, row, d_head]."""
         return self.attention.project_all(self.attention_in) if self.known_qkv is None else self.known_qkv
 
     def at(self, rows: Tensor) -> "Activations":
@@ -170,7 +174,7 @@ class Network(ABC):
 
     @abstractmethod
     def embed(self, tokens: Tensor) -> Tensor:
-        """[row] -> [row, d_model]: the output of the node `input`."""
+        """Map [row] to [row, d_model]: the output of the node `input`."""
 
     @abstractmethod
     def with_positions(self, embedded: Tensor, layout: Layout) -> Tensor:
@@ -178,7 +182,7 @@ class Network(ABC):
 
     @abstractmethod
     def logits(self, stream: Tensor) -> Tensor:
-        """[..., d_model] -> [..., vocab]"""
+        """Map [..., d_model] to [..., vocab]."""
 
     @abstractmethod
     def by_relevance(self) -> AbstractContextManager["Network"]:
@@ -201,7 +205,9 @@ class Network(ABC):
         return None
 
     def run_layer(self, number: int, stream: Tensor, step: Step) -> Tensor:
-        """[selected, d_model] -> [selected, d_model]. A back end may let the model's own layer do this."""
+        """Map [selected, d_model] to [selected, d_model]. A back end may let the model's own layer do
+        this.
+        """
         return self.wired_layer(number, stream, step)
 
     def wired_layer(self, number: int, stream: Tensor, step: Step) -> Tensor:
@@ -244,10 +250,10 @@ class Network(ABC):
 
     @property
     def dtype(self) -> torch.dtype:
-        """The precision of sums and norms. The layers' matrices may have less."""
+        """Return the precision of sums and norms. The layers' matrices may have less."""
         return self.final_norm.weight.dtype
 
     @property
     def coupled(self) -> bool:
-        """Whether a norm after attention makes each head's output depend on its neighbours."""
+        """Say whether a norm after attention makes each head's output depend on its neighbours."""
         return any(layer.attention.post_norm for layer in self.layers)

@@ -29,6 +29,6 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
 
 
 def inverse_divisor(x: Tensor, norm: Norm) -> Tensor:
-    """[..., width] -> [..., 1]. `x` is centred already, if the norm does that."""
+    """Map [..., width] to [..., 1]. `x` is centred already, if the norm does that."""
     size = torch.linalg.vector_norm(x.detach() if norm.held else x, dim=-1, keepdim=True)
     return (size.square() / x.shape[-1] + norm.eps).rsqrt()

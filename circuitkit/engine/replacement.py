@@ -50,7 +50,7 @@ class Replacer:
         return INTERVENTIONS[self.name]
 
     def draws(self, example: Example) -> list[Example]:
-        """The runs that an example's value is the mean of."""
+        """Return the runs that an example's value is the mean of."""
         if not self.intervention.donors:
             return [example]
         if not example.donors:
@@ -64,7 +64,7 @@ class Replacer:
         return Layout(examples, device, paired=how.paired or how.donors, apart=apart)
 
     def live(self, circuit: Circuit) -> Circuit:
-        """What is computed, and not replaced."""
+        """Return what is computed, and not replaced."""
         return complement(circuit) if self.intervention.is_splice else circuit
 
     def run(self, model: Network, layout: Layout) -> Replacement:

@@ -51,7 +51,7 @@ class Work:
 
     @cached_property
     def parts(self) -> tuple[list[Example], Tensor]:
-        """The runs that the examples' values come from, and whose run each is."""
+        """Return the runs that the examples' values come from, and whose run each is."""
         return parts_of(self.examples, self.replacer.draws)
 
     @property
@@ -64,7 +64,7 @@ class Work:
 
     @cached_property
     def live(self) -> list[Circuit]:
-        """What is computed of each circuit. A site of the stream has no nodes, and stays as it is."""
+        """Return what is computed of each circuit. A site of the stream has no nodes, and stays as it is."""
         return [x if isinstance(x, Site) and x.node is None else self.replacer.live(x) for x in self.circuits]
 
     def fits(self, runner: Runner[Any], room: int) -> bool:
@@ -83,7 +83,7 @@ def _by_edits(work: Work) -> ChosenRunner:
 
 
 class Progress(NamedTuple):
-    """How far the scoring has come on the batch at hand."""
+    """This says how far the scoring has come on the batch at hand."""
 
     is_first_batch: bool
     share: float  # of the examples, that are in it
@@ -146,7 +146,9 @@ class Scoring:
         return self._warm.get(parts, len(parts) * size, prepare)
 
     def values(self) -> Tensor:
-        """[circuit, example], in float64 on the CPU. It does all of the work, if none has been done."""
+        """Return [circuit, example], in float64 on the CPU. It does all of the work, if none has been
+        done.
+        """
         if not self._scored:
             for _ in self:
                 pass

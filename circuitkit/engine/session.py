@@ -44,7 +44,7 @@ class Session:
         return Splitter(self.model, units_in(circuits), self.load, mean_set, self.budget)
 
     def baselines(self, examples: Sequence[Example]) -> Floats:
-        """[2, example]: the values on the clean and the corrupt prompts."""
+        """Return [2, example]: the values on the clean and the corrupt prompts."""
         parts, owners = parts_of(examples)
         return added(score_baselines(self.model, parts, self.metric, self.budget).double(), owners, 1).numpy()
 
@@ -57,7 +57,7 @@ class Session:
         warm: BatchCache | None = None,
         splitter: Splitter | None = None,
     ) -> Floats:
-        """[circuit, example], by default under patching.
+        """Return [circuit, example], by default under patching.
 
         Under a mean, units need a `splitter` with its set.
         """
@@ -72,7 +72,7 @@ class Session:
         catalog: Catalog,
         by_relevance: bool = False,
     ) -> Floats:
-        """[example, entry]; or, of a large catalog, [1, entry]: their sum. See `part_scores`."""
+        """Return [example, entry]; or, of a large catalog, [1, entry]: their sum. See `part_scores`."""
         parts, owners = parts_of(examples)
         with self.model.by_relevance() if by_relevance else nullcontext(self.model) as model:
             if catalog.sites:

@@ -44,7 +44,8 @@ def evaluate_graph(
     skip_clean: bool = True,
     prepend_bos: bool = True,
 ) -> Tensor | list[Tensor]:
-    """Each metric's value on each example, in the dataloader's order: one tensor for one metric, else a list.
+    """Return each metric's value on each example, in the dataloader's order: one tensor for one metric, else
+    a list.
 
     A dataloader yields (clean texts, corrupt texts, labels). A metric is called as
     `metric(logits, clean_logits, input_lengths, labels)`, with right-padded [batch, position, vocab] logits.
@@ -147,7 +148,10 @@ def _check_arguments(intervention: str, mean_set: object, functions: list[Metric
 def _encoded(
     dataloader: Iterable[Any], name: str, tokens: Tokens, prepend_bos: bool, paired: bool = False
 ) -> list[tuple[list[Example], Any]]:
-    """Every batch, checked before any is computed. Ablations do not read the corrupt prompts."""
+    """Tokenize every batch, so that all are checked before any is computed.
+
+    Ablations do not read the corrupt prompts.
+    """
 
     def example(row: int, clean: str, corrupt: str) -> Example:
         ids, other = tokens.prompt(clean, prepend_bos), tokens.prompt(corrupt, prepend_bos)

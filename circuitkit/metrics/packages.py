@@ -12,7 +12,9 @@ _OURS = frozenset({"circuitkit", "torch"})
 
 
 def package_versions(modules: Iterable[str]) -> tuple[str, ...]:
-    """`name==version` of each package that holds one of these modules, and of all that those require."""
+    """Return `name==version` of each package that holds one of these modules, and of all that those
+    require.
+    """
     top_level = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - _OURS
     if not top_level:
         return ()

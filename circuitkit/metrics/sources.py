@@ -42,7 +42,10 @@ class MetricSource:
 
     @property
     def changes(self) -> list[str]:
-        """Part of the cache key. A file counts only once it changes, since a first run knows of none."""
+        """Return what has changed, as part of the cache key.
+
+        A file counts only once it changes, since a first run knows of none.
+        """
         changed = [f"{path} {now}" for path, first, now in self.files if now != first]
         return [*changed, *self.packages, *self.variables]
 
@@ -124,7 +127,7 @@ def _texts(tree: ast.AST) -> Iterator[str]:
 
 
 def _variables(tree: ast.Module) -> Iterator[str]:
-    """The environment variables that it reads by a name that is written out."""
+    """Yield the environment variables that it reads by a name that is written out."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Subscript) and ast.unparse(node.value).endswith("environ"):
             yield from _texts(node.slice)

@@ -21,7 +21,7 @@ class MetricSpec:
 
     @property
     def definition(self) -> list[str]:
-        """All that can be seen of what it computes."""
+        """Return all that can be seen of what it computes."""
         if self.source is None:
             return [self.name]
         return [self.name.partition(":")[2], self.source.digest, *self.source.changes]

@@ -52,7 +52,7 @@ def forget_modules(names: Iterable[str]) -> None:
 
 
 def _file_of(module: str) -> Path | None:
-    """If it is a Python file of the user's."""
+    """Return a module's file, if it is a Python file of the user's."""
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     if module.partition(".")[0] == "circuitkit" or not (isinstance(file, str) and file.endswith(".py")):
         return None
@@ -65,7 +65,7 @@ def _is_users(path: Path) -> bool:
 
 @cache
 def _others() -> list[Path]:
-    """Installed packages, and what is not a file's content."""
+    """Return the folders of installed packages, and of what is not a file's content."""
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     ours = [cache_folder(), Path(__file__).parents[1]]
     return [Path(str(folder)).resolve() for folder in (*folders, *ours, "/proc", "/sys", "/dev", "/etc")]

@@ -111,7 +111,7 @@ def _checked(weights: Weights, model: Any, context: int, modules: Iterable[torch
 
 
 def _text_part(model: Any) -> Any:
-    """Of a model that also has a vision part, return the language model with its unembedding."""
+    """From a model that also has a vision part, return the language model with its unembedding."""
     if not hasattr(model.base_model, "language_model"):
         return model
     config = model.config.get_text_config()

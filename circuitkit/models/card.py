@@ -58,7 +58,7 @@ def describe(model: Located) -> Card:
 
 
 def token_facts(tokenizer: Any, vocab: int, context: int) -> dict[str, Any]:
-    """The arguments of `Tokens`, from a Hugging Face tokenizer."""
+    """Return the arguments of `Tokens`, from a Hugging Face tokenizer."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError("the model has no fast tokenizer. Save one with it, as tokenizer.json.")
     return {
@@ -91,10 +91,7 @@ def load_tokenizer(model: Located) -> Any:
 
 
 def _read(model: Located) -> dict[str, Any]:
-    config, tokenizer = read_config(model), load_tokenizer(model)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError("it has no tokenizer files. Save the tokenizer in the model's folder.")
-    check_unchanged(model)
+    config = read_config(model)
     if lacking := why_not_fast(config):
         from circuitkit.models.bridging import is_parallel
 
@@ -102,6 +99,9 @@ def _read(model: Located) -> dict[str, Any]:
     else:
         by_family = getattr(family_of(config.model_type), "PARALLEL", False)
         parallel = getattr(config, "use_parallel_residual", by_family)
+    if len(tokenizer := load_tokenizer(model)) <= len(tokenizer.all_special_ids):
+        raise InputError("it has no tokenizer files. Save the tokenizer in the model's folder.")
+    check_unchanged(model)
     return {
         "why_not_fast": lacking,
         "shape": [config.num_hidden_layers, config.num_attention_heads, parallel],

@@ -42,7 +42,7 @@ class _Template:
         self._arguments = {THINKING: False, **arguments}
 
     def apply(self, turns: Sequence[Turn], reply: str | None = None) -> list[str]:
-        """With the generation prompt; or, given a reply, as whole conversations."""
+        """Render the turns with the generation prompt or, given a reply, as whole conversations."""
         chats = []
         for turn in turns:
             messages = {"system": turn.system or None, "user": turn.user, "assistant": reply}
@@ -74,7 +74,7 @@ def render(tokenizer: Any, arguments: Arguments, turns: Sequence[Turn]) -> list[
 
 
 def _before_reply(prompt: str, whole: str) -> str | None:
-    """What comes before the reply in a whole conversation.
+    """Return what comes before the reply in a whole conversation.
 
     A reasoning model's generation prompt stops short of that, or opens a thought. None if the two part ways.
     """

@@ -43,11 +43,11 @@ class Checkpoint:
 
     @property
     def layout(self) -> str:
-        """A hash of its files' and tensors' names. One revision may be saved in two ways."""
+        """Return a hash of its files' and tensors' names. One revision may be saved in two ways."""
         return digest({name: path.name for name, path in self._files.items()})
 
     def read(self, name: str, rows: slice | None = None) -> torch.Tensor:
-        """In memory of its own: a mapped file could be overwritten under the run."""
+        """Read a tensor into memory of its own: a mapped file could be overwritten under the run."""
         with _reading(path := self._files[name]):
             if path.suffix == ".bin":
                 tensor = self._pickled(path)[name].detach()

@@ -8,7 +8,7 @@ from circuitkit.models.locate import Located, model_file
 
 
 def read_config(model: Located) -> Any:
-    """Of a checkpoint that also has a vision part, the text part's."""
+    """Read the config, or that of the text part if the checkpoint also has a vision part."""
     path = model_file(model, "config.json")
     assert path
     try:

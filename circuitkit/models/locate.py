@@ -33,7 +33,7 @@ class Located:
 
     @property
     def revision(self) -> str:
-        """What results are stored under."""
+        """Return what results are stored under."""
         return self.copy_of or self.identity
 
 
@@ -54,7 +54,9 @@ def locate(name: str, revision: str | None, folder: Path) -> Located:
 
 
 def model_file(model: Located, name: str, download: bool = True) -> Path | None:
-    """None if the model has no such file. A file that is downloaded already never waits for the hub."""
+    """Return None if the model has no such file. A file that is downloaded already never waits for the
+    hub.
+    """
     if model.commit is None:
         return path if (path := Path(model.source, name)).is_file() else None
     from huggingface_hub import try_to_load_from_cache
@@ -96,13 +98,13 @@ def _download(repository: str, name: str, revision: str | None, **options: Any) 
 
 
 def check_unchanged(model: Located) -> None:
-    """After reading a folder: what was read must be what was hashed."""
+    """Check, after a folder has been read, that what was read is what was hashed."""
     if model.commit is None and _folder_identity(Path(model.source)) != model.identity:
         raise InputError(f"the files in {model.source} changed while the study ran. Run it again.")
 
 
 def _files_of(folder: Path) -> list[Path]:
-    """Those that decide what a model computes."""
+    """Return the files that decide what a model computes."""
     files = (path for path in sorted(folder.iterdir()) if path.is_file())
     return [
         path for path in files if path.suffix in _MODEL_FILES or any(part in path.name for part in _SETTINGS)
@@ -128,7 +130,10 @@ def repository_of(name: str) -> str:
 
 
 def _config_file(repository: str, revision: str | None) -> Path:
-    """In a folder named after the commit that the revision names. Offline, the downloaded copy answers."""
+    """Fetch the config, which lands in a folder named after the commit that the revision names.
+
+    Offline, the downloaded copy answers.
+    """
     from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 
     try:

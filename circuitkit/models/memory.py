@@ -43,7 +43,7 @@ class MemoryNeeds(NamedTuple):
 def needs(
     card: Card, dtype: str, memory_mb: int | None, length: int, slots: int, gradients: bool
 ) -> MemoryNeeds:
-    """For prompts of up to `length` tokens, and a table of means with so many `slots`."""
+    """Estimate the memory for prompts of up to `length` tokens, and a table of means with so many `slots`."""
     size, shape, counts = 4 if dtype == "float32" else 2, card.shape, card.sizes
     mlp_bytes = size * counts["mlps"]
     packed = mlp_bytes if mlp_bytes < PACKED_BELOW else 0
@@ -64,8 +64,10 @@ def with_tables(need: MemoryNeeds, card: Card, n_scores: int, n_features: int) -
 
 
 def room_to_hold(device: Any, taken: int, main_memory: int | None) -> int:
-    """Bytes for batches that are kept between calls: half of what the weights have not `taken`,
-    and at most a quarter of all. `main_memory` is this process's share, where it has only a share.
+    """Return bytes for batches that are kept between calls: half of what the weights have not `taken`, and at
+    most a quarter of all.
+
+    `main_memory` is this process's share, where it has only a share.
 
     It does not go by what is free, so that the batches are the same each time.
     """
@@ -80,7 +82,7 @@ def room_to_hold(device: Any, taken: int, main_memory: int | None) -> int:
 
 
 def check_fits(label: str, need: MemoryNeeds, device: str | None) -> None:
-    """Against all the memory that may be had: what other programs hold now, they may give back."""
+    """Check against all the memory that may be had: what other programs hold now, they may give back."""
     from circuitkit.models.load import resolve_device
 
     chosen = resolve_device(device)
@@ -94,7 +96,7 @@ def check_fits(label: str, need: MemoryNeeds, device: str | None) -> None:
 
 
 def check_main_memory(label: str, need: MemoryNeeds, on_gpus: bool, n_workers: int) -> None:
-    """For so many processes on this machine, each with its own copy of the model."""
+    """Check that so many processes fit on this machine, each with its own copy of the model."""
     share = memory_limit() // n_workers
     if need.main_memory(on_gpus) > share:
         raise _too_large(label, need, "cpu" if n_workers == 1 else f"each of {n_workers} workers", share)

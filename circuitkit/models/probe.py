@@ -31,7 +31,7 @@ TOLERANCE, HALF_PRECISION_TOLERANCE = Error(0.005, 0.01), Error(0.05, 0.1)
 
 
 def probe_tokens(vocab: int, context: int) -> tuple[int, ...]:
-    """Low ids are common tokens, on which a trained model is numerically tame."""
+    """Choose low ids, since they are common tokens, on which a trained model is numerically tame."""
     return tuple((257 + 37 * i * i) % min(vocab, 2000) for i in range(min(LENGTH, context)))
 
 

@@ -28,7 +28,7 @@ class Reference:
 
     @property
     def source_code(self) -> str:
-        """The text of transformers' module for this model."""
+        """Return the text of transformers' module for this model."""
         return inspect.getsource(sys.modules[type(self._model).__module__])
 
     def data(self) -> ModuleData:
@@ -38,7 +38,9 @@ class Reference:
         return {"modules": describe_module(self._model, self.keys), "config": plain}
 
     def _match(self) -> dict[str, str]:
-        """Each parameter's name in the checkpoint. Tied ones share one, even if they are saved twice."""
+        """Return each parameter's name in the checkpoint. Tied ones share one, even if they are saved
+        twice.
+        """
         shapes, base = self._checkpoint.shapes, f"{self._model.base_model_prefix}."
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
         keys, unused = {}, []
@@ -91,7 +93,7 @@ class Reference:
 
     @torch.no_grad()
     def logits(self, tokens: tuple[int, ...]) -> torch.Tensor:
-        """[position, vocab], in float32 on the CPU.
+        """Return [position, vocab], in float32 on the CPU.
 
         A module has its weights only while it runs, and a large table or matrix a part at a time.
         """

@@ -32,7 +32,7 @@ class Spelling(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """How a prompt and its answers meet."""
+    """This says how a prompt and its answers meet."""
 
     n_moved: int  # how many spaces leave the prompt's end, to begin the answers
     spellings: list[Spelling]  # one for each answer
@@ -79,7 +79,7 @@ def _after_text(tokens: Tokens, prompt: str, answer: str) -> Spelling:
 
 
 def n_dangling_spaces(tokens: Tokens, prompt: str, possible_answers: Sequence[str]) -> int:
-    """How many of the prompt's last spaces would begin its answer, whichever of these that is."""
+    """Count the prompt's last spaces that would begin its answer, whichever of these that is."""
     return min((_n_spaces_joined(tokens, prompt, answer) for answer in possible_answers), default=0)
 
 
@@ -90,7 +90,7 @@ def _without_second_space(prompt: str, answer: str) -> str:
 
 
 def _n_spaces_joined(tokens: Tokens, prompt: str, answer: str) -> int:
-    """How many of the prompt's last spaces the tokenizer puts in one token with the answer's start."""
+    """Count the prompt's last spaces that the tokenizer puts in one token with the answer's start."""
     tail = prompt[-NEAR:]
     if not (n_spaces := len(tail) - len(tail.rstrip(" "))):
         return 0

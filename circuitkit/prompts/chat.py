@@ -25,7 +25,9 @@ class Rendered(NamedTuple):
     gap: str | None  # the spaces that the template puts before a reply; None if it cannot show one
 
     def reply(self, text: str, literal: bool = False) -> str:
-        """How a reply that starts with this text goes on from `self.text`. It starts with no typed space."""
+        """Say how a reply that starts with this text goes on from `self.text`. It starts with no typed
+        space.
+        """
         if self.gap is None or not text:
             return text
         if not literal and text.strip(" "):
@@ -37,7 +39,7 @@ Render = Callable[[Sequence[Turn]], list[Rendered]]
 
 
 def wrapping(turn: Turn, rendered: Rendered) -> str:
-    """What the template has put round the two messages."""
+    """Return what the template has put round the two messages."""
     before, _, after = rendered.text[: rendered.user_end].rpartition(turn.user.strip() or "\0")
     return before.replace(turn.system.strip(), "", 1) + after + rendered.text[rendered.user_end :]
 
@@ -53,7 +55,10 @@ def check_not_wrapped(tokens: Tokens, turn: Turn, rendered: Rendered) -> None:
 
 
 def encoded(tokens: Tokens, text: str, prepend_bos: bool | None) -> tuple[int, ...]:
-    """With None, BOS is as the template has it. A BOS that also opens each message is left alone."""
+    """Tokenize a text.
+
+    With None, BOS is as the template has it. A BOS that also opens each message is left alone.
+    """
     ids = tokens.encode(text)
     has_bos = ids[:1] == (tokens.bos,)
     if prepend_bos and not has_bos and tokens.bos is not None:
@@ -64,7 +69,7 @@ def encoded(tokens: Tokens, text: str, prepend_bos: bool | None) -> tuple[int, .
 
 
 def moved(tokens: Tokens, prompt: str, rendered: Rendered, text: str, index: int) -> int | None:
-    """Where the prompt's token `index` ends in `text`, its rendered turn with any prefill.
+    """Return where the prompt's token `index` ends in `text`, its rendered turn with any prefill.
 
     It is counted back from the text's last token, which is -1, since a BOS may be added or taken off.
     """

@@ -31,7 +31,7 @@ def names_for(role: str, mapping: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def find_columns(table: Table, roles: Collection[str], mapping: Mapping[str, str]) -> dict[str, str]:
-    """Role -> column, for these roles and for each position, as `pos_<name>`."""
+    """Map each of these roles to its column, and each position too, as `pos_<name>`."""
     found = {name: name for name in table.columns if name.startswith("pos_")}
     for role in [*roles, *(name for name in mapping if name.startswith("pos_"))]:
         names = names_for(role, mapping)
@@ -133,7 +133,7 @@ def _listed_texts(cell: str) -> tuple[str, ...]:
 
 
 def answer_texts(cell: Cell) -> tuple[str, ...]:
-    """One answer, or the list that a cell spells in JSON or as Python prints it."""
+    """Return one answer, or the list that a cell spells in JSON or as Python prints it."""
     if not isinstance(cell, str):
         return cell
     if not re.fullmatch(r"\s*\[.*\]\s*", cell, re.DOTALL):

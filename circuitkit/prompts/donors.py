@@ -11,7 +11,10 @@ from circuitkit.prompts.example import Example
 def with_donors(
     examples: Iterable[Example], prompts: Sequence[Example], draws: int, seed: int
 ) -> list[Example]:
-    """Each with up to `draws` other prompts of its group and length. Their order in a file plays no part."""
+    """Give each example up to `draws` other prompts of its group and length.
+
+    Their order in a file plays no part.
+    """
     pools = defaultdict(list)
     for group, tokens in sorted({(prompt.group, prompt.clean) for prompt in prompts}):
         pools[group, len(tokens)].append(tokens)

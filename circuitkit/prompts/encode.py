@@ -62,7 +62,7 @@ class Encoder:
     _noticed: dict[str, dict[str, Row]] = field(default_factory=lambda: defaultdict(dict))
 
     def check_ids(self) -> None:
-        """Over the whole file: the first rows of another model's file may happen to fit this vocabulary."""
+        """Check the whole file: the first rows of another model's file may happen to fit this vocabulary."""
         for role, column in self.roles.items():
             if columns.holds_ids(column) and role != "year" and not role.startswith("pos_"):
                 for row in self.table.rows:
@@ -71,7 +71,7 @@ class Encoder:
 
     @property
     def position_columns(self) -> dict[str, str]:
-        """The column of each position that the task names."""
+        """Return the column of each position that the task names."""
         return {role[4:]: column for role, column in self.roles.items() if role.startswith("pos_")}
 
     @property
@@ -88,7 +88,7 @@ class Encoder:
         return examples
 
     def has_long_answers(self) -> bool:
-        """Whether any row of the table has an answer of several tokens, and not by a slip."""
+        """Say whether any row of the table has an answer of several tokens, and not by a slip."""
         self._render(self.table.rows)
         for row in self.table.rows:
             with suppress(InputError):  # a faulty row is refused where it is used
@@ -97,7 +97,7 @@ class Encoder:
         return False
 
     def wrapping(self, number: int) -> str:
-        """What the chat template puts round a row that has been read."""
+        """Return what the chat template puts round a row that has been read."""
         if not self.render:
             return ""
         turn = self._turn(self.table.rows[number], "clean")
@@ -107,7 +107,7 @@ class Encoder:
         self._noticed[what][row.place] = row
 
     def warnings(self) -> Iterator[str]:
-        """Of all the rows that have been read, however often."""
+        """Return the warnings of all the rows that have been read, however often."""
         for what, rows in self._noticed.items():
             count = f"{len(rows)} of {len(self.answers)} rows"
             yield f"{self.table.source}: {count} ({places(rows.values())}) {what}."
@@ -141,7 +141,7 @@ class Encoder:
         return cell
 
     def _turn(self, row: Row, side: str) -> chat.Turn:
-        """The user's own words. A prompt of token ids is decoded."""
+        """Return the user's own words. A prompt of token ids is decoded."""
         cell = self._cell(row, column := self.roles[side])
         if columns.holds_ids(column):
             words = "".join(map(self.tokens.text, columns.token_ids(cell, column, self.tokens.vocab)))
@@ -150,7 +150,7 @@ class Encoder:
         return chat.Turn(self._optional(row, "system"), words)
 
     def _text(self, row: Row, side: str) -> str:
-        """The prompt as the model reads it, before any space is moved to the answer."""
+        """Return the prompt as the model reads it, before any space is moved to the answer."""
         turn, column = self._turn(row, side), self.roles[side]
         if is_blank(row.cells.get(column, "")) or not (turn.user or columns.holds_ids(column)):
             raise InputError(f"`{column}` is empty. Fill it in, or remove the row.")
@@ -206,7 +206,7 @@ class Encoder:
             self.notice(_TRAILING, row)
 
     def _text_before(self, spelled: Answers, row: Row, side: str) -> str:
-        """The prompt without the spaces that begin the answer. A corrupt one gets the same answer."""
+        """Return the prompt without the spaces that begin the answer. A corrupt one gets the same answer."""
         text, n_moved = self._text(row, side), spelled.n_moved
         if self.literal_answers or not text.endswith(" "):
             return text
@@ -217,7 +217,10 @@ class Encoder:
         return text[: len(text) - min(n_moved, len(text) - len(text.rstrip(" ")))]
 
     def _positions(self, number: int, text: str, length: int) -> dict[str, int]:
-        """`text` is the clean prompt, and `length` its number of tokens without BOS."""
+        """Find a row's named positions.
+
+        `text` is the clean prompt, and `length` its number of tokens without BOS.
+        """
         if not self.position_columns:
             return {}
         row, positions = self.table.rows[number], {}
@@ -266,7 +269,9 @@ class Encoder:
         return ids
 
     def _scored_tokens(self, row: Row, spelled: Answers) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The correct and the incorrect tokens: each one's whole answer, or its answers' first tokens."""
+        """Return the correct and the incorrect tokens: each one's whole answer, or its answers' first
+        tokens.
+        """
         if column := self.roles.get("year"):
             return later_and_other_years(self.tokens, row.cells.get(column, ""), column)
         if not (self.whole_answers and spelled.correct):
@@ -304,7 +309,7 @@ class Encoder:
         return Answers(spelled["correct"], spelled["incorrect"], joined.n_moved)
 
     def _given(self, row: Row, role: str) -> Sequence[str | Spelling]:
-        """A column's answers: texts, or token ids, which are spelled already."""
+        """Return a column's answers: texts, or token ids, which are spelled already."""
         cell = self._cell(row, column := self.roles[role])
         if not columns.holds_ids(column):
             return columns.answer_texts(cell) or [""]
@@ -312,7 +317,9 @@ class Encoder:
         return [Spelling(ids)] if self.whole_answers else [Spelling((token,)) for token in ids]
 
     def _n_dangling_spaces(self, row: Row, prompt: str, correct: Sequence[str | Spelling]) -> int:
-        """For a row with no answer to spell: it has token ids, or its metric reads no answer."""
+        """Count the dangling spaces of a row with no answer to spell: it has token ids, or its metric reads
+        no answer.
+        """
         if not prompt.endswith(" "):
             return 0
         if not (correct or UNSCORED_ANSWER in self.roles):

@@ -30,7 +30,9 @@ class Example:
         return len(self.clean) == len(self.corrupt) or bool(self.counterparts)
 
     def mean_position(self, index: int) -> int:
-        """Which of the positional means a token belongs to. An answer's tokens take the prompt's last one's.
+        """Say which of the positional means a token belongs to.
+
+        An answer's tokens take the prompt's last one's.
 
         The first token is like no other, so it has its own even where the rest are counted from the end.
         """
@@ -39,11 +41,11 @@ class Example:
 
     @property
     def length(self) -> int:
-        """Of the clean prompt alone."""
+        """Return the length of the clean prompt alone."""
         return len(self.clean) - self.tail
 
     def index(self, position: Position) -> int:
-        """The position as an index into `clean`."""
+        """Return the position as an index into `clean`."""
         if self.original:
             return self.original.counterparts[self.original.index(position)]
         if position.name == "end":
@@ -51,7 +53,7 @@ class Example:
         return self.start + (self.positions[position.name] if position.name else 0) + position.offset
 
     def indices(self, place: Place) -> list[int]:
-        """Of a position, or of a range, which may be empty."""
+        """Return the indices of a position, or of a range, which may be empty."""
         if self.original:
             return [self.original.counterparts[index] for index in self.original.indices(place)]
         if isinstance(place, Position):
@@ -60,7 +62,7 @@ class Example:
         return [index for index in range(first, last + 1) if index not in skipped]
 
     def has(self, place: Place) -> bool:
-        """Whether it lies in the prompt. A range may end just before it starts, and no earlier."""
+        """Say whether it lies in the prompt. A range may end just before it starts, and no earlier."""
         if not all(anchor.name in ("", "end", *self.positions) for anchor in place.anchors):
             return False
         if isinstance(place, Position):
@@ -68,7 +70,10 @@ class Example:
         return self.start <= self.index(place.first) <= self.index(place.last) + 1 <= len(self.clean)
 
     def swapped(self) -> "Example":
-        """With its prompts the other way round. A position goes to its token's counterpart."""
+        """Return the example with its prompts the other way round.
+
+        A position goes to its token's counterpart.
+        """
         swapped = replace(self, clean=self.corrupt, corrupt=self.clean)
         if not self.counterparts:
             return swapped
@@ -76,5 +81,5 @@ class Example:
         return replace(swapped, counterparts=(*paired, *range(self.length, len(self.clean))), original=self)
 
     def with_donor(self, donor: tuple[int, ...]) -> "Example":
-        """In place of its corrupt prompt."""
+        """Return the example with a donor in place of its corrupt prompt."""
         return replace(self, corrupt=donor, counterparts=(), donors=())

@@ -22,7 +22,7 @@ def first_tokens(
 
 
 def begin_with_stray_space(tokens: Tokens, right: Sequence[Spelling], wrong: Sequence[Spelling]) -> bool:
-    """Whether both answers begin as they do in a file that has a space after each separator."""
+    """Say whether both answers begin as they do in a file that has a space after each separator."""
     if not (right and wrong and right[0].tokens[0] == wrong[0].tokens[0] and len(right[0].tokens) > 1):
         return False
     first, second = map(tokens.text, right[0].tokens[:2])

@@ -31,7 +31,7 @@ def _read_delimited(path: Path, encoding: str, wanted: Collection[str]) -> Table
 
 
 def _read_json(path: Path, encoding: str, wanted: Collection[str]) -> Table:
-    """One document or JSON Lines, whatever the suffix says."""
+    """Read one document or JSON Lines, whatever the suffix says."""
     text = _text(path, encoding)
     first, _, rest = text.strip().partition("\n")
     if not first or (

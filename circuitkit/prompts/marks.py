@@ -16,7 +16,9 @@ def marks_of(encoder: Encoder, rows: Iterable[int]) -> frozenset[str]:
 
 
 def unseen(encoder: Encoder, rows: Iterable[int], marks: Collection[str]) -> list[int]:
-    """Those with another clean prompt, and that are not a marked pair with its two sides swapped."""
+    """Return the rows that have another clean prompt, and are not a marked pair with its two sides
+    swapped.
+    """
     if not marks:
         return list(rows)
     cleans, swapped = {mark[:HALF] for mark in marks}, {mark[HALF:] for mark in marks}
@@ -29,7 +31,7 @@ def unseen(encoder: Encoder, rows: Iterable[int], marks: Collection[str]) -> lis
 
 
 def pair_of(encoder: Encoder, row: int) -> tuple[Cell, Cell]:
-    """The clean and the corrupt prompt, as they are typed."""
+    """Return the clean and the corrupt prompt, as they are typed."""
     cells = encoder.table.rows[row].cells
     return cells.get(encoder.roles["clean"], ""), cells.get(encoder.roles["corrupt"], "")
 

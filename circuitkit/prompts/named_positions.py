@@ -47,7 +47,7 @@ def _end_of(text: str, prompt: str) -> int:
 
 
 def last_difference(clean: Sequence[int], corrupt: Sequence[int]) -> int | None:
-    """The index in `clean` of the last token at which the two differ, with their ends lined up."""
+    """Return the index in `clean` of the last token at which the two differ, with their ends lined up."""
     for back in range(1, len(clean) + 1):
         if back > len(corrupt) or clean[-back] != corrupt[-back]:
             return len(clean) - back

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def counterparts(clean: Sequence[int], corrupt: Sequence[int]) -> tuple[int, ...]:
-    """For each clean token, an index into `corrupt`. The last token always pairs with the last.
+    """For each clean token, return an index into `corrupt`. The last token always pairs with the last.
 
     The shared start pairs up token for token. The rest pairs up from the end, so the shared end does too, and
     a word's last token meets the other word's last. Where the clean stretch between the two is the longer,

@@ -13,7 +13,10 @@ _ACRONYM = re.compile(r"[(\[][A-Z]+$")
 
 
 def takes_space(prompt: str, answer: str) -> bool:
-    """Neither has whitespace where they meet. The first rule that applies decides."""
+    """Say whether a space belongs between two texts, neither of which has whitespace where they meet.
+
+    The first rule that applies decides.
+    """
     last, first = prompt[-1], answer[0]
     if is_unspaced(last) or unicodedata.category(first) in _CLOSING or _SUFFIX.match(answer):
         return False
@@ -37,12 +40,12 @@ def takes_space(prompt: str, answer: str) -> bool:
 
 
 def is_unspaced(character: str) -> bool:
-    """Whether its script writes no spaces between words."""
+    """Say whether its script writes no spaces between words."""
     return bool(_UNSPACED_SCRIPTS.match(unicodedata.name(character, "")))
 
 
 def _closes_quotation(prompt: str) -> bool:
-    """Whether its last character, an apostrophe, follows one that opened a quotation."""
+    """Say whether its last character, an apostrophe, follows one that opened a quotation."""
     return bool(
         re.search(r"(^|[\s(\[=:,])['\N{LEFT SINGLE QUOTATION MARK}][^'\s](\w'\w|[^'])*.$", prompt[-500:])
     )

@@ -16,7 +16,7 @@ Cell = str | tuple[str, ...]
 
 
 class NotText(str):
-    """How an object, a date or a truth value prints.
+    """This is how an object, a date or a truth value prints.
 
     It can group rows, and cannot be a prompt or an answer.
     """
@@ -79,7 +79,7 @@ def as_text(cell: Cell) -> str:
 
 
 def from_records(source: str, records: Iterable[tuple[str, Any]]) -> Table:
-    """From (place, dict) pairs. Rows with nothing in them are skipped."""
+    """Build a table from (place, dict) pairs. Rows with nothing in them are skipped."""
     rows: list[Row] = []
     for place, record in records:
         try:
@@ -96,7 +96,7 @@ def from_records(source: str, records: Iterable[tuple[str, Any]]) -> Table:
 
 
 def from_python(data: Any, source: str = "the prompts") -> Table:
-    """A list of dicts, a dict of columns, or a pandas, Polars, Arrow or Hugging Face table."""
+    """Read a list of dicts, a dict of columns, or a pandas, Polars, Arrow or Hugging Face table."""
     if hasattr(data, "iloc"):
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     elif convert := next((m for m in ("to_pylist", "to_dicts", "to_list") if hasattr(data, m)), None):
@@ -147,7 +147,7 @@ def _text(value: Any) -> str:
 
 
 def places(rows: Iterable[Row]) -> str:
-    """`lines 2-5, 9`: every one of them, in order."""
+    """Name every one of the rows, in order, as in `lines 2-5, 9`."""
     named, runs = [row.place.split()[:2] for row in rows], list[list[int]]()
     for number in sorted({int(number) for _, number in named}):
         if runs and runs[-1][1] == number - 1:

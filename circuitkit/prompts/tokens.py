@@ -41,7 +41,7 @@ class Tokens:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def prompt(self, prompt: str | tuple[int, ...], prepend_bos: bool) -> tuple[int, ...]:
-        """With one BOS first if it is asked for or was typed, and never two."""
+        """Tokenize a prompt, with one BOS first if it is asked for or was typed, and never two."""
         typed = False
         if isinstance(prompt, str):
             typed = (bare := self.without_bos(prompt)) != prompt
@@ -56,11 +56,11 @@ class Tokens:
         return text
 
     def ends(self, text: str) -> list[int]:
-        """Where in the text each token ends."""
+        """Return where in the text each token ends."""
         return [end for _, end in self._tokenizer.encode(text, add_special_tokens=False).offsets]
 
     def continuation(self, text: str) -> tuple[int, ...]:
-        """Text that follows other text. Alone, SentencePiece would put a space in front of it."""
+        """Tokenize text that follows other text. Alone, SentencePiece would put a space in front of it."""
         if text not in self._continuations:
             anchor, both = self.encode("\n"), self.encode(f"\n{text}")
             apart = both[: len(anchor)] == anchor
@@ -68,7 +68,7 @@ class Tokens:
         return self._continuations[text]
 
     def following(self, prompt: str, text: str) -> tuple[int, ...]:
-        """The tokens that `text` has after this prompt. If the two would share a token, its own.
+        """Return the tokens that `text` has after this prompt. If the two would share a token, its own.
 
         It matters after a control token, which may swallow spaces, and after which SentencePiece may add one.
         """
@@ -79,7 +79,7 @@ class Tokens:
         return self.continuation(text)
 
     def added_in(self, text: str) -> list[str]:
-        """The control tokens, and others that the tokenizer never splits."""
+        """Find the control tokens in a text, and others that the tokenizer never splits."""
         return self._any_added.findall(text)
 
     def starts_with_added(self, text: str) -> bool:
@@ -89,7 +89,7 @@ class Tokens:
         return text.endswith(self._added)
 
     def is_word(self, word: str) -> bool:
-        """Whether the word, after a space, is one token."""
+        """Say whether the word, after a space, is one token."""
         ids = self.continuation(f" {word}")
         return len(ids) == 1 and self.text(ids[0]).strip() == word
 

@@ -66,7 +66,7 @@ def _records(source: str, sheet: Any, line: int) -> Iterator[tuple[str, dict[str
 
 
 def _value(cell: Any) -> object:
-    """As the sheet shows it: 5 under the format 00 is `05`."""
+    """Return a cell as the sheet shows it: 5 under the format 00 is `05`."""
     if cell.data_type == "e":
         return NotText(cell.value)
     if cell.data_type == "n" and cell.value is not None and float(cell.value).is_integer():

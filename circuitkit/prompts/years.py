@@ -22,7 +22,7 @@ def later_and_other_years(tokens: Tokens, cell: Cell, column: str) -> tuple[tupl
 
 
 def year_tokens(tokens: Tokens) -> list[int]:
-    """The first token of each of 00 to 99."""
+    """Return the first token of each of 00 to 99."""
     years = [tokens.continuation(f"{year:02}") for year in range(100)]
     if not all(years):
         raise InputError(

@@ -77,7 +77,7 @@ def _render(
 
 
 def shade_bands(axes: Axes, has_bands: bool = True) -> None:
-    """Behind an x axis of F, which is widened to show 0 to 1."""
+    """Shade the bands behind an x axis of F, which is widened to show 0 to 1."""
     low, high = axes.get_xlim()
     low, high = min(low, -0.05), max(high, 1.1)
     if has_bands:
@@ -96,13 +96,13 @@ def name_rows(axes: Axes, names: list[str]) -> None:
 
 
 def label(text: str, limit: int = 48) -> str:
-    """A user's name, on one line and short enough for a panel. The table has it whole."""
+    """Return a user's name, on one line and short enough for a panel. The table has it whole."""
     text = "".join(character if character.isprintable() else " " for character in without_folders(text))
     return text if len(text) <= limit else f"{text[: limit // 2 - 1]}\u2026{text[-(limit // 2) :]}"
 
 
 def file_stem(text: str, taken: set[str]) -> str:
-    """A user's name as part of a file's, unlike any in `taken`, to which it is added."""
+    """Return a user's name as part of a file's, unlike any in `taken`, to which it is added."""
     first = stem = re.sub(r"[^\w.]+", "-", without_folders(text)).strip("-.")[:50] or "circuit"
     number = 1
     while stem.casefold() in taken:

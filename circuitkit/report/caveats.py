@@ -10,7 +10,9 @@ MOST_NAMED = 3
 
 
 def caveats(entries: Sequence[ScoredCircuit]) -> list[str]:
-    """Each sentence once. It begins with the circuits that it holds for, unless that is all of them."""
+    """Return each sentence once. It begins with the circuits that it holds for, unless that is all of
+    them.
+    """
     labels: dict[str, list[str]] = {}
     for entry in entries:
         for sentence in dict.fromkeys([*of_rows(entry.scores.values()), *_of_mlps(entry.scores.values())]):

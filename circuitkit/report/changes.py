@@ -35,14 +35,14 @@ class _Finding(NamedTuple):
 
 
 class _Tests(NamedTuple):
-    """Of one run."""
+    """These are the tests of one run."""
 
     rows: dict[_Finding, ViewRow]  # each with its `score` and `outcome`
     prompts: set[str]  # the keys of all that they were scored on
 
 
 def two_runs(store: str, study: str, asked: Sequence[str]) -> list[str]:
-    """Those asked for, or the study's last two."""
+    """Return the runs that were asked for, or the study's last two."""
     records = read_records(Folder(store))
     runs = [run["run_id"] for run in scored_runs(records, study)]
     if not runs:
@@ -59,7 +59,7 @@ def two_runs(store: str, study: str, asked: Sequence[str]) -> list[str]:
 
 
 def since_previous(store: str, shown_runs: Sequence[ViewRow]) -> list[ViewRow]:
-    """For each run that has an earlier one: `study`, `previous`, and the rows of `diff`."""
+    """For each run that has an earlier one, return `study`, `previous`, and the rows of `diff`."""
     records, found = read_records(Folder(store)), []
     for run in shown_runs:
         runs = [record["run_id"] for record in scored_runs(records, run["study"])]
@@ -72,7 +72,7 @@ def since_previous(store: str, shown_runs: Sequence[ViewRow]) -> list[ViewRow]:
 
 
 def changes(store: str, runs: Sequence[str]) -> list[ViewRow]:
-    """The rows of `diff`, each with every one of `COLUMNS`: the scores, and then the tests."""
+    """Return the rows of `diff`, each with every one of `COLUMNS`: the scores, and then the tests."""
     scores = read(store, lambda database: rows(database, _SCORES, *runs), runs, query=_SCORES)
     records = Folder(store).survey("runs", runs)
     tests = _test_changes(store, [records[run_id] for run_id in runs], scores)
@@ -80,7 +80,9 @@ def changes(store: str, runs: Sequence[str]) -> list[ViewRow]:
 
 
 def _test_changes(store: str, records: list[Fields], scores: list[ViewRow]) -> Iterator[ViewRow]:
-    """Of a score that is listed itself, only a test whose overall outcome has turned."""
+    """List the tests that changed: for a score that is listed itself, only those whose overall outcome has
+    turned.
+    """
     before, after = (_tests_of(store, record) for record in records)
     old_rows = _renamed(before.rows, after.rows)
     listed = {tuple(row[key] for key in COLUMNS[:4]): row for row in scores}

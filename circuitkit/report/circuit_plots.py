@@ -301,7 +301,7 @@ def _history(history: list[ViewRow], axes: Axes) -> None:
 
 
 def _models(scores: list[ViewRow], axes: Axes) -> None:
-    """In the study's order. Checkpoints of one model are named by their revisions."""
+    """Plot the models in the study's order. Checkpoints of one model are named by their revisions."""
     models = list(dict.fromkeys(row["other"] for row in scores))
     one_model = len({name.partition("@")[0] for name in models}) == 1
     is_one_circuit = one_model and not any(row["found"] for row in scores)

@@ -144,12 +144,12 @@ class Featured:
 
     @property
     def nodes(self) -> list[str]:
-        """With their positions."""
+        """Return its nodes, with their positions."""
         return list(self.rows["circuit"][0]["nodes"])
 
     @property
     def heads(self) -> list[ViewRow]:
-        """What `attention: true` has found of its nodes."""
+        """Return what `attention: true` has found of its nodes."""
         kept = {name.partition("@")[0] for name in self.nodes}
         return [row for row in self.rows["heads"] if row["node"] in kept]
 

@@ -13,7 +13,7 @@ MOST_EDGES, FIRST_SHOWN = 3000, 40
 
 
 def explorer_data(featured: Featured) -> str:
-    """As JSON."""
+    """Return the explorer's data as JSON."""
     picture, facts = Picture.of(featured.graph), _facts(featured)
     heads, stages = (
         {head["node"]: head for head in featured.heads},
@@ -57,7 +57,9 @@ def _facts(featured: Featured) -> dict[str, list[str]]:
 
 
 def _groups(featured: Featured, picture: Picture) -> list[tuple[str, list[str]]]:
-    """The circuit's own or, if it has none, each layer's heads. The MLPs are one in any case."""
+    """Return the circuit's own groups or, if it has none, each layer's heads. The MLPs are one in any
+    case.
+    """
     named = featured.graph.groups
     groups = {name: sorted(picture.positions.keys() & set(nodes)) for name, nodes in named.items()}
     of_layers = defaultdict(list)

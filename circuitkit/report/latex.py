@@ -40,7 +40,7 @@ _AS_LATIN = dict(zip(_GREEK.split(), "ABEZHIKMNOPTX", strict=True))
 
 
 def latex(summary: Summary, columns: Sequence[str] = ()) -> str:
-    """Circuit by intervention or, with `columns`, a row for each score."""
+    """Write a table of circuits by intervention or, with `columns`, with a row for each score."""
     comments = [r"% Needs \usepackage{booktabs}.", *(f"% {_latex(note)}" for note in tables.notes(summary))]
     scores = [_with_columns(summary, columns)] if columns else _by_intervention(summary)
     return "\n".join([*comments, *scores, *_audits(summary)])
@@ -54,7 +54,7 @@ def _with_columns(summary: Summary, columns: Sequence[str]) -> str:
 
 
 def _by_intervention(summary: Summary) -> Iterator[str]:
-    """As many tables as it takes for each to fit a page."""
+    """Write as many tables as it takes for each to fit a page."""
     for names in _chunks(summary.interventions, MOST_INTERVENTIONS) or [[]]:
         for entries in _chunks(summary.entries, MOST_CIRCUITS) or [[]]:
             scores = [entry.scores[name] for entry in entries for name in names if name in entry.scores]
@@ -92,7 +92,7 @@ def _circuit_line(entry: ScoredCircuit, interventions: Sequence[str], marks: Map
 
 
 def _stacked(lines: Sequence[str]) -> str:
-    """A cell of fixed width, so that the table fits whatever it holds."""
+    """Return a cell of fixed width, so that the table fits whatever it holds."""
     return r"\parbox[t]{0.17\linewidth}{\centering " + r"\\".join(lines) + r"\strut}"
 
 
@@ -137,7 +137,9 @@ def _breakable(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    """In ASCII, for pdflatex. A character that it has no command for is written as its code."""
+    """Escape a text into ASCII, for pdflatex. A character that it has no command for is written as its
+    code.
+    """
 
     def character(letter: str) -> str:
         if letter in _LATEX or (letter.isascii() and letter.isprintable()):

@@ -21,7 +21,7 @@ Column = Callable[[ViewRow], str]
 
 
 def map_panels(cells: Sequence[ViewRow], taken: set[str]) -> Iterator[Panel]:
-    """Of one model and task. Each has denoising beside noising, on one scale."""
+    """Draw the maps of one model and task. Each has denoising beside noising, on one scale."""
     by_map = defaultdict(list)
     for row in cells:
         by_map[row["map"]].append(row)
@@ -117,7 +117,7 @@ def _mark_strongest(axes: Axes, grid: Any, largest: float) -> None:
 
 
 def _ticks(set_ticks: Callable[..., object], names: list[str], most: int, **style: object) -> None:
-    """As many as have room."""
+    """Set as many ticks as have room."""
     step = math.ceil(len(names) / most)
     set_ticks(range(0, len(names), step), names[::step], size=7, **style)
 

@@ -22,7 +22,7 @@ def cell_meaning(cell: ViewRow, intervention: str) -> str:
 
 
 def strongest(cells: list[ViewRow], setting: tuple[str, ...]) -> Iterator[str]:
-    """A sentence for each map and intervention."""
+    """Yield a sentence for each map and intervention."""
     own = [row for row in cells if setting_of(row) == setting]
     if why := next((row["why_no_effect"] for row in own if row["why_no_effect"]), None):
         yield f"The maps give the change in the metric, and no share of the behaviour: {why}."
@@ -40,7 +40,9 @@ def _cell(row: ViewRow) -> str:
 
 
 def head_line(head: ViewRow, kept_at: list[str]) -> str:
-    """From each position that the circuit keeps it at; or else from `end`, and any far sharper."""
+    """Say where a head attends from each position that the circuit keeps it at; or else from `end`, and any
+    far sharper.
+    """
     clauses = []
     if head["weights"]:
         numbers = {name: number for number, name in enumerate(head["positions"])}

@@ -57,7 +57,7 @@ def verdict_panels(details: Details) -> Iterator[Panel]:
 
 
 def _side_by_side(summary: Summary, row: Sequence[Axes]) -> None:
-    """A row for each circuit, and a column for each intervention."""
+    """Draw a row for each circuit, and a column for each intervention."""
     entries, keys = summary.entries, {}
     for axes, name in zip(row, summary.interventions, strict=True):
         axes.set_title(name.replace("-", "-\n") if len(row) > 5 else name)

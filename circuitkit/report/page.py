@@ -39,7 +39,7 @@ class Page:
         return [*self.scores, *self.verdicts, *self.curves, *maps, *own]
 
     def html(self, whole: bool) -> str:
-        """A whole document, or the part that a notebook embeds."""
+        """Return a whole document, or the part that a notebook embeds."""
         details, script = self.details, (FOLDER / "explorer.js").read_text("utf-8")
         runs = {run["study"]: run for run in details.summary.runs}
         paragraphs = [

@@ -63,7 +63,10 @@ class Picture:
 
     @property
     def columns(self) -> list[str]:
-        """The positions. Their order in a prompt is not known here, so the first to be used comes first."""
+        """Return the positions.
+
+        Their order in a prompt is not known here, so the first to be used comes first.
+        """
         used = dict.fromkeys(position for positions in self.positions.values() for position in positions)
 
         def order(position: str) -> tuple[bool, bool, int]:

@@ -17,7 +17,7 @@ ViewRow = dict[str, Any]  # a row of a view, by column
 
 
 class Names(NamedTuple):
-    """Of a circuit in a store."""
+    """These name a circuit in a store."""
 
     study: str
     model: str
@@ -95,7 +95,7 @@ class ScoredCircuit:
 
     @property
     def main(self) -> ViewRow:
-        """Its score under patching, or under the first ablation."""
+        """Return its score under patching, or under the first ablation."""
         return self.scores.get(PATCHING.name) or next(iter(self.scores.values()))
 
     @property
@@ -131,7 +131,7 @@ class Summary:
 
     @property
     def mixes_counts(self) -> bool:
-        """Whether scores that stand side by side are over different numbers of examples."""
+        """Say whether scores that stand side by side are over different numbers of examples."""
         counts = {
             (*entry.names[:3], s["n_examples"]) for entry in self.entries for s in entry.scores.values()
         }
@@ -139,7 +139,9 @@ class Summary:
 
 
 def summarize(database: DuckDBPyConnection, choice: ReportFilter) -> Summary:
-    """Leaves the temporary tables `own_scores`, `verdicts`, `ranked` and `shown` for the page's queries."""
+    """Summarize the scores, leaving the temporary tables `own_scores`, `verdicts`, `ranked` and `shown` for
+    the page.
+    """
     runs = rows(database, "FROM runs WHERE run_id IN (SELECT run_id FROM _stored_latest) ORDER BY study")
     if not (runs := [run for run in runs if run["command"] == "run"]):
         raise InputError("the store has no finished run. Run a study first; the view `runs` lists attempts.")

@@ -55,7 +55,7 @@ _ALWAYS, _IF_ANY = list(COLUMNS)[:8], ("random", "p", "held_out")
 
 
 def scores(summary: Summary, columns: Sequence[str]) -> Table:
-    """By default, the columns that the terminal would show."""
+    """Return the rows of the scores, by default with the columns that the terminal would show."""
     pairs = [(entry, score) for entry in summary.entries for score in entry.scores.values()]
     names = [name.strip().lower().replace("-", "_") for name in columns]
     for name in names:
@@ -95,7 +95,7 @@ def settings(summary: Summary) -> list[str]:
 
 
 def example_counts(entries: Sequence[ScoredCircuit]) -> list[str]:
-    """For a table that has no column of them."""
+    """State the numbers of examples, for a table that has no column of them."""
     counts: dict[int, list[str]] = {}
     for entry in entries:
         for name, score in entry.scores.items():
@@ -110,7 +110,7 @@ def example_counts(entries: Sequence[ScoredCircuit]) -> list[str]:
 
 
 def instead_of_f(entries: Sequence[ScoredCircuit]) -> list[str]:
-    """For a table that has no column for the change, or for the reason."""
+    """State what stands for F, for a table that has no column for the change, or for the reason."""
     return [
         f"Under {name}, {entry.label} {words.change_in_metric(score)}: {score['why_no_band']}."
         for entry in entries
@@ -120,7 +120,7 @@ def instead_of_f(entries: Sequence[ScoredCircuit]) -> list[str]:
 
 
 def below_table(summary: Summary, header: Sequence[str]) -> list[str]:
-    """What must go wherever the table goes."""
+    """Return what must go wherever the table goes."""
     entries = summary.entries
     counts = [] if COLUMNS["n"][0] in header else example_counts(entries)
     changes = [] if COLUMNS["change"][0] in header else instead_of_f(entries)

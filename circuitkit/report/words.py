@@ -18,7 +18,7 @@ def number(value: float | None, digits: int = 2) -> str:
 
 
 def amount(value: float | None, digits: int = 2, signed: bool = False) -> str:
-    """A value of the metric. A small one keeps its leading digits, since a KL of 0.004 is not 0."""
+    """Format a value of the metric. A small one keeps its leading digits, since a KL of 0.004 is not 0."""
     if value is None:
         return "none"
     sign = "+" * signed
@@ -37,7 +37,7 @@ def change(row: ViewRow, column: str = "change") -> str:
 
 
 def faithfulness(score: ViewRow) -> str:
-    """With a third digit or more where two would seem to contradict the band."""
+    """Format F, with a third digit or more where two would seem to contradict the band."""
     value, digits = score["faithfulness"], 2
     while (
         value is not None
@@ -66,7 +66,7 @@ def shown_interval(score: ViewRow) -> str:
 
 
 def change_amount(score: ViewRow) -> str:
-    """With its interval, if it has one."""
+    """Format the change, with its interval if it has one."""
     text = amount(score["change"], signed=True)
     if score["change_low"] is None or math.isinf(score["change_low"]):
         return text
@@ -74,7 +74,7 @@ def change_amount(score: ViewRow) -> str:
 
 
 def change_in_metric(score: ViewRow, briefly: bool = False) -> str:
-    """What stands in the place of an F that means nothing. It is empty where F has a meaning."""
+    """Return what stands in the place of an F that means nothing. It is empty where F has a meaning."""
     if has_f(score):
         return ""
     if score["change"] is None:
@@ -102,7 +102,7 @@ def why_unjudged(score: ViewRow) -> str:
 
 
 def band(score: ViewRow) -> str:
-    """Or what stands in its place."""
+    """Return the band, or what stands in its place."""
     if score["band"]:
         return score["band"] + "?" * score["uncertain"]
     return why_unjudged(score) or _spliced(score)
@@ -115,7 +115,7 @@ def verdict(entry: ScoredCircuit, intervention: str) -> str:
 
 
 def verdict_basis(entry: ScoredCircuit, intervention: str) -> str:
-    """Says so if the verdict rests on fewer examples than the ablation's score does."""
+    """Say so if the verdict rests on fewer examples than the ablation's score does."""
     row, score = entry.verdicts.get(intervention), entry.scores[intervention]
     if not (row and row["verdict"]) or row["n_ablation"] == score["n_examples"]:
         return ""
@@ -163,7 +163,7 @@ def listed(items: Iterable[str]) -> str:
 
 
 def shortened(summary: Summary) -> str:
-    """Says so if the table leaves circuits out."""
+    """Say so if the table leaves circuits out."""
     if len(summary.entries) == summary.n_circuits:
         return ""
     return (
@@ -203,7 +203,7 @@ def alert(row: ViewRow) -> str:
 
 
 def responsible(knockouts: list[ViewRow], additions: list[ViewRow]) -> str:
-    """The nodes whose return or removal surely raises F, and by most."""
+    """Return the nodes whose return or removal surely raises F, and by most."""
     sentences = []
     for verb, found in (("Putting back", additions), ("Removing", knockouts)):
         clear = (r for r in found if r["ci_low"] > 0 and r["change"] >= NOTABLE and r["node"] != "complement")
@@ -216,7 +216,7 @@ def responsible(knockouts: list[ViewRow], additions: list[ViewRow]) -> str:
 
 
 def remarks(entry: ScoredCircuit) -> list[str]:
-    """What its scores alone do not say."""
+    """Say what its scores alone do not say."""
     return list(
         filter(
             None, (say(entry) for say in (_restores_but_fails, _overshoots, _beside_avoided, _dictionaries))
@@ -268,7 +268,7 @@ def _beside_avoided(entry: ScoredCircuit) -> str:
 
 
 def _restores_but_fails(entry: ScoredCircuit) -> str:
-    """What it means that a circuit does next to nothing by itself, and restores much of the behaviour."""
+    """Say what it means that a circuit does next to nothing by itself, and restores much of the behaviour."""
     scores = {name: score["faithfulness"] for name, score in entry.scores.items() if score["meaningful"]}
     failing = [name for name, value in scores.items() if name not in SPLICES and value < NEAR_ZERO]
     if not failing or scores.get(DENOISING.name, 0) < MODERATE:
@@ -282,7 +282,7 @@ def _restores_but_fails(entry: ScoredCircuit) -> str:
 
 
 def finding(summary: Summary) -> list[str]:
-    """The headline, and then a sentence or two for each leading circuit."""
+    """Return the headline, and then a sentence or two for each leading circuit."""
     if not summary.entries:
         return ["Where the model carries the behaviour." if summary.strongest else "No circuit has a score."]
     if not (judged := [name for name in summary.interventions if name not in SPLICES]):
@@ -313,7 +313,7 @@ def finding(summary: Summary) -> list[str]:
 
 
 def _judgement(entry: ScoredCircuit) -> str:
-    """Its verdicts; or, with one pillar only, its bands."""
+    """Return its verdicts; or, with one pillar only, its bands."""
     if not any(score["meaningful"] for score in entry.scores.values()):
         return f"not judged: {entry.main['why_no_band']}"
     if not any(score["band"] for score in entry.scores.values()):

@@ -15,7 +15,7 @@ DEGENERATE_BELOW = 1e-6
 
 @cache
 def macros() -> str:
-    """The script that defines them in DuckDB, after the constants that it shares with Python."""
+    """Return the script that defines them in DuckDB, after the constants that it shares with Python."""
     choosing = [name for name, metric in BUILT_IN.items() if metric.chance is not None]
     constants = [
         f"CREATE MACRO _strong() AS {STRONG};",

@@ -39,7 +39,10 @@ def _database() -> duckdb.DuckDBPyConnection:
 def scores(
     clean: Floats, corrupt: Floats, values: Floats, first_copies: Sequence[int]
 ) -> list[dict[str, Any]]:
-    """From three arrays [circuit, example]. Identical examples have the same number in `first_copies`."""
+    """Compute the scores from three arrays [circuit, example].
+
+    Identical examples have the same number in `first_copies`.
+    """
     given = {"clean": clean.tolist(), "corrupt": corrupt.tolist(), "values": values.tolist()}
     cursor = _database().execute(
         _SCORES, given | {"first_copies": list(first_copies), "below": DEGENERATE_BELOW}
@@ -50,7 +53,7 @@ def scores(
 
 
 def fieller(top: Floats, bottom: Floats, t_point: float) -> tuple[float, float]:
-    """The ends of the interval of sum(top) / sum(bottom), whose entries are independent pairs."""
+    """Return the ends of the interval of sum(top) / sum(bottom), whose entries are independent pairs."""
     sums = (len(top), t_point, top.sum(), bottom.sum(), top @ top, top @ bottom, bottom @ bottom)
     arguments = ", ".join(f"{float(x):.17e}" for x in sums)
     [((low, high),)] = _database().execute(f"EXECUTE fieller({arguments})").fetchall()

@@ -41,7 +41,7 @@ class Ablate(Job):
     mean_set: list[Example] = field(default_factory=list)  # for the means of units
 
     def perform_warm(self, warm: BatchCache) -> Done:
-        """For a caller in this process, which keeps the batches for its next job."""
+        """Do the job for a caller in this process, which keeps the batches for its next job."""
         return self.do(Folder(self.context.store, repair=True), warm) if self.size else Done()
 
     def do(self, folder: Folder, warm: BatchCache | None = None) -> Done:
@@ -79,7 +79,7 @@ class Ablate(Job):
 
 
 def _rounds(blocks: list[int], blocks_to_compute: list[int], enough: float) -> Iterator[list[int]]:
-    """Runs of blocks that have `enough` examples to compute. The second list has each one's block."""
+    """Yield runs of blocks that have `enough` examples to compute. The second list has each one's block."""
     run, count = [], 0
     for block in blocks:
         run.append(block)
@@ -117,7 +117,7 @@ class _Scorer:
         return Replacer(self._job.name, means, self._job.context.process_weights)
 
     def first_values(self, examples: Sequence[Example], keys: Sequence[str], seconds: float) -> Floats:
-        """[result, example], for as many of the results as take about so long, and at least one."""
+        """Return [result, example], for as many of the results as take about so long, and at least one."""
         from circuitkit.engine.scoring import Scoring, Work
 
         job, circuits = self._job, [self._job.circuits[key] for key in keys]

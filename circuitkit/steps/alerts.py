@@ -31,7 +31,7 @@ class EarlierScores(NamedTuple):
 
 
 def alerts(run: Run, database: duckdb.DuckDBPyConnection) -> list[Fields]:
-    """The rows of the view `alerts`. `database` shows this run."""
+    """Return the rows of the view `alerts`. `database` shows this run."""
     now: dict[ScoreName, float | None] = dict.fromkeys(run.plan.score_names)
     for row in rows(database, "FROM scores WHERE status = 'ok'"):
         now[_name_in(row)] = row["faithfulness"]
@@ -102,7 +102,7 @@ def _is_number(value: object) -> bool:
 
 
 def _before(run: Run, now: Scores, drops: list[Expectation]) -> EarlierScores:
-    """Goes back through the study's runs until each watched score has been found."""
+    """Go back through the study's runs until each watched score has been found."""
     waiting = {
         name
         for name, f in now.items()
@@ -135,7 +135,10 @@ def _before(run: Run, now: Scores, drops: list[Expectation]) -> EarlierScores:
 
 
 def _earlier_scores(run: Run) -> Iterator[Scores | None]:
-    """Of each earlier run, the latest first. A lost score is None, and so is a run whose manifest is lost."""
+    """Yield the scores of each earlier run, the latest first.
+
+    A lost score is None, and so is a run whose manifest is lost.
+    """
     records = read_records(run.folder)
     ended = [
         record
@@ -156,7 +159,7 @@ def _earlier_scores(run: Run) -> Iterator[Scores | None]:
 
 
 def _paired(now: Scores, earlier: Scores) -> tuple[Scores, list[ScoreName]]:
-    """The earlier scores under this run's names, and the names of those that it has no place for.
+    """Return the earlier scores under this run's names, and the names of those that it has no place for.
 
     Where the one model or task was replaced by another, its scores are still the ones to compare with.
     """

@@ -82,7 +82,10 @@ class Audit:
         return WantedResult(self.candidate, variant, setting, self.intervention, self._run.generation(key))
 
     def answer(self, values: dict[str, Values]) -> None:
-        """With the values of what it has `asked` for, by key. One that is not among them ends the test."""
+        """Give the test the values of what it has `asked` for, by key.
+
+        One that is not among them ends the test.
+        """
         asked, self.asked = self.asked, []
         if any(result.key not in values for result in asked):
             self._findings = [UNSCORED]
@@ -99,7 +102,7 @@ class Audit:
 
     @property
     def wanted(self) -> Iterator[WantedResult]:
-        """Its rows of the manifest: its findings, and the circuits that it has asked for."""
+        """Yield its rows of the manifest: its findings, and the circuits that it has asked for."""
         for finding in self._findings:
             yield self._wanted(Variant(self.test.name, finding.detail, None, finding.row))
         yield from self._scored.values()
@@ -128,7 +131,7 @@ def _norms(run: Run, model: Model) -> list[float]:
 
 
 def stored_values(run: Run, asked: Sequence[WantedResult]) -> dict[str, Values]:
-    """By key, those that are whole and finite."""
+    """Return by key the results that are whole and finite."""
     stored, keys_by_place, values = results.stored_results(run.folder), defaultdict(set), {}
     for result in asked:
         keys_by_place[result.setting, result.intervention].add(result.key)

@@ -16,7 +16,7 @@ ROUNDING = 1e-5
 
 
 def why_empty_scores(run: Run, by_model: Sequence[RequestedResults], model: str, task: str) -> list[str]:
-    """Sentences on why the empty circuit has a high F there."""
+    """Return sentences on why the empty circuit has a high F there."""
     [wanted] = [requested.wanted for requested in by_model if requested.model.label == model]
     empties = [
         result for result in wanted if result.variant.role == "empty" and result.setting.task.label == task
@@ -51,7 +51,7 @@ def _n_swapped(setting: Setting) -> int:
 
 
 def warn_of_identical_models(run: Run, by_model: Sequence[RequestedResults]) -> None:
-    """By what they compute, since the same weights can be saved in different bytes."""
+    """Compare the models by what they compute, since the same weights can be saved in different bytes."""
     firsts = {setting.model: setting for setting in reversed(run.plan.settings)}
     if len(firsts) < 2:
         return
@@ -68,7 +68,7 @@ def warn_of_identical_models(run: Run, by_model: Sequence[RequestedResults]) -> 
 
 
 def _outputs(run: Run, requested: RequestedResults, setting: Setting) -> numpy.ndarray | None:
-    """[example, token]: its top probabilities, on the first rows of this task that were scored."""
+    """Return [example, token]: its top probabilities, on the first rows of this task that were scored."""
     scored = (other for other in requested.settings if other.task is setting.task)
     baselines = next(filter(None, (stored_baselines(run, other) for other in scored)), None)
     return numpy.array([row["top_probabilities"] for row in baselines.values()]) if baselines else None

@@ -101,7 +101,10 @@ def _by_likeness(
 def _shares(
     blocks: tuple[int, ...], alike: list[ReusableResult], n_workers: int
 ) -> Iterator[tuple[tuple[int, ...], list[ReusableResult]]]:
-    """Of about equal cost. Examples are split first, since each share of circuits prepares them again."""
+    """Cut the results into shares of about equal cost.
+
+    Examples are split first, since each share of circuits prepares them again.
+    """
     blocks_a_job = min(MAX_BLOCKS, math.ceil(len(blocks) / n_workers))
     workers_a_block = math.ceil(n_workers / math.ceil(len(blocks) / blocks_a_job))
     costs = [max(sourced.result.circuit.n_nodes, MAX_NODES / MAX_CIRCUITS) for sourced in alike]

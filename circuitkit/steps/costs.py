@@ -23,7 +23,9 @@ ASSUMED = {"edges": 200, "nodes": 20}  # for a circuit whose size only discovery
 
 @dataclass
 class Workload:
-    """From the fewest results to the most: a test stops drawing once its outcome is settled."""
+    """This runs from the fewest results to the most, since a test stops drawing once its outcome is
+    settled.
+    """
 
     n_cached: int = 0
     fewest: int = 0
@@ -71,7 +73,7 @@ def _add_audits(work: dict[str, Workload], audits: Sequence[Audit]) -> None:
 
 
 def _stand_ins(run: Run, discovery: Discovery) -> Iterator[Candidate]:
-    """A random circuit for each that it will select, of that size."""
+    """Yield a random circuit for each that it will select, of that size."""
     assert discovery.scored_on
     catalog, entry, rng = discovery.catalog, discovery.entry, random.Random(0)
     shape, kind = catalog.shape, "nodes" if entry.finds_nodes else "edges"

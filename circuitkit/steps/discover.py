@@ -191,7 +191,7 @@ def _parts(discovery: Discovery, key: str, n_examples: int) -> Parts:
 
 
 def _by_scores(run: Run, model: Model) -> list[Discovery]:
-    """Those that score each example."""
+    """Return the discoveries that score each example."""
     return [discovery for discovery in run.plan.discoveries_on(model) if discovery.entry.method.score]
 
 

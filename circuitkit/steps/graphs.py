@@ -21,14 +21,14 @@ def needs_norms(run: Run) -> bool:
 
 
 def has_all_graphs(run: Run, model: Model) -> bool:
-    """Whether discovery has nothing left to do."""
+    """Say whether discovery has nothing left to do."""
     if needs_norms(run) and not run.has("graphs", model.norms_key):
         return False
     return all(is_done(run, discovery) for discovery in run.plan.discoveries_on(model))
 
 
 def found_graphs(run: Run, discovery: Discovery, key: str | None = None) -> dict[str, Graph]:
-    """By name, the circuits that an entry selects from its stored scores. `key` may be a fold's."""
+    """Return by name the circuits that an entry selects from its stored scores. `key` may be a fold's."""
 
     def stored(key: str) -> Graph:
         graph = from_data(run.folder.read_json("graphs", key))
@@ -49,7 +49,7 @@ def found_graphs(run: Run, discovery: Discovery, key: str | None = None) -> dict
 
 
 def other_graph(run: Run, discovery: Discovery) -> Graph | None:
-    """Its `start`, or what it is to `avoid`."""
+    """Return its `start`, or what it is to `avoid`."""
     if discovery.after:
         return found_graphs(run, discovery.after)[discovery.entry.other_circuit or ""]
     return discovery.other
@@ -64,7 +64,7 @@ def _training(run: Run, discovery: Discovery) -> Training | None:
 
 
 def candidates(run: Run, model: Model) -> list[Candidate]:
-    """The circuits from files, those that discovery has found so far, and their edits."""
+    """Return the circuits from files, those that discovery has found so far, and their edits."""
     known = [candidate for candidate in run.plan.candidates if candidate.setting.model is model]
     for discovery in run.plan.discoveries_on(model):
         if discovery.scored_on and is_done(run, discovery):

@@ -63,7 +63,7 @@ class ObserveHeads(Job):
 
 
 def planned(run: Run, model: Model, wanted: Sequence[WantedResult]) -> dict[Setting, ObserveHeads]:
-    """A job for each task, on the study's own examples, whichever a circuit is scored on."""
+    """Return a job for each task, on the study's own examples, whichever a circuit is scored on."""
     jobs = {}
     for setting in run.plan.settings if run.study.attention else ():
         nodes = 0
@@ -89,7 +89,7 @@ def planned(run: Run, model: Model, wanted: Sequence[WantedResult]) -> dict[Sett
 
 
 def facts(run: Run, setting: Setting, job: ObserveHeads) -> Iterator[WantedResult]:
-    """The manifest's row for each node. There are none until the job is done."""
+    """Yield the manifest's row for each node. There are none until the job is done."""
     if not run.has("graphs", job.key):
         return
     owner, first = no_candidate(setting), setting.examples[0]

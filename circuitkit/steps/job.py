@@ -46,7 +46,7 @@ class Done:
 
 @dataclass(frozen=True)
 class Job:
-    """With a `size` of 0, it stands for work that the store has already."""
+    """With a `size` of 0, a job stands for work that the store has already."""
 
     step: ClassVar[str]
     context: Context
@@ -66,17 +66,17 @@ class Job:
 
     @property
     def writer(self) -> str:
-        """Marks its files, so that a second attempt finds what the first one saved."""
+        """Return the mark on its files, by which a second attempt finds what the first one saved."""
         return digest(self.context.run_id, self.key)
 
     def room(self, session: "Session") -> int:
-        """Bytes for batches that stay warm."""
+        """Return bytes for batches that stay warm."""
         if self.context.budget:
             return self.context.budget
         return room_to_hold(session.model.device, session.model.n_bytes, self.context.main_memory)
 
     def session(self) -> "Session":
-        """On this process's model. This is where a run first imports torch."""
+        """Open a session on this process's model. This is where a run first imports torch."""
         from circuitkit.engine.session import Session
         from circuitkit.metrics.custom import metric_function
         from circuitkit.models.resident import resident

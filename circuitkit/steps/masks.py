@@ -101,7 +101,7 @@ def jobs(run: Run, wave: Sequence[Discovery]) -> Iterator[TrainMask]:
 
 
 def _avoided(run: Run, discovery: Discovery) -> list[int]:
-    """Its entries in the catalog, at every position. Its background is no part of it."""
+    """Return its entries in the catalog, at every position. Its background is no part of it."""
     if not (graph := other_graph(run, discovery)):
         return []
     claim = claim_in(graph, graph.fit(discovery.model.card.shape, discovery.model.card.d_model))

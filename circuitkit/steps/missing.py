@@ -59,7 +59,7 @@ class RequestedResults:
 
     @property
     def wanted(self) -> list[WantedResult]:
-        """Of the rounds so far, stored or not."""
+        """Return the results of the rounds so far, stored or not."""
         facts = (fact for pair in self.observations.items() for fact in heads.facts(self._run, *pair))
         of_units = (fact for pair in self.unit_observations.items() for fact in units.facts(self._run, *pair))
         return [
@@ -71,7 +71,7 @@ class RequestedResults:
 
     @property
     def observing(self) -> list[Job]:
-        """The jobs that look at heads and units."""
+        """Return the jobs that look at heads and units."""
         jobs: list[Job] = [*self.observations.values(), *self.unit_observations.values()]
         return list({job.key: job for job in jobs}.values())
 
@@ -125,7 +125,9 @@ def is_whole(result: WantedResult, stored: results.Stored) -> bool:
 
 
 def unknown_baselines(run: Run, missing: Round) -> dict[Setting, dict[str, Example]]:
-    """By key, the examples whose baselines the store lacks. Only the first setting lists a shared one."""
+    """Return by key the examples whose baselines the store lacks. Only the first setting lists a shared
+    one.
+    """
     known = set() if run.fresh else set(results.baseline_files(run.folder.survey("baselines"), finite=True))
     unknown = {}
     for setting in missing.settings:
@@ -136,13 +138,15 @@ def unknown_baselines(run: Run, missing: Round) -> dict[Setting, dict[str, Examp
 
 
 def unknown_examples(run: Run, examples: dict[str, Example]) -> dict[str, Example]:
-    """Of examples that are only put to the model, by key, those whose baselines the store lacks."""
+    """Return by key those of these examples whose baselines the store lacks. They are only put to the
+    model.
+    """
     known = results.baseline_files(run.folder.survey("baselines")) if examples and not run.fresh else {}
     return {key: example for key, example in examples.items() if key not in known}
 
 
 def stored_baselines(run: Run, setting: Setting) -> dict[int, Fields] | None:
-    """By row, as the store now has them, each with its `file`. None if it lacks some."""
+    """Return the baselines by row, as the store now has them, each with its `file`. None if it lacks some."""
     rows = setting.keys.rows
     values = results.baselines_of(run.folder, [row.key for row in rows])
     return {row.number: values[row.key] for row in rows} if all(row.key in values for row in rows) else None
@@ -155,7 +159,7 @@ def has_work(run: Run, missing: Round) -> bool:
 
 
 def models_to_load(run: Run) -> list[Model]:
-    """Those that anything is missing for, as the run begins."""
+    """Return the models that anything is missing for, as the run begins."""
 
     def is_needed(model: Model) -> bool:
         if not graphs.has_all_graphs(run, model):

@@ -45,7 +45,7 @@ class Performance(NamedTuple):
 
 
 def without_bos(run: Run, setting: Setting) -> dict[str, Example]:
-    """By key, the examples to try without BOS. There are none unless the model fails with it."""
+    """Return by key the examples to try without BOS. There are none unless the model fails with it."""
     model, with_bos = setting.model, _performance(run, setting, [row.key for row in setting.keys.rows])
     if not (setting in run.plan.own_settings and model.entry.bos and with_bos and with_bos.fails):
         return {}

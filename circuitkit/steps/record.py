@@ -32,7 +32,7 @@ _LIBRARIES = ("torch", "transformers", "transformer-lens", "prefect", "duckdb", 
 
 @contextmanager
 def recorded(planned: Run) -> Iterator[tuple[Run, list[RequestedResults]]]:
-    """Gives the run as it is under its lease, and a list for what it has wanted of each model."""
+    """Give the run as it is under its lease, and a list for what it has requested of each model."""
     name = planned.plan.request.name
     with leased(planned.folder, f"the run {planned.run_id} of `{name}`", study=name):
         run = as_store_is_now(planned)
@@ -66,7 +66,7 @@ def _note_renewals(run: Run) -> None:
 
 
 def _events(run: Run) -> Fields:
-    """What the log has so far."""
+    """Return what the log has so far."""
     failures = [{key: x for key, x in failure._asdict().items() if x} for failure in run.log.failures]
     device = ", ".join(sorted(run.log.devices)) or "none"
     return {"warnings": list(run.log.warnings), "failures": failures, "device": device}
@@ -94,6 +94,7 @@ def _description(run: Run) -> Fields:
         "resolved": run.study.model_dump(mode="json") | {"store": plan.request.store},
         "versions": _versions(),
         "models": models,
+        "backend": ", ".join(sorted({model.backend for model in plan.models})),
     }
 
 

@@ -23,7 +23,7 @@ ROUNDING = 1e-3  # of the largest baseline: more than other batches or devices c
 
 
 class EarlierResult(NamedTuple):
-    """Where a result's circuit has been scored before."""
+    """This says where a result's circuit has been scored before."""
 
     inputs: int  # which of the earlier inputs
     key: str  # of the result on them
@@ -35,7 +35,7 @@ class ReusableResult(NamedTuple):
 
 
 class Overlap(NamedTuple):
-    """With some earlier inputs."""
+    """This is what a setting has in common with some earlier inputs."""
 
     rows: dict[int, int]  # our row -> the one that must have the same value there
     n_blocks: int  # that a whole result has there
@@ -56,7 +56,7 @@ def _prefix(setting: Setting) -> str:
 
 
 def keep_inputs(folder: Folder, setting: Setting) -> str:
-    """What a later run needs to work out this setting's keys. Returns `kind/key`."""
+    """Store what a later run needs to work out this setting's keys. Returns `kind/key`."""
     keys = setting.keys
     content = {"examples": keys.examples, "means": keys.means, "rows": keys.rows, "from_end": keys.from_end}
     if not folder.has("inputs", key := _prefix(setting) + digest(content)[:16]):
@@ -73,7 +73,7 @@ class EarlierRows:
 
     @cached_property
     def _inputs(self) -> list[Keys]:
-        """The others that have any of its examples."""
+        """Return the earlier inputs that have any of its examples."""
         ours, prefix = self._setting.keys, _prefix(self._setting)
         examples, inputs = {row.key for row in ours.rows}, []
         names = [name for name in self._folder.entries("inputs") if name.startswith(prefix)]
@@ -87,7 +87,10 @@ class EarlierRows:
         return inputs
 
     def sources(self, result: WantedResult) -> list[EarlierResult]:
-        """The latest generation first, and then what has the most rows. None if it is computed afresh."""
+        """List the earlier results, the latest generation first, and then those with the most rows.
+
+        None if it is computed afresh.
+        """
         if "@" in result.key or not INTERVENTIONS[result.intervention].rows_apart:
             return []
         whole: dict[EarlierResult, Overlap] = {}
@@ -109,7 +112,7 @@ class EarlierRows:
         return sources
 
     def reuse(self, alike: Sequence[ReusableResult]) -> Iterator[Reuse]:
-        """For results with the same positions, and sources on the same inputs."""
+        """Reuse values, for results with the same positions and sources on the same inputs."""
         first, sources = alike[0]
         for index, source in enumerate(sources):
             keys = {sourced.result.key: sourced.sources[index].key for sourced in alike}
@@ -142,7 +145,7 @@ class EarlierRows:
 def known_values(
     folder: Folder, reuse: Sequence[Reuse], keys: Sequence[str], rows: Sequence[int], baselines: Floats
 ) -> Floats:
-    """[key, row], with NaN where no stored value serves.
+    """Return [key, row], with NaN where no stored value serves.
 
     A value serves only beside the `baselines` [row, 2] that it was stored with, up to rounding.
     """

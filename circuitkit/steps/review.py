@@ -98,7 +98,7 @@ def _note_overfitting(log: Log, database: duckdb.DuckDBPyConnection) -> None:
 
 
 def _note_performance(run: Run, by_model: Sequence[RequestedResults]) -> None:
-    """Once for each model and task, on the first rows of it that were scored."""
+    """Note how the model does, once for each model and task, on the first rows of it that were scored."""
     own = [
         setting
         for requested in by_model

@@ -47,11 +47,13 @@ class Run:
         return self.plan.request.renewal is not None
 
     def has(self, kind: str, key: str) -> bool:
-        """Whether this file is there to be used. A fresh run uses only its own."""
+        """Say whether this file is there to be used. A fresh run uses only its own."""
         return key in self.log.written or (not self.fresh and self.folder.has(kind, key))
 
     def generation(self, key: str) -> str:
-        """Of a result: the newest that is stored, or the next if that one is not to be used."""
+        """Return a result's generation: the newest that is stored, or the next if that one is not to be
+        used.
+        """
         if not key:
             return key
         newest = self.stored.newest(key)
@@ -104,7 +106,9 @@ def new_run(
 
 
 def as_store_is_now(run: Run) -> Run:
-    """Once to plan, and again under the run's lease: until then, a removal may take what it has seen."""
+    """Read the store once to plan, and again under the run's lease: until then, a removal may take what it
+    has seen.
+    """
     last, stored = run.recalled.last_record, results.stored_results(run.folder)
     if last and run.folder.has("runs", last["run_id"]):
         return replace(run, earlier=[last], stored=stored)

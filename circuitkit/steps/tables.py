@@ -22,7 +22,9 @@ MOST_LISTED = 100_000  # in `attributions`, of scores that are kept as one array
 
 
 def tables(run: Run, by_model: Sequence[RequestedResults]) -> Fields:
-    """Writes those that the store lacks. Returns the record's fields that name them, and what it `uses`."""
+    """Write the tables that the store lacks. Returns the record's fields that name them, and what it
+    `uses`.
+    """
     settings, scored, uses, own = [], [], set[str](), run.plan.own_settings
     for requested in by_model:
         model = requested.model
@@ -70,7 +72,7 @@ def _described(setting: Setting) -> Fields:
 
 
 def _keep_predictions(run: Run, setting: Setting, uses: set[str]) -> str | None:
-    """Returns their key, or None if a job for its baselines has failed."""
+    """Return their key, or None if a job for its baselines has failed."""
     baselines = stored_baselines(run, setting)
     if not baselines:
         return None
@@ -81,7 +83,7 @@ def _keep_predictions(run: Run, setting: Setting, uses: set[str]) -> str | None:
 
 
 def _keep_attributions(run: Run, requested: RequestedResults, uses: set[str]) -> list[Fields]:
-    """Returns which file has each scored graph's."""
+    """Return which file has each scored graph's."""
     rows, graphs = [], list(_scored_graphs(run, requested))
     keys: dict[int, str] = {}  # selections from one graph share its scores, which are slow to hash
     for task, name, graph in graphs:
@@ -109,7 +111,7 @@ def _attributions(graph: Graph) -> list[Fields]:
 
 
 def _scored_graphs(run: Run, requested: RequestedResults) -> Iterator[tuple[str, str, Graph]]:
-    """Each with its task and name."""
+    """Yield each scored graph with its task and name."""
     if run.plan.command == "discover":
         for discovery in run.plan.discoveries_on(requested.model):
             for name, graph in found_graphs(run, discovery).items():

@@ -79,7 +79,7 @@ def planned(run: Run, candidates: Sequence[Candidate]) -> dict[Candidate, Observ
 
 
 def facts(run: Run, candidate: Candidate, job: ObserveUnits) -> Iterator[WantedResult]:
-    """The manifest's row for each unit and dictionary. There are none until the job is done."""
+    """Yield the manifest's row for each unit and dictionary. There are none until the job is done."""
     if not run.has("graphs", job.key):
         return
     stored, setting = run.folder.read_json("graphs", job.key), candidate.setting

@@ -17,7 +17,10 @@ UNSAVED_FILES, UNSAVED_BYTES = 16, MB
 
 
 class Checked:
-    """For one kind of file in one store. It is kept in memory, and in the user's cache folder."""
+    """This is what has been checked of one kind of file in one store.
+
+    It is kept in memory, and in the user's cache folder.
+    """
 
     def __init__(self, memo: Path) -> None:
         self._memo, self._lock = memo, threading.Lock()
@@ -27,7 +30,7 @@ class Checked:
             self._known = json.loads(memo.read_bytes())
 
     def facts(self, key: str, entry: FileEntry) -> FileFacts | None:
-        """None if the file is new, or has changed."""
+        """Return None if the file is new, or has changed."""
         stamp, facts = self._known.get(key, ("", None))
         return facts if stamp == entry.stamp else None
 

@@ -95,7 +95,7 @@ def check_table(content: bytes) -> dict[str, Any]:
 
 
 def broken_keys(table: Any) -> list[str]:
-    """The keys of the rows in which a value is NaN or infinite."""
+    """Return the keys of the rows in which a value is NaN or infinite."""
     import numpy
 
     finite = numpy.isfinite([table[name].to_numpy() for name in table.schema.names if name.startswith("y_")])

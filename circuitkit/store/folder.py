@@ -46,7 +46,9 @@ _KEY = re.compile(r"[0-9a-f]{32}|[0-9]{20}-[0-9a-f]{12}|[0-9]{8}-[0-9]{6}-[0-9a-
 
 
 class Folder:
-    """With `repair`, as a run sees it: unsound files are moved aside, so that what they held is redone."""
+    """With `repair`, this is a store as a run sees it: unsound files are moved aside, so that what they held
+    is redone.
+    """
 
     def __init__(self, location: str, repair: bool = False) -> None:
         self.location, self._repair = location, repair
@@ -62,7 +64,7 @@ class Folder:
         return f"{kind}/{key}{KINDS[kind].suffix}"
 
     def version(self) -> int | None:
-        """None if there is no store here. One that this release cannot read is an error."""
+        """Return None if there is no store here. One that this release cannot read is an error."""
         try:
             version = int(json.loads(self._local("store.json").read_bytes())["format"])
         except FileNotFoundError:
@@ -94,7 +96,10 @@ class Folder:
             self.place.write("store.json", json.dumps({"format": FORMAT}).encode() + b"\n")
 
     def entries(self, kind: str) -> dict[str, FileEntry]:
-        """By key, sound or not. A listing is not atomic, so it is taken until two agree."""
+        """List the files of a kind by key, sound or not.
+
+        A listing is not atomic, so it is taken until two agree.
+        """
         suffix, listed = KINDS[kind].suffix, self.place.list(kind)
         while kind == "results" and (again := self.place.list(kind)).keys() != listed.keys():
             listed = again
@@ -105,7 +110,7 @@ class Folder:
     def survey(
         self, kind: str, keys: Collection[str] | None = None, trusting: bool = True
     ) -> dict[str, FileFacts]:
-        """The sound files of a kind, or those among `keys`, in name order.
+        """Return the sound files of a kind, or those among `keys`, in name order.
 
         Unless not `trusting`, a file that this machine has checked is read again only if it has changed.
         """
@@ -130,7 +135,7 @@ class Folder:
             return {key: facts for key, facts in found.items() if facts is not None}
 
     def _entries_of(self, kind: str, keys: Collection[str]) -> dict[str, FileEntry]:
-        """With no listing, so that the time does not grow with the store."""
+        """Look the files up with no listing, so that the time does not grow with the store."""
         found = {}
         for key in keys:
             with suppress(FileNotFoundError):
@@ -139,7 +144,7 @@ class Folder:
         return found
 
     def has(self, kind: str, key: str) -> bool:
-        """Whether the file is sound, and its values finite."""
+        """Say whether the file is sound, and its values finite."""
         facts = self.survey(kind, [key]).get(key)
         return facts is not None and not facts.get("broken")
 
@@ -172,7 +177,7 @@ class Folder:
         return None
 
     def path(self, kind: str, key: str) -> Path:
-        """A local file with its content."""
+        """Return a local file with its content."""
         return self._local(self.name(kind, key))
 
     def paths(self, kind: str, keys: Collection[str]) -> list[Path]:
@@ -186,7 +191,7 @@ class Folder:
         return self.place.local(name, self._entries.get(name) or self.place.entry(name))
 
     def read_table(self, kind: str, key: str, columns: list[str] | None = None) -> Any:
-        """Of `columns`, those that the file has."""
+        """Read those of `columns` that the file has."""
         with parquet.ParquetFile(self.path(kind, key)) as file:
             return file.read(columns, use_threads=False)
 
@@ -197,7 +202,10 @@ class Folder:
         return contents.as_array(self.path(kind, key).read_bytes())
 
     def find(self, kind: str, key: str, read: Callable[[str, str], T]) -> T | None:
-        """`read(kind, key)`, if the file is sound. For a file that another process may delete meanwhile."""
+        """Return `read(kind, key)`, if the file is sound.
+
+        For a file that another process may delete meanwhile.
+        """
         try:
             return read(kind, key) if self.has(kind, key) else None
         except FileNotFoundError:

@@ -26,7 +26,7 @@ def now() -> str:
 
 
 def signs_of_life() -> dict[str, Any]:
-    """The fields that `is_alive` reads."""
+    """Return the fields that `is_alive` reads."""
     return {"host": socket.gethostname(), "pid": os.getpid(), "pid_space": _pid_space(), "heartbeat": now()}
 
 

@@ -46,7 +46,9 @@ class Lease:
         self._written = began
 
     def confirm(self) -> None:
-        """Before a step that would do harm if others had taken this process for dead, and gone ahead."""
+        """Call this before a step that would do harm if others had taken this process for dead, and gone
+        ahead.
+        """
         if self._has_lapsed():
             raise TimeoutError(f"{self._fields['work']} was held up so long that other work may have begun")
 
@@ -73,7 +75,10 @@ def leased(folder: Folder, work: str, alone: bool = False, study: str | None = N
 
 
 def holders(folder: Folder, own: str | None = None) -> list[LeaseHolder]:
-    """Those at work on the store, besides the lease `own`. A holder of one also clears away the dead."""
+    """Return the leases of those at work on the store, besides `own`.
+
+    A holder of one also clears away the dead.
+    """
     found = []
     for key, fields in folder.survey("leases").items():
         if key == own:

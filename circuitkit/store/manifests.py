@@ -18,7 +18,7 @@ ManifestRow = dict[str, Any]
 
 
 def files_of(manifests: Mapping[str, FileFacts], name: str) -> list[str]:
-    """A manifest and those that it points at."""
+    """Return a manifest and those that it points at."""
     return [name, *manifests.get(name, {}).get("sources", ())]
 
 
@@ -28,7 +28,7 @@ def findings_key(name: str) -> str:
 
 
 def _content_of(folder: Folder, name: str) -> str | None:
-    """The hash of its rows. None if it or one that it points at is unsound, or it is of format 1."""
+    """Return the hash of its rows. None if it or one that it points at is unsound, or it is of format 1."""
     own = folder.survey("manifests", [name])
     sources = files_of(own, name)[1:]
     if own and len(folder.survey("manifests", sources)) == len(sources):
@@ -37,7 +37,9 @@ def _content_of(folder: Folder, name: str) -> str | None:
 
 
 def read_manifest(folder: Folder, name: str, *columns: str) -> list[ManifestRow]:
-    """Some columns of each row, with the `manifest` and the `ordinal` under which that row is written out."""
+    """Read some columns of each row, with the `manifest` and the `ordinal` under which that row is written
+    out.
+    """
     written = folder.read_table(
         "manifests", name, ["manifest", "ordinal", "source", "start", "span", *columns]
     )
@@ -57,7 +59,7 @@ def read_manifest(folder: Folder, name: str, *columns: str) -> list[ManifestRow]
 def write_manifest(
     folder: Folder, rows: Sequence[ManifestRow], earlier: str | None, bulk: Callable[[int], ManifestRow]
 ) -> str:
-    """Returns its name. `bulk(ordinal)` gives a row's long columns, which follow from its others."""
+    """Return its name. `bulk(ordinal)` gives a row's long columns, which follow from its others."""
     hashes = [hashlib.sha256(repr(row).encode()).digest()[:8] for row in rows]
     contents = [int.from_bytes(bytes_, "little", signed=True) for bytes_ in hashes]
     whole, known = digest(contents), {}

@@ -27,7 +27,7 @@ _OTHER_KINDS = (
 
 
 def merge(source: Folder, target: Folder) -> tuple[int, int]:
-    """Returns how many runs and results were new.
+    """Return how many runs and results were new.
 
     Nothing is written to the source, so it may change meanwhile. Files are therefore copied until a pass
     finds none lacking. Records go last, so that a run shows only when it is whole.
@@ -58,7 +58,9 @@ def merge(source: Folder, target: Folder) -> tuple[int, int]:
 
 
 def copy_what_is_used(source: Folder, target: Folder, record: Fields) -> None:
-    """The values and graphs of one run, without its record or manifest: a run there finds them cached."""
+    """Copy the values and graphs of one run, without its record or manifest: a run there finds them
+    cached.
+    """
     keys, files = used_by(source, [record])
     target.create()
     for kind in ("baselines", "graphs", *_METRIC_KINDS):
@@ -94,7 +96,7 @@ def _check_metrics_agree(source: Folder, target: Folder) -> None:
 
 
 def _n_other_baselines(source: Folder, target: Folder) -> int:
-    """How many examples have baselines in both that differ by more than any device's rounding."""
+    """Count the examples whose baselines in the two stores differ by more than any device's rounding."""
     files = [baseline_files(folder.survey("baselines"), finite=True) for folder in (source, target)]
     keys = [key for key, name in files[0].items() if files[1].get(key, name) != name]
     try:
@@ -109,7 +111,7 @@ def _n_other_baselines(source: Folder, target: Folder) -> int:
 
 
 def _copy_files(source: Folder, target: Folder, kinds: tuple[str, ...]) -> int:
-    """Returns how many the target lacked."""
+    """Return how many the target lacked."""
     n_files = 0
     for kind in kinds:
         keys = sorted(source.survey(kind).keys() - target.survey(kind).keys())

@@ -8,7 +8,7 @@ from circuitkit.store.folder import Folder
 
 
 def first_reads(folder: Folder, metric: str) -> dict[str, str]:
-    """The files that it has been seen to read, each with its hash at that first sight."""
+    """Return the files that it has been seen to read, each with its hash at that first sight."""
     ours = [key for key in folder.entries("reads") if key.startswith(metric[:16])]
     notes = (folder.read_json("reads", key) for key in folder.survey("reads", ours))
     return {note["path"]: note["hash"] for note in notes}
@@ -20,7 +20,7 @@ def note_read(folder: Folder, metric: str, path: str, content: str) -> None:
 
 
 def renewals(folder: Folder, metric: str) -> set[str]:
-    """A name for each time that `--fresh` has said that it may have changed in a way that no key sees.
+    """Return a name for each time that `--fresh` has said that it may have changed in a way that no key sees.
 
     The key takes them all, in no order. So when two stores that were renewed apart are merged, the values
     of neither are trusted, and no clock has to say which is the later.

@@ -36,13 +36,13 @@ class Record:
 
 
 def removal_notes(folder: Folder) -> dict[str, Fields]:
-    """By key, the notes of the removals that are under way or were killed."""
+    """Return by key the notes of the removals that are under way or were killed."""
     notes = {key: folder.find("removals", key, folder.read_json) for key in folder.entries("removals")}
     return {key: note for key, note in notes.items() if note}
 
 
 def read_records(folder: Folder) -> dict[str, Fields]:
-    """The sound records by run, the oldest first, without those that are being removed.
+    """Return the sound records by run, the oldest first, without those that are being removed.
 
     A record that was merged back after a removal was killed lists that removal under `outlives`.
     """
@@ -54,7 +54,7 @@ def read_records(folder: Folder) -> dict[str, Fields]:
 
 
 def still_shown(folder: Folder, records: Mapping[str, Fields]) -> dict[str, Fields] | None:
-    """Those that no removal has hidden; or None if one has been deleted."""
+    """Return the records that no removal has hidden, or None if one has been deleted."""
     shown, notes = dict(records), removal_notes(folder)
     if not records.keys() <= folder.entries("runs").keys():
         return None
@@ -66,7 +66,7 @@ def still_shown(folder: Folder, records: Mapping[str, Fields]) -> dict[str, Fiel
 
 
 def scored_runs(records: Mapping[str, Fields], study: str | None = None) -> list[Fields]:
-    """The runs that finished with a manifest, which `discover` does not write."""
+    """Return the runs that finished with a manifest, which `discover` does not write."""
     ended = (r for r in records.values() if r["status"] in ("finished", "partial") and r.get("manifest"))
     return [record for record in ended if study in (None, record["study"])]
 

@@ -22,7 +22,7 @@ class Removal(NamedTuple):
 
 
 def plan_removal(folder: Folder, study: str) -> Removal:
-    """With what is left of earlier removals that were killed."""
+    """Plan the removal, with what is left of earlier ones that were killed."""
     records = read_records(folder)
     if folder.altered:
         raise InputError(
@@ -44,7 +44,7 @@ def plan_removal(folder: Folder, study: str) -> Removal:
 
 
 def used_by(folder: Folder, records: Iterable[Fields]) -> tuple[set[str], set[str]]:
-    """The results and the other files."""
+    """Return the results and the other files that these runs use."""
     manifests, results, files, seen = folder.survey("manifests"), set[str](), set[str](), set[str]()
     for record in records:
         files.update(record.get("uses", ()))
@@ -80,7 +80,7 @@ def remove(folder: Folder, removal: Removal) -> None:
 
 
 def _delete(folder: Folder, lease: Lease, kind: str, keys: list[str]) -> None:
-    """Only what is listed: a key from a record is never taken for a path."""
+    """Delete only what is listed: a key from a record is never taken for a path."""
     listed = folder.entries(kind) if keys else {}
     for key in keys:
         if key in listed:

@@ -23,7 +23,7 @@ SCANS = 100  # up to so many keys are looked for file by file, since indexing a 
 
 
 def number_of(name: str) -> int:
-    """0 for the baselines of format 1, which are named by a hash."""
+    """Return a file's number, which is 0 for the baselines of format 1, since a hash names those."""
     number, dash, _ = name.partition("-")
     return int(number) if dash and number.isdecimal() else 0
 
@@ -36,7 +36,7 @@ def _new_name(folder: Folder, kind: str, writer: str | None, number: int | None 
 
 
 def written_by(folder: Folder, kind: str, writer: str) -> dict[str, FileFacts]:
-    """What an earlier attempt at a job left."""
+    """Return what an earlier attempt at a job left."""
     return folder.survey(kind, [name for name in folder.entries(kind) if f"-{writer[:6]}" in name])
 
 
@@ -52,7 +52,7 @@ def write_results(
 
 
 def generation(key: str) -> tuple[int, str]:
-    """Orders the computations of a result: `key`, then format 2's `key@RUN_ID`, then `key@N.RUN_ID`."""
+    """Order the computations of a result: `key`, then format 2's `key@RUN_ID`, then `key@N.RUN_ID`."""
     number, dot, run_id = key.partition("@")[2].rpartition(".")
     return int(number) if dot else 0, run_id
 
@@ -120,7 +120,7 @@ class Stored:
 
 @lru_cache(maxsize=4)
 def _seen_files(location: str) -> dict[str, ResultFile]:
-    """By name, which stands for one content for ever."""
+    """Remember files by name, which stands for one content for ever."""
     return {}
 
 
@@ -133,7 +133,9 @@ def stored_results(folder: Folder, trusting: bool = True) -> Stored:
 
 
 def read_grid(folder: Folder, keys: Sequence[str], examples: Sequence[int], files: Sequence[str]) -> Any:
-    """[key, example, 3]: y_clean, y_corrupt and y_circuit, or NaN. The results were last seen in `files`."""
+    """Return [key, example, 3]: y_clean, y_corrupt and y_circuit, or NaN. The results were last seen in
+    `files`.
+    """
     import numpy
     from pyarrow import compute  # slow to import
 
@@ -157,7 +159,9 @@ def read_grid(folder: Folder, keys: Sequence[str], examples: Sequence[int], file
 
 
 def rewrite(folder: Folder, tables: Sequence[tuple[Any, Blocks]], number: int | None = None) -> None:
-    """One file from these blocks of these tables. With a `number`, it takes that place among the files."""
+    """Write one file from these blocks of these tables. With a `number`, it takes that place among the
+    files.
+    """
     from pyarrow import compute
 
     parts = []
@@ -174,14 +178,14 @@ def rewrite(folder: Folder, tables: Sequence[tuple[Any, Blocks]], number: int | 
 
 
 def write_baselines(folder: Folder, rows: list[dict[str, Any]], writer: str) -> None:
-    """A row for each example, under a key of that example alone."""
+    """Write a row for each example, under a key of that example alone."""
     table = pyarrow.Table.from_pylist(rows, schemas.TABLES["baselines"])
     footer = {"keys": [row["key"] for row in rows], "broken": broken_keys(table)}
     folder.write_table("baselines", _new_name(folder, "baselines", writer), table, footer)
 
 
 def baseline_files(files: Mapping[str, FileFacts], finite: bool = False) -> dict[str, str]:
-    """An example's key -> the last file that has it. Files of format 1 have no such keys."""
+    """Map each example's key to the last file that has it. Files of format 1 have no such keys."""
     found = {key: name for name, facts in files.items() for key in facts.get("keys", ())}
     for name, facts in files.items() if finite else ():
         for key in facts.get("broken", ()):
@@ -196,7 +200,7 @@ def read_baselines(folder: Folder, files: Iterable[str]) -> dict[str, dict[str, 
 
 
 def baselines_of(folder: Folder, keys: Collection[str]) -> dict[str, dict[str, Any]]:
-    """By key, those of these baselines that the store has, each with the name of its `file`."""
+    """Return by key those of these baselines that the store has, each with the name of its `file`."""
     files = baseline_files(folder.survey("baselines")) if keys else {}
     stored = [key for key in keys if key in files]
     values = read_baselines(folder, {files[key] for key in stored})

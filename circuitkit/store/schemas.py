@@ -49,14 +49,14 @@ _NAMED = "model VARCHAR, task VARCHAR, circuit VARCHAR"
 # A run's record is JSON; these are DuckDB's types for it.
 RUNS = {
     **dict.fromkeys(
-        ("run_id", "study", "status", "device", "host", "manifest", "error", "command"), "VARCHAR"
+        ("run_id", "study", "status", "device", "backend", "host", "manifest", "error", "command"), "VARCHAR"
     ),
     **dict.fromkeys(("started_at", "finished_at", "heartbeat"), "TIMESTAMPTZ"),
     **dict.fromkeys(("computed", "cached", "derived_computed", "derived_cached"), "BIGINT"),
     **dict.fromkeys(("examples_computed", "pid"), "BIGINT"),
     **dict.fromkeys(("versions", "resolved"), "JSON"),
     "models": "STRUCT(model VARCHAR, source VARCHAR, revision VARCHAR, dtype VARCHAR, "
-    "process_weights BOOLEAN, prepend_bos BOOLEAN, n_layers INTEGER, n_heads INTEGER, backend VARCHAR)[]",
+    "process_weights BOOLEAN, prepend_bos BOOLEAN, n_layers INTEGER, n_heads INTEGER)[]",
     "warnings": "VARCHAR[]",
     "failures": f"STRUCT({_NAMED}, intervention VARCHAR, cause VARCHAR)[]",
     "alerts": f"STRUCT(expectation VARCHAR, {_NAMED}, intervention VARCHAR, value DOUBLE)[]",

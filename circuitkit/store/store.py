@@ -65,7 +65,7 @@ class Store:
 
 @cache
 def _holder() -> duckdb.DuckDBPyConnection:
-    """For results, in UTC whatever the caller's own connection is set to."""
+    """Return a connection that holds results, in UTC whatever the caller's own connection is set to."""
     return duckdb.connect()
 
 

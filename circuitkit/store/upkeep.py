@@ -19,21 +19,24 @@ ABANDONED_SECONDS = 3600
 
 
 def compact(folder: Folder) -> tuple[int, int]:
-    """Returns how many result files there were, and are."""
+    """Return how many result files there were, and are."""
     with leased(folder, "a compaction"):
         before = len(stored_results(folder, trusting=False).files)
         return before, _merge_files(folder, MERGED_BYTES)
 
 
 def tidy(folder: Folder) -> None:
-    """For a run, under its own lease. It keeps a query's cost from growing with the number of runs."""
+    """Merge small files, for a run that is under its own lease.
+
+    It keeps a query's cost from growing with the number of runs.
+    """
     sizes = [entry.size for entry in folder.entries("results").values()]
     if len(sizes) - len(list(_neighbours(sizes, TIDY_BYTES))) >= TIDY_FILES:
         _merge_files(folder, TIDY_BYTES)
 
 
 def _merge_files(folder: Folder, limit: int) -> int:
-    """Returns how many are left."""
+    """Return how many are left."""
     while True:
         files, entries = stored_results(folder).files, folder.entries("results")
         files = [file for file in files if file.name in entries]
@@ -73,7 +76,7 @@ def _neighbours(sizes: Sequence[int], limit: int) -> Iterator[slice]:
 
 
 def clean(folder: Folder) -> int:
-    """Returns the bytes freed."""
+    """Return the bytes freed."""
     freed = 0
     with leased(folder, "a clean-up", alone=True) as lease:
         for kind in ("", *KINDS):

@@ -81,7 +81,7 @@ def set_up(connection: duckdb.DuckDBPyConnection) -> None:
 
 
 def write_script(folder: Folder) -> None:
-    """The same views for plain DuckDB, to be run inside the store's folder."""
+    """Write the same views for plain DuckDB, to be run inside the store's folder."""
     sources = {"runs": _runs_from_files(), "latest": _LATEST, "pinned": "SELECT false AS pinned"}
     for source, kind in SOURCES.items():
         # A copy under another name, as sync tools make, has characters that a key does not.
@@ -100,7 +100,7 @@ def _script(sources: dict[str, str], views: str) -> str:
 
 @lru_cache(maxsize=16)
 def _needed(query: str | None) -> tuple[str, frozenset[str]]:
-    """The views and macros that a query needs, and every word in them and in it.
+    """Return the views and macros that a query needs, and every word in them and in it.
 
     Each follows those that it uses. A query that lists or computes names gets them all.
     """
@@ -132,7 +132,7 @@ def _listed(texts: Iterable[str]) -> str:
 
 
 def _parquet(kind: str, paths: list[str], where: str = "true") -> str:
-    """With every column of either format, whichever the files have."""
+    """Select from the files, with every column of either format, whichever they have."""
     types = {field.name: _sql_type(field.type) for field in schemas.TABLES[kind]} | {"file": "UBIGINT"}
     types |= {"position": "INTEGER", "share": "DOUBLE"} if kind == "manifests" else {}
     empty = f"SELECT {', '.join(f'NULL::{sql} AS {name}' for name, sql in types.items())} WHERE false"

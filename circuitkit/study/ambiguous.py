@@ -23,7 +23,7 @@ class AmbiguousAnswer(NamedTuple):
 
 
 class AmbiguousAnswers(NamedTuple):
-    """Those of one task, as one model's tokenizer reads it."""
+    """These are the ambiguous answers of one task, as one model's tokenizer reads it."""
 
     model: Model
     task: Task
@@ -36,7 +36,10 @@ class AmbiguousAnswers(NamedTuple):
 
 
 def ambiguous_answers(model: Model, task: Task, encoder: Encoder) -> AmbiguousAnswers:
-    """Among the rows that the encoder has read. Of many, a sample is drawn by a hash of the prompts."""
+    """Find them among the rows that the encoder has read.
+
+    Of many, a sample is drawn by a hash of the prompts.
+    """
     spellings = {row: answers.correct[0] for row, answers in encoder.answers.items() if answers.correct}
     rows = [row for row, spelling in spellings.items() if spelling.other not in ((), spelling.tokens)]
     if len(rows) > MOST_CHECKED:

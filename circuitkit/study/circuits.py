@@ -74,7 +74,7 @@ def with_edits(study: Study, notes: Notes, candidates: Sequence[Candidate]) -> l
 
 
 def one_graph(request: Request, name: str, warn: Warn) -> Graph:
-    """From Python, a file or a built-in name."""
+    """Read a graph from Python, a file or a built-in name."""
     if name in request.graphs:
         return request.graphs[name]
     path, *others = find_files(request, name, warn)
@@ -84,7 +84,7 @@ def one_graph(request: Request, name: str, warn: Warn) -> Graph:
 
 
 def find_files(request: Request, text: str, warn: Warn) -> list[Path]:
-    """A built-in name, a file, a folder or a glob."""
+    """Find the files of a built-in name, a file, a folder or a glob."""
     built_in, path = data.files("circuits"), request.path(text)
     if (name := text.casefold().replace("_", "-")) in built_in:
         if path.is_dir() and any(file.suffix.lower() in READERS for file in path.iterdir()):

@@ -64,12 +64,12 @@ class Discovery:
 
     @property
     def names(self) -> list[str]:
-        """Of the circuits that it selects."""
+        """Return the names of the circuits that it selects."""
         return [pick_name(self.name, *pick) for pick in self.entry.picks] or [self.name]
 
     @cached_property
     def key(self) -> str:
-        """Of the scores. The size of the circuit is not part of it."""
+        """Return the key of its scores. The size of the circuit is not part of it."""
         entry = self.entry
         options = [self._other_key if key in CIRCUIT_KEYS else x for key, x in entry.own_options.items()] or [
             None
@@ -103,7 +103,7 @@ class Discovery:
 
     @property
     def selection(self) -> list[object]:
-        """For a key. The usual ranking adds nothing to it."""
+        """Return what decides its circuit, for a key. The usual ranking adds nothing to it."""
         selection: list[object] = [self.entry.greedy]
         if not self.entry.absolute:
             selection.append("signed")
@@ -118,14 +118,16 @@ class Discovery:
         return digest(self.key, target, *self.selection)
 
     def graph_keys(self, study: Study) -> list[str]:
-        """Of every file that it leaves."""
+        """Return the key of every file that it leaves."""
         if self.entry.method.schedule:
             return [self.search_key(amount) for _, amount in self.entry.picks]
         curve = [self.curve_key] if self.trained_on else []
         return [self.key, *curve, *map(self.target_key, self.entry.target), *self.folds(study)]
 
     def folds(self, study: Study) -> dict[str, list[int]]:
-        """For `stability`: its examples' numbers in disjoint folds, by the key of each fold's scores."""
+        """Return its examples' numbers in disjoint folds for `stability`, by the key of each fold's
+        scores.
+        """
         if not (study.needs("folds") and self.scored_on and self.entry.picks) or self.entry.method.schedule:
             return {}
         numbers = random.Random(study.seed).sample(range(len(self.examples)), len(self.examples))

@@ -75,7 +75,9 @@ def _check_query(study: Study, sql: str, needs: dict[str, ViewRequirement]) -> N
 
 
 def view_needs(study: Study, planned: Sequence[ScoreName], scored_graphs: bool) -> dict[str, ViewRequirement]:
-    """For each view that a healthy run can leave empty only because the study does not ask for it."""
+    """Say what each view needs, if a healthy run can leave it empty only because the study does not ask for
+    it.
+    """
     n_circuits, asked = len({name.circuit for name in planned}), study.analyses
     has_mask = any(entry.discover and entry.method.trains for entry in study.circuits)
     needs = dict.fromkeys(_OF_CIRCUITS, ViewRequirement("`circuits`", n_circuits > 0))
@@ -112,7 +114,7 @@ def _bound_views(sql: str, database: duckdb.DuckDBPyConnection) -> set[str]:
 
 
 def views_read(sql: str, database: duckdb.DuckDBPyConnection) -> set[str]:
-    """The views and table macros that a query names, by DuckDB's own parser."""
+    """Return the views and table macros that a query names, by DuckDB's own parser."""
     [(tree,)] = database.execute("SELECT json_serialize_sql($1)", [sql]).fetchall()
     named, defined = set[str](), set[str]()
     for node in _objects_in(json.loads(tree)):

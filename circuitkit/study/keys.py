@@ -30,7 +30,7 @@ def examples_key(model: Model, task: Task, examples: Sequence[Example]) -> str:
 
 
 def example_key(model: Model, metric: MetricSpec, example: Example) -> str:
-    """Of one example's baselines, in whichever row it stands."""
+    """Return the key of one example's baselines, in whichever row it stands."""
     return digest(
         ENGINE_VERSION,
         model.key,
@@ -104,7 +104,9 @@ class Keys:
         return digest(ENGINE_VERSION, self.model, options, circuit.key, *self.trained_positions(circuit))
 
     def trained_positions(self, circuit: Circuit) -> list[str]:
-        """What a circuit's constants depend on besides `unscored`, which has the positions of columns."""
+        """Return what a circuit's constants depend on besides `unscored`, which has the positions of
+        columns.
+        """
         uses_diff = any(position.name == DIFF for position in circuit.anchors)
         return [self.unscored_diffs] if uses_diff and self.unscored_diffs else []
 

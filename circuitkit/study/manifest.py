@@ -17,7 +17,7 @@ from circuitkit.study.wanted import WantedResult
 
 @lru_cache(maxsize=64)
 def found_on_key(marks: frozenset[str]) -> str | None:
-    """Of the file that keeps them."""
+    """Return the key of the file that keeps these marks."""
     return digest("found on", sorted(marks)) if marks else None
 
 
@@ -143,7 +143,7 @@ def _listing(result: WantedResult) -> list[str] | None:
 
 
 def names_in(result: WantedResult) -> dict[str, Any]:
-    """The long columns, which only a circuit's first row has."""
+    """Return the long columns, which only a circuit's first row has."""
     if not _is_first_row(result):
         return {}
     circuit = result.circuit

@@ -49,7 +49,7 @@ def map_results(study: Study, setting: Setting) -> Iterator[WantedResult]:
 
 
 def _site_variants(study: Study, setting: Setting) -> Iterator[Variant]:
-    """By position and then by layer, which is how the engine takes them together."""
+    """Yield the cells by position and then by layer, which is how the engine takes them together."""
     if not study.maps:
         return
     card = setting.model.card

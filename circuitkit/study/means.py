@@ -36,7 +36,7 @@ class MeanPrompts:
 
     @cached_property
     def groups(self) -> dict[str, str]:
-        """A hash of each group's prompts."""
+        """Return a hash of each group's prompts."""
         ordered = sorted(self.prompts, key=lambda prompt: (prompt.group, prompt.clean))
         return {name: digest([p.clean for p in group]) for name, group in groupby(ordered, lambda p: p.group)}
 
@@ -46,7 +46,7 @@ class MeanPrompts:
         return f"{self.description}, aligned at their {'ends' if self.from_end else 'starts'}"
 
     def replaces_nothing(self, examples: Sequence[Example], encoder: Encoder, name: str) -> str | None:
-        """Why a positional mean would give an example its own activations back, if it would."""
+        """Say why a positional mean would give an example its own activations back, if it would."""
         alone = [e for e in examples if self._distinct[e.group] == {e.clean}]
         if alone:
             rows = places(encoder.table.rows[example.row] for example in alone)
@@ -75,7 +75,7 @@ class MeanPrompts:
 
 
 def with_groups(examples: Sequence[Example], table: Table, mean: MeanSet) -> list[Example]:
-    """Each with the group that its means are taken in."""
+    """Give each example the group that its means are taken in."""
     if (group_by := mean.group_by) is None:
         return list(examples)
     column = column_name(group_by)

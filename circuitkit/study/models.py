@@ -34,7 +34,10 @@ class Model:
         return [self.located.revision, self.entry.dtype]
 
     def fitted(self, graph: Graph, warn: Warn = lambda warning: None) -> Graph:
-        """With its units checked. Planning has passed `warn` for every graph that a run fits."""
+        """Return the graph with its units checked.
+
+        Planning has passed `warn` for every graph that a run fits.
+        """
         return with_units(graph, self.names, self.card, warn)
 
     @property

@@ -11,7 +11,7 @@ from circuitkit.study.setting import Setting
 
 
 def places_in(setting: Setting) -> tuple[str, ...]:
-    """Every token, if the prompts have one length; else the named ones and the stretches."""
+    """Return every token, if the prompts have one length; else the named ones and the stretches."""
     if setting.positions.every_token:
         return tuple(setting.positions.every_token)
     named, examples = dict(setting.positions.named), setting.examples

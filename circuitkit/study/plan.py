@@ -49,13 +49,13 @@ class Plan:
 
     @cached_property
     def own_settings(self) -> set[Setting]:
-        """Of the study's own tasks, whichever of their rows each circuit is scored on."""
+        """Return the settings of the study's own tasks, whichever of their rows each circuit is scored on."""
         held_out = {discovery.scored_on for discovery in self.discoveries if discovery.scored_on}
         return {*self.settings, *held_out, *(candidate.setting for candidate in self.candidates)}
 
     @property
     def tasks(self) -> set[Task]:
-        """All that anything is found or scored on."""
+        """Return every task that anything is found or scored on."""
         tasks = {discovery.task for discovery in self.discoveries}
         tasks.update(setting.task for setting in self.settings)
         for related in self.related.values():
@@ -64,12 +64,12 @@ class Plan:
 
     @property
     def has_scored_graphs(self) -> bool:
-        """Or may have, since a file that cannot be read might be one."""
+        """Say whether it has scored graphs or may have, since a file that cannot be read might be one."""
         return bool(self.discoveries or self.failures) or any(c.graph.scores for c in self.candidates)
 
     @property
     def score_names(self) -> list[ScoreName]:
-        """Of every score that the study should have, those of broken circuits included."""
+        """Name every score that the study should have, those of broken circuits included."""
         broken = [failure.circuit for failure in self.failures if failure.circuit]
         return [
             ScoreName(setting.model.label, setting.task.label, circuit, intervention)

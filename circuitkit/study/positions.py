@@ -26,7 +26,9 @@ class TaskPositions:
 
     @cached_property
     def named(self) -> dict[str, Position]:
-        """The task's own or else `diff`, and `end`, by their typed names, in their average order."""
+        """Return the task's own positions or else `diff`, and `end`, by their typed names, in their average
+        order.
+        """
         columns = [role for role in self.encoder.roles if role.startswith("pos_") and role != "pos_end"]
         named = {as_typed(role)[4:]: Position(role[4:]) for role in columns} | {"end": Position("end")}
         if self.encoder.gives_diff and all(DIFF in example.positions for example in self.examples):
@@ -36,7 +38,7 @@ class TaskPositions:
 
     @cached_property
     def every_token(self) -> dict[str, Position]:
-        """Every token after BOS, if the prompts have one length."""
+        """Return every token after BOS, if the prompts have one length."""
         lengths = {len(example.clean) - example.start for example in self.examples}
         return {str(index): Position("", index) for index in range(lengths.pop() if len(lengths) == 1 else 0)}
 
@@ -56,7 +58,9 @@ class TaskPositions:
             self._checked.add(place)
 
     def n_tokens(self, circuit: Circuit) -> float:
-        """How many tokens after BOS its edges, or its nodes and units, are kept at in all, on average."""
+        """Count how many tokens after BOS its edges, or its nodes and units, are kept at in all, on
+        average.
+        """
         if circuit.edges is None:
             counts = Counter(places_of(circuit.placed_names).values())
         else:

@@ -69,7 +69,7 @@ def _check_donors(examples: Sequence[Example], encoder: Encoder, mean: MeanSet) 
 
 
 def aligned(examples: Sequence[Example], encoder: Encoder, user: str) -> list[Example]:
-    """The pairs of equal token length or with counterparts, which is all that `user` can work on."""
+    """Return the pairs of equal token length or with counterparts, which is all that `user` can work on."""
     for example in (example for example in examples if not example.aligned):
         encoder.notice(
             "differ in token length, so with `task.align: false` patching, discovery and verdicts leave "

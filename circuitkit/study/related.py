@@ -29,7 +29,7 @@ class RelatedTask(NamedTuple):
 def plan_related(
     request: Request, notes: Notes, model: Model, task: Task, test: str, seen: frozenset[str]
 ) -> RelatedTask:
-    """Without the pairs that any circuit of the study was found on."""
+    """Plan another task, without the pairs that any circuit of the study was found on."""
     study, drawn, graph = request.study, isinstance(task.prompts, str), None
     name = task.entry.circuit if isinstance(task.entry, RelatedTaskEntry) else None
     if name:

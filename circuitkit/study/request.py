@@ -57,7 +57,7 @@ class Request:
 
 
 def open_study(study: str | Path, store: str | Path | None = None) -> Request:
-    """A study file, or a built-in study, whose store is in the current folder."""
+    """Open a study file, or a built-in study, whose store is in the current folder."""
     path, built_in = Path(study).expanduser(), data.files("studies")
     if not path.is_file() and str(study).casefold() in built_in:
         path, folder = built_in[str(study).casefold()], Path.cwd()
@@ -100,5 +100,5 @@ def is_study_file(text: str) -> bool:
 
 
 def store_of(text: str) -> str:
-    """The location that `--store` means: itself, or the store of the study file that it names."""
+    """Return the location that `--store` means: itself, or the store of the study file that it names."""
     return open_study(text).store if is_study_file(text) else resolve(text)

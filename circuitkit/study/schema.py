@@ -69,7 +69,7 @@ class ModelEntry(Section):
 
     @property
     def bos(self) -> bool | None:
-        """Whether prompts start with BOS. None leaves it to the chat template."""
+        """Say whether prompts start with BOS. None leaves it to the chat template."""
         return None if self.chat and "prepend_bos" not in self.model_fields_set else self.prepend_bos
 
 
@@ -227,7 +227,7 @@ class Study(Section):
 
     @property
     def tests(self) -> list[str]:
-        """Those of the audit that it names, or lists tasks for."""
+        """Return the audit's tests that it names, or lists tasks for."""
         named = AUDIT if "all" in self.audit else self.audit
         return [
             name for name, test in AUDIT.items() if name in named or getattr(self, test.tasks_key or "", None)

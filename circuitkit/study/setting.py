@@ -46,7 +46,7 @@ class Setting:
         return any(INTERVENTIONS[name].positional for name in self.interventions)
 
     def blocks(self, intervention: str) -> list[list[Example]]:
-        """The examples that an intervention scores, with like ones together."""
+        """Return the examples that an intervention scores, with like ones together."""
         if intervention not in self._blocks:
             how = INTERVENTIONS[intervention]
             prepared = how.prepare(self.examples, self.seed)
@@ -56,11 +56,14 @@ class Setting:
         return self._blocks[intervention]
 
     def rows(self, intervention: str) -> list[int]:
-        """Those that an intervention scores, in order."""
+        """Return the rows that an intervention scores, in order."""
         return sorted(example.row for block in self.blocks(intervention) for example in block)
 
     def first_copies(self, rows: Sequence[int]) -> list[int]:
-        """For each of these rows, the first that is identical to it. A sample's are those of the whole."""
+        """For each of these rows, return the first that is identical to it.
+
+        A sample's are those of the whole.
+        """
         numbers = (self.whole or self)._first_copies
         return [numbers[row] for row in rows]
 
@@ -77,7 +80,9 @@ class Setting:
         return sum(map(len, self.blocks(intervention)))
 
     def fewer(self, intervention: str, n_examples: int) -> "Setting":
-        """With a seeded sample of the examples that an intervention scores, and the same means."""
+        """Return the setting with a seeded sample of the examples that an intervention scores, and the same
+        means.
+        """
         rows = self.rows(intervention)
         if n_examples >= len(rows):
             return self
@@ -89,7 +94,7 @@ class Setting:
 
     @cached_property
     def texts(self) -> list[dict[str, object]]:
-        """The rows of the `prompts` view."""
+        """Return the rows of the `prompts` view."""
         texts: list[dict[str, object]] = []
         for example in self.examples:
             cells = {name: as_text(cell) for name, cell in self.encoder.table.rows[example.row].cells.items()}

@@ -30,7 +30,7 @@ class RowChooser:
             )
 
     def to_find_on(self, n: int | None, most: int) -> list[int]:
-        """Exactly `n` rows. With no number given, about half of a file's, and no more than `most`."""
+        """Choose exactly `n` rows. With no number given, about half of a file's, and no more than `most`."""
         if (n := n or self._split.n_examples) is None:
             n = max(1, min(most, self._n_spared()))
         if n > (available := len(self._to_find)):
@@ -39,7 +39,7 @@ class RowChooser:
         return sorted(rows[:n])
 
     def held_out(self, found_on: Sequence[int], n: int | None, also: Collection[str] = ()) -> list[int]:
-        """Up to `n` that discovery on these rows has not seen, nor a graph with the marks `also`."""
+        """Choose up to `n` rows that discovery on these has not seen, nor a graph with the marks `also`."""
         if not (rows := self._unseen(marks_of(self._encoder, found_on).union(also), n)):
             raise InputError(
                 f"{self._encoder.table.source}: discovery on {len(found_on)} examples leaves none to "
@@ -49,7 +49,7 @@ class RowChooser:
         return rows
 
     def avoiding(self, usual: Sequence[int], marks: Collection[str], n: int | None) -> Sequence[int]:
-        """For a graph with these marks: the `usual` rows, or others if it has seen some of those."""
+        """For a graph with these marks, return the `usual` rows, or others if it has seen some of those."""
         if len(unseen(self._encoder, usual, marks)) == len(usual):
             return usual
         if not (rows := self._unseen(marks, n)):
@@ -76,7 +76,8 @@ class RowChooser:
 
     @cached_property
     def _draws(self) -> list[float]:
-        """A number from 0 to 1 for each row, which depends on its prompt and the seed, and not on its place.
+        """Return a number from 0 to 1 for each row, which depends on its prompt and the seed, and not on its
+        place.
 
         Discovery takes the lowest. Rows with one clean prompt draw alike, and so do the two ways round of a
         pair, since a circuit that has seen one of them is not scored on the others.

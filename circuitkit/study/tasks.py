@@ -34,14 +34,16 @@ class Task:
 
     @property
     def prompt_headers(self) -> list[str]:
-        """The names that a column of prompts may have, in its file or in a mean set's."""
+        """Return the names that a column of prompts may have, in its file or in a mean set's."""
         mappings: tuple[dict[str, str], ...] = self.entry.columns, {}
         return [
             name for side in ("clean", "corrupt") for mapping in mappings for name in names_for(side, mapping)
         ]
 
     def spared_for_discovery(self, model: Model, usual: int, seed: int) -> int:
-        """A method's `usual` number of examples, or half of a built-in task that has too few to draw."""
+        """Return a method's `usual` number of examples, or half of a built-in task that has too few to
+        draw.
+        """
         if isinstance(self.prompts, Table):
             return usual
         with at(f"task `{self.prompts}` on {model.label}"):
@@ -120,7 +122,7 @@ def _fitted_to_answers(task: Task, models: Sequence[Model]) -> Task:
 
 
 def related_tasks(request: Request, task: Task, models: Sequence[Model]) -> dict[str, list[Task]]:
-    """For each test that scores circuits on other tasks. A built-in task brings its own."""
+    """Read the other tasks of each test that scores circuits on them. A built-in task brings its own."""
     related, drawn = {}, built_in.TASKS[task.prompts] if isinstance(task.prompts, str) else None
     for test in request.study.tests:
         if key := AUDIT[test].tasks_key:

@@ -57,7 +57,7 @@ def _circuit(candidate: Candidate, intervention: str) -> Circuit:
 
 
 def _curve(training: Training) -> list[tuple[int, int, int, float]]:
-    """For each window of steps and band of sizes: the last step, the band's ends, and the mean loss.
+    """For each window of steps and band of sizes, return the last step, the band's ends, and the mean loss.
 
     Each step has a size of its own, which decides its loss far more than the training so far does.
     """

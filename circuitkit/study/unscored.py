@@ -19,7 +19,10 @@ FEW_PROMPTS = 32
 def unscored_prompts(
     request: Request, model: Model, task: Task, encoder: Encoder, scored: Sequence[Example], warn: Warn
 ) -> list[Example]:
-    """Those of `mean.path`, or else the task's other rows. A built-in task has as many as it takes."""
+    """Return the prompts of `mean.path`, or else the task's other rows.
+
+    A built-in task has as many as it takes.
+    """
     if path := request.study.mean.path:
         others = iter(prompts_of_file(request, path, task, encoder, scored, warn)[0])
     else:

@@ -23,7 +23,7 @@ from circuitkit.study.setting import Setting
 
 
 class Training(NamedTuple):
-    """Of the mask that a circuit was taken from."""
+    """This is how the mask that a circuit was taken from was trained."""
 
     setting: Setting
     objective: str
@@ -52,7 +52,7 @@ class Candidate:
 
     @cached_property
     def spliced(self) -> AnyClaim:
-        """As a splice takes it."""
+        """Return the claim as a splice takes it."""
         graph, card = self.graph, self.setting.model.card
         circuit = (graph if graph.marks_circuit else graph.top_n(0)).fit(
             card.shape, card.d_model, as_listed=True
@@ -61,7 +61,7 @@ class Candidate:
 
     @property
     def listed(self) -> tuple[int, int]:
-        """Its nodes and edges before pruning."""
+        """Count its nodes and edges before pruning."""
         graph = self.graph
         if graph.edges is None:
             return self.circuit.n_parts, self.circuit.n_edges
@@ -81,7 +81,7 @@ class WantedResult(NamedTuple):
 
     @property
     def circuit(self) -> Circuit:
-        """Of one that has a key."""
+        """Return the circuit of a result that has a key."""
         assert self.variant.circuit
         return self.variant.circuit
 
@@ -108,7 +108,9 @@ def _scored_places(graph: Graph, space: UnitSpace) -> set[Place]:
 
 
 def wanted_results(study: Study, candidate: Candidate) -> Iterator[WantedResult]:
-    """Its own, and its analyses'. What the audit wants depends on values: see steps/audit.py."""
+    """Yield the circuit's own results, and its analyses'. What the audit wants depends on values: see
+    steps/audit.py.
+    """
     setting = candidate.setting
     for is_splice in (False, True):
         if names := [name for name in setting.interventions if INTERVENTIONS[name].is_splice == is_splice]:
@@ -133,7 +135,7 @@ def _variants(study: Study, graph: Graph, claim: AnyClaim) -> Iterator[Variant]:
 
 
 def limits(study: Study, candidate: Candidate) -> Iterator[str]:
-    """Where an analysis cannot try every unit."""
+    """Say where an analysis cannot try every unit."""
     claim, scores = candidate.claim, candidate.graph.scores
     if not (isinstance(claim, UnitClaim) and candidate.graph.marks_circuit):
         return
@@ -156,7 +158,10 @@ def no_candidate(setting: Setting) -> Candidate:
 
 
 def empty_results(candidate: Candidate) -> Iterator[WantedResult]:
-    """Wanted once for each setting. Under patching or a splice, the empty circuit's value is a baseline."""
+    """Yield the empty circuit's results, which are wanted once for each setting.
+
+    Under patching or a splice, the empty circuit's value is a baseline.
+    """
     nothing = empty(candidate.circuit.shape)
     for name in candidate.setting.interventions:
         if name != PATCHING.name and not INTERVENTIONS[name].is_splice:

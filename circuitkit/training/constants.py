@@ -35,7 +35,7 @@ class Constants:
 
 
 def first_constants(splitter: Splitter, prompts: Sequence[Example], budget: int | None) -> Tensor:
-    """[1, width]: the means over all tokens of all groups, of the nodes and then of any units."""
+    """Return [1, width]: the means over all tokens of all groups, of the nodes and then of any units."""
     prompts = [replace(prompt, group="") for prompt in prompts]
     sums = MeanSums(splitter.model, prompts, positional=False)
     sums.add(prompts, budget)

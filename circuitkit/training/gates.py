@@ -36,7 +36,9 @@ class Gates:
             self._whole = edges.Wiring(self.model, complement(empty(catalog.shape)))
 
     def wire(self, entries: Numbers, gates: Tensor, length: int) -> tuple[FinalStream, int]:
-        """The pass in which these entries have these gates and the others are shut, and its floats a row."""
+        """Return the pass in which these entries have these gates and the others are shut, and its floats a
+        row.
+        """
         wire = self._of_edges if self.catalog.level == "edge" else self._of_nodes
         final_stream, n_wired = wire(entries, gates)
         floats = memory.gated_floats(self.model.sizes, length, n_wired) + self.splitter.floats_with_gradients
@@ -45,7 +47,7 @@ class Gates:
     def _by_row(
         self, batch: GatedBatch, entries: Numbers, gates: Tensor, columns: Numbers, width: int
     ) -> Tensor:
-        """[live row, column]: each entry's gate, in its column and at its place."""
+        """Return [live row, column]: each entry's gate, in its column and at its place."""
         device, (_, places) = self.model.device, self.catalog.split(entries)
         marked = batch.layout.marks(self.catalog.wheres)[:, indices(places, device)] * gates
         return gates.new_zeros(len(marked), width).index_add(1, indices(columns, device), marked).clamp(max=1)

@@ -50,7 +50,7 @@ def signed(metric: Metric, sign: int) -> Metric:
 
 
 def drawn(examples: Sequence[Example], seed: int, step: int, size: int) -> list[Example]:
-    """A step's examples. Each pass over all of them has an order of its own."""
+    """Draw a step's examples. Each pass over all of them has an order of its own."""
     size = min(size, len(examples))
     places = (divmod(number, len(examples)) for number in range(step * size, (step + 1) * size))
     return [examples[_order(seed, n_passes, len(examples))[place]] for n_passes, place in places]
@@ -71,7 +71,10 @@ def loss_and_gradients(
     floats_a_row: int,
     budget: int | None,
 ) -> tuple[float, list[Tensor]]:
-    """The mean over the examples, and its gradient at each leaf. They go in as many batches as must be."""
+    """Return the mean over the examples, and its gradient at each leaf.
+
+    They go in as many batches as must be.
+    """
 
     @torch.enable_grad()
     def work(parts: list[Example]) -> list[Tensor]:

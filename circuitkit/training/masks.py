@@ -54,7 +54,7 @@ RECIPE = Hyperparameters()
 
 
 class Point(NamedTuple):
-    """Of the training curve."""
+    """This is a point of the training curve."""
 
     size: int
     loss: float
@@ -121,7 +121,7 @@ class Mask:
         self.curve.append(Point(size, loss))
 
     def _gradients(self, chosen: Tensor, gates: Tensor, step: int) -> tuple[float, list[Tensor]]:
-        """The loss, and its gradient at the gates and at any constants."""
+        """Return the loss, and its gradient at the gates and at any constants."""
         model, rng = self._model, random.Random(f"{self._seed} donors {step}")
         examples = drawn(self._examples, self._seed, step, self._recipe.examples_a_step)
         examples = [rng.choice(self._replacer.draws(example)) for example in examples]
@@ -141,7 +141,7 @@ class Mask:
         self._adam.step()
 
     def scores(self) -> Floats:
-        """[entry]: from 1 for the best, down to 0 for the background."""
+        """Return [entry]: from 1 for the best, down to 0 for the background."""
         scores = torch.zeros(len(self._gates.free), dtype=torch.float64)
         scores[self._free] = (self._scores - self._scores.max()).double().exp()
         return scores.numpy()
@@ -151,7 +151,7 @@ class Mask:
         return [(self._scores, self._adam), *constants]
 
     def saved(self) -> NDArray[numpy.uint8]:
-        """All that `resume` needs to take the same steps from here on."""
+        """Return all that `resume` needs to take the same steps from here on."""
         state = [(values.detach(), adam.state_dict()) for values, adam in self._learned()]
         torch.save((state, [tuple(point) for point in self.curve]), buffer := io.BytesIO())
         return numpy.frombuffer(buffer.getbuffer(), numpy.uint8)
@@ -186,7 +186,8 @@ def new_mask(
 
 
 def _at_scores(at_gates: Tensor, above: Tensor, costs: Tensor) -> Tensor:
-    """As if the gates were sigmoid(above), with a threshold that moves to keep their cost as it is.
+    """Carry the gradient to the scores as if the gates were sigmoid(above), with a threshold that moves to
+    keep their cost as it is.
 
     It is scaled by the usual gradient at the threshold, since a small circuit's loss dwarfs a large one's.
     """

@@ -14,7 +14,9 @@ _PATIENCE = 5000
 
 
 def draw(name: str, tokens: Tokens, n: int, seed: int) -> Table:
-    """`n` pairs of equal token length, with distinct clean prompts. A larger draw extends a smaller one."""
+    """Draw `n` pairs of equal token length, with distinct clean prompts. A larger draw extends a smaller
+    one.
+    """
     if len(rows := up_to(name, tokens, n, seed)) < n:
         raise InputError(
             f"the task `{name}` has about {len(rows):,} distinct prompts for this tokenizer, not {n:,}. "
@@ -24,7 +26,7 @@ def draw(name: str, tokens: Tokens, n: int, seed: int) -> Table:
 
 
 def up_to(name: str, tokens: Tokens, n: int, seed: int) -> list[dict[str, object]]:
-    """The rows of that draw, or as many as the task has."""
+    """Return the rows of that draw, or as many as the task has."""
     rows: dict[str, dict[str, object]] = {}
     misses = 0
     for row in TASKS[name].rows(tokens, random.Random(seed)):

@@ -20,7 +20,9 @@ class Drawn:
 
 
 def single_tokens(tokens: Tokens, words: str, at_least: int) -> list[str]:
-    """The entries of `words` that are one token. In an entry such as `dog/dogs`, both forms must be."""
+    """Return the entries of `words` that are one token. In an entry such as `dog/dogs`, both forms must
+    be.
+    """
     usable = [entry for entry in words.split() if all(map(tokens.is_word, entry.split("/")))]
     if len(usable) < at_least:
         raise InputError(

@@ -14,7 +14,7 @@ from circuitkit.circuits.positions import END, EVERYWHERE
 from circuitkit.sections import validate
 from circuitkit.study import schema
 from circuitkit.study.yaml_text import parse_yaml
-from tests.support.lab import EDGES, HEADS, ROOT
+from tests.support.lab import EDGES, HEADS, ROOT, query
 from tests.support.models import pretrained, tiny
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,7 +39,11 @@ def test_the_readme_walk_through(lab):
     assert "circuitkit init my-study" in (ROOT / "README.md").read_text()
     assert lab.cli("init", "my-study").status == 0
     report = run_python("README.md")["report"]
-    assert report.patching_score > 0.5
+    [score] = query(lab.folder / "results", "FROM scores WHERE intervention = 'patching'")
+    assert report.patching_score == pytest.approx(score["faithfulness"])
+    # It reached its target of 0.8 on other rows, so the held-out interval must come up to that.
+    assert score["faithfulness"] > 0.7
+    assert score["ci_high"] >= 0.8
     assert "scored on other examples" in (lab.folder / "report.html").read_text()
 
 
@@ -96,14 +100,55 @@ def test_the_notebook(lab):
     assert len(lab.sql("FROM audit WHERE detail IS NULL AND score IS NOT NULL")) == 4
 
 
+def check_recipes(
+    lab, pivot, by_template, compared, furthest, controls, needed, one_prompt, curve, moved, runs
+):
+    """Each recipe's answer is worked out again from the plain views, in Python."""
+    scores, prompts = lab.scores(), {row["example"]: row for row in lab.sql("FROM prompts")}
+    patched = lab.sql("FROM examples WHERE intervention = 'patching'")
+    assert {(row["circuit"], name): row[name] for row in pivot for name in ("patching", "zero")} == {
+        key: round(score, 2) for key, score in scores.items()
+    }
+    assert sum(row["n_examples"] for row in by_template) == len(patched)
+    for row in (row for row in by_template if row["circuit"] == "ioi"):
+        own = [x for x in patched if x["circuit"] == "ioi"]
+        own = [x for x in own if dict(prompts[x["example"]]["columns"])["template"] == row["value"]]
+        gaps = [sum(x[side] - x["y_corrupt"] for x in own) for side in ("y_circuit", "y_clean")]
+        assert row["faithfulness"] == pytest.approx(gaps[0] / gaps[1])
+    assert {row["intervention"]: row["difference"] for row in compared} == pytest.approx(
+        {name: scores["ioi", name] - scores["ioi-all-positions", name] for name in ("patching", "zero")}
+    )
+    errors = [[abs(row["y_clean"] - row["y_circuit"]) for row in rows] for rows in (furthest, patched)]
+    assert errors[0] == sorted(errors[1], reverse=True)[:5]
+    assert {(row["circuit"], row["intervention"]): row["faithfulness"] for row in controls} == scores
+    assert [row["p_value"] for row in controls] == sorted(row["p_value"] for row in controls)
+
+    of_nodes = "WHERE intervention = 'patching' AND node <> 'complement' ORDER BY change"
+    worst = {row["circuit"]: row["change"] for row in reversed(lab.sql(f"FROM knockouts {of_nodes}"))}
+    assert {row["circuit"]: row["change"] for row in needed} == worst
+    in_parks = [
+        x for x in lab.sql(f"FROM knockout_examples {of_nodes}") if "park" in prompts[x["example"]]["clean"]
+    ]
+    assert len(in_parks) > 3
+    assert [row["change"] for row in one_prompt] == [row["change"] for row in in_parks[:3]]
+    points = lab.sql("FROM curves WHERE intervention = 'patching' AND ranking = 'absolute'")
+    assert [row["n_edges"] for row in curve] == [
+        min(x["n_edges"] for x in points if x["faithfulness"] >= 0.8)
+    ]
+    assert [row["change"] for row in moved] == [0] * len(scores)
+    assert [(row["status"], row["computed"], row["cached"]) for row in runs] == [
+        ("finished", 6, 0),
+        ("finished", 0, 6),
+    ]
+
+
 def test_the_sql_recipes_and_views(lab, monkeypatch):
     lab.write("named/ioi.json", HEADS)
     lab.write("named/ioi-all-positions.json", EDGES)
     study = {"circuits": ["named", {"discover": "eap", "edges": 20}], "interventions": ["patching", "zero"]}
     lab.run(**study)
     lab.run(**study, controls={"random": 3}, knockouts=True, curves=True)
-    for recipe in blocks("docs/sql.md", "sql"):
-        assert lab.sql(recipe), recipe
+    check_recipes(lab, *map(lab.sql, blocks("docs/sql.md", "sql")))
 
     rows = re.findall(r"^\| `(\w+)` \|.*\| (.*) \|$", (ROOT / "docs/sql.md").read_text(), re.MULTILINE)
     store = Store(lab.store)

@@ -76,4 +76,4 @@ def test_the_text_part_of_a_multimodal_gemma(lab):
 @pytest.mark.parametrize("name", ["gemma1", "llama"])
 def test_an_activation_that_transformers_ignores_is_ignored(name):
     model = random_model(name, len(small_tokenizer()), hidden_act="silu", hidden_activation="gelu")
-    assert borrow(model, small_tokenizer()).weights.layers[0].mlp.activation == "silu"
+    assert borrow(model, small_tokenizer()).network.layers[0].mlp.activation == "silu"

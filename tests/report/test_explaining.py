@@ -62,8 +62,12 @@ def test_additions_edits_and_an_earlier_run(lab, telling):
         picked(row, "circuit", "node"): picked(row, "change", *interval) for row in lab.sql("FROM additions")
     }
     edited = {row["circuit"]: picked(row, "difference", *interval) for row in lab.sql("FROM edits")}
-    assert added["heads", "m1"] == edited["heads-edited"] == paired(lab, "more", "heads")
-    assert added["edges", "m2"] == edited["e"] == paired(lab, "wider", "edges")
+    for addition, edit, larger in (
+        (("heads", "m1"), "heads-edited", "more"),
+        (("edges", "m2"), "e", "wider"),
+    ):
+        expected = pytest.approx(paired(lab, larger, addition[0]), rel=1e-12)  # sums are taken in any order
+        assert (added[addition], edited[edit]) == (expected, expected)
     assert lab.scores()["e-edited", "mean"] == lab.scores()["edges", "mean"]
     assert len([names for names in added if names[0] == "heads"]) == 15 - 6 + 1
     found = lab.sql("FROM knockout_examples WHERE circuit = 'heads' AND node = 'a0.h1'")

@@ -55,7 +55,7 @@ def test_an_eap_ig_file_whose_marks_were_changed_is_refused(lab):
 
 
 def test_a_run_that_kept_only_the_pruned_circuit_is_refused(lab, monkeypatch):
-    monkeypatch.setattr("circuitkit.study.wanted._listing", lambda result: None)
+    monkeypatch.setattr("circuitkit.study.manifest._listing", lambda result: None)
     lab.run(interventions=["patching", "noising"])
     with pytest.raises(InputError, match="another F under noising"):
         Graph.from_store(lab.store, "edges")

@@ -37,6 +37,26 @@ def test_every_released_format_opens_whole(tmp_path, fixture):
     Report(store).save_html(tmp_path / "report.html")
 
 
+def test_an_earlier_audit_is_migrated_by_the_first_run_and_by_no_query(lab, monkeypatch):
+    shutil.copytree(FIXTURES / "format-2/store", lab.store)
+    before, findings = contents(lab.store), lab.sql("FROM audit")
+    assert [row["earlier_rules"] for row in findings] == [True] * 18
+    assert contents(lab.store) == before
+
+    lab.run(name="later", interventions="zero")
+    monkeypatch.setattr("circuitkit.store.migrations.audits._findings", None)  # they are stored now
+    monkeypatch.setenv("CIRCUITKIT_CACHE", str(lab.folder / "another machine"))
+    assert lab.sql("FROM audit") == findings
+    rewritten = {path.name for path, content in before.items() if path.read_bytes() != content}
+    assert rewritten == {"store.json", "views.sql"}
+    monkeypatch.chdir(lab.store)
+    plain = duckdb.connect().execute((lab.store / "views.sql").read_text())
+    assert plain.execute("FROM audit").to_arrow_table().to_pylist() == findings
+
+    assert lab.cli("remove", findings[0]["study"], "--yes", "--store", lab.store).status == 0
+    assert len(list((lab.store / "manifests").iterdir())) == 1
+
+
 @pretrained
 def test_a_study_that_ran_in_format_1_keeps_its_cache(lab):
     """With its time's defaults named, only the empty circuit under each ablation is new."""

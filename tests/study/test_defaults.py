@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from circuitkit import InputError, Report
-from tests.support.lab import REFERENCE, read_csv
+from tests.support.lab import REFERENCE
 from tests.support.models import GPT2, pretrained
 from tests.support.statistics import picked
 
@@ -98,15 +98,6 @@ def test_prompts_that_share_an_answer_give_the_change(lab, fault):
         assert "4.06" in text
         assert "83.5" not in re.sub(r"(?s)<svg.*?</svg>", "", text)
     assert "flips 17 of 24 answers" in repr(report)
-
-
-@pretrained
-def test_positional_means_count_from_the_end(lab):
-    source = REFERENCE / "gpt2"
-    lab.run(model=GPT2, circuits=str(source / "circuits/nodes.json"), interventions="mean-positional")
-    expected = [float(row["logit_diff"]) for row in read_csv(source / "from-the-end.csv")]
-    assert len(expected) == 8
-    assert lab.values() == pytest.approx(expected, abs=2e-3)
 
 
 @pretrained

@@ -23,6 +23,7 @@ CHANGES = {
         "name": None,  # the weights' content stands for these two: see test_cache.py
         "revision": None,
         "chat": None,  # it changes the tokens: see test_templates.py
+        "backend": None,  # both give the same values: see test_backends.py
         "dtype": "bfloat16",
         "process_weights": False,
         "prepend_bos": False,

@@ -181,13 +181,13 @@ def test_a_pipeline_trains_once_and_stability_trains_each_fold(lab, telling, bri
 
 
 def test_optimal_lowers_kl_and_trains_each_circuit_once_on_other_prompts(lab, telling, briefly, monkeypatch):
-    trained, train = [], Session.constants
+    trained, train = [], constants.train_constants
 
-    def noting(session, prompts, circuits, seed):
+    def noting(model, load, prompts, circuits, *rest):
         trained.extend((circuit.key, {prompt.clean for prompt in prompts}) for circuit in circuits)
-        return train(session, prompts, circuits, seed)
+        return train(model, load, prompts, circuits, *rest)
 
-    monkeypatch.setattr(Session, "constants", noting)
+    monkeypatch.setattr(constants, "train_constants", noting)
     keys = {"interventions": ["patching", "mean", "optimal"], "n_examples": 8}
     lab.run(task={"path": "prompts.csv", "metric": "kl"}, **keys)
     values, scored = lab.scores("y_circuit"), {example.clean for example in lab.plan().settings[0].examples}

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from circuitkit import Graph, InputError, Report
+from circuitkit.backends.fast import trials
 from circuitkit.circuits.circuit import full, of_edges
 from circuitkit.discovery import METHODS, search
-from circuitkit.engine import trials
 from circuitkit.engine.session import Session
 from circuitkit.engine.warm import BatchCache
 from circuitkit.metrics import functions

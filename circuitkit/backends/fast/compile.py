@@ -95,7 +95,7 @@ class Compiler:
         return Program(self.trace, self.steps, output, self.slots.end)
 
     def _node(self, node: int) -> Node:
-        """In whichever of the circuits it is."""
+        """Look a node up, in whichever of the circuits it is."""
         return self.weights.shape.nodes[node % self.n_nodes]
 
     def _by_position(self, nodes: Iterable[int]) -> list[list[int]]:
@@ -109,7 +109,7 @@ class Compiler:
         return MlpStep(layer, computed, {node: self.slots.allocate([[node]]) for node in nodes})
 
     def _inputs_of(self, nodes: list[int]) -> Sums:
-        """Of MLPs, or of the logits."""
+        """Return the inputs of MLPs, or of the logits."""
         return self._inputs(self.trace.where[nodes[0]], [self.trace.reads[node][0] for node in nodes])
 
     def _inputs(self, where: Where, readers: list[Sources]) -> Sums:
@@ -152,7 +152,7 @@ class Compiler:
     def _users(
         self, layer: int, heads: list[int]
     ) -> tuple[list[HeadReader], dict[Where, dict[Sources, Users]]]:
-        """The readers that are as in the base run; and the others, by the sum that they read."""
+        """Return the readers that are as in the base run; and the others, by the sum that they read."""
         attention, unchanged = self.weights.layers[layer].attention, []
         users: dict[Where, dict[Sources, Users]] = defaultdict(dict)
         for node in heads:

@@ -44,13 +44,13 @@ class FastAttention(network.Attention):
     wide_norms: tuple[Norm, ...] = ()  # RMSNorms across all heads' q, and across all their k
 
     def projection(self, kind: int, head: int) -> int:
-        """Where `w_qkv` holds a query head's q (0), k (1) or v (2)."""
+        """Return where `w_qkv` holds a query head's q (0), k (1) or v (2)."""
         n_heads = len(self.w_out)
         n_kv = (len(self.w_qkv) - n_heads) // 2
         return head if kind == 0 else n_heads + (kind - 1) * n_kv + head // (n_heads // n_kv)
 
     def of_kind(self, kind: int) -> slice:
-        """Where `w_qkv` holds every q (0), k (1) or v (2)."""
+        """Return where `w_qkv` holds every q (0), k (1) or v (2)."""
         return slice(self.projection(kind, 0), self.projection(kind, len(self.w_out) - 1) + 1)
 
     def projections(self, head: int) -> list[Tensor]:
@@ -80,7 +80,9 @@ class FastAttention(network.Attention):
         return out * torch.stack([self.wide_scales(x, [reader.part])[:, n] for x, reader, n in each])
 
     def wide_scales(self, x: Tensor, kinds: Sequence[int] = (0, 1)) -> Tensor:
-        """[row, d_model] -> [row, projection, d_head]: what the wide norms multiply the q and k of `x` by."""
+        """Map [row, d_model] to [row, projection, d_head]: what the wide norms multiply the q and k of `x`
+        by.
+        """
         scales = x.new_ones(len(x), *self.b_qkv.shape)
         for kind, norm in ((kind, norm) for kind, norm in enumerate(self.wide_norms) if kind in kinds):
             whole = linear(x, Linear(self.w_qkv[self.of_kind(kind)].flatten(0, 1))).to(x.dtype)

@@ -40,7 +40,7 @@ class Read:
 
 @dataclass(frozen=True)
 class Heads:
-    """Of one layer, computed at the same positions."""
+    """These heads are in one layer, and are computed at the same positions."""
 
     nodes: list[int]
     where: Where
@@ -116,6 +116,6 @@ class Program:
 
     @property
     def most_sums(self) -> int:
-        """That a layer's heads read at once."""
+        """Return the most sums that a layer's heads read at once."""
         reads = (read for step in self.steps if isinstance(step, AttentionStep) for read in step.reads)
         return max((len(read.sums.starts) for read in reads), default=0)

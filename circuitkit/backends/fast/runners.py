@@ -66,7 +66,10 @@ class CompiledRunner:
     def within(
         cls, budget: int, weights: "Weights", circuits: Sequence[Circuit], lengths: Sequence[int]
     ) -> "CompiledRunner":
-        """For prompts of these lengths. It is lean if even the longest alone would be over the budget."""
+        """Build a runner for prompts of these lengths.
+
+        It is lean if even the longest alone would be over the budget.
+        """
         # On few rows, a small circuit's calls cost more than its arithmetic, so circuits go side by side.
         most_rows = min(POOL_BATCHES * max_tokens(weights), budget // (16 * weights.d_model))
         runner = cls(weights, compile_all(weights, circuits, together=most_rows // sum(lengths)))

@@ -50,7 +50,7 @@ class SiteRunner:
                 yield self._spliced(batch, sites[start : start + at_once], rows)
 
     def _spliced(self, runs: TwoRuns, sites: Sequence[Site], rows: RowSet) -> Tensor:
-        """[site, example, d_model]"""
+        """Return the last streams [site, example, d_model], each with its site spliced."""
         layout, n_layers = runs.layout, len(self.weights.layers)
         streams = runs.own[0].out.new_empty(0, len(rows), self.weights.d_model)  # [site, selected, d_model]
         for layer in range(min(site.layer for site in sites), n_layers):
@@ -63,7 +63,7 @@ class SiteRunner:
         return torch.stack([streams[joined.index(n), layout.last_among_ends] for n in range(len(sites))])
 
     def _first_layer(self, runs: TwoRuns, sites: Sequence[Site], rows: RowSet) -> Tensor:
-        """[site, selected, d_model]: the stream after the layer that these sites are in."""
+        """Return [site, selected, d_model]: the stream after the layer that these sites are in."""
         weights, layer = self.weights, sites[0].layer
         own, other = runs.own[layer], runs.other[layer]
         here = torch.isin(rows.numbers, runs.layout.rows(sites[0].where).numbers)[:, None]
@@ -85,7 +85,7 @@ class SiteRunner:
         return streams
 
     def _head_change(self, own: Activations, other: Activations, node: int, rows: RowSet) -> Tensor:
-        """[selected, d_model]: to all that the layer's heads write."""
+        """Return the change [selected, d_model] to all that the layer's heads write."""
         described = self.weights.shape.nodes[node]
         attention, head = self.weights.layers[described.layer].attention, described.head
         if attention.post_norm is None:
@@ -98,7 +98,7 @@ class SiteRunner:
         return attention.with_gain(attention.sum_heads(z - own.z[:, rows.at]))
 
     def _layer(self, runs: TwoRuns, layer: int, streams: Tensor, rows: RowSet, after: RowSet) -> Tensor:
-        """From the streams before a layer, at `rows`, to those after it, at some of those rows."""
+        """Go from the streams before a layer, at `rows`, to those after it, at some of those rows."""
         attention, n_sites = self.weights.layers[layer].attention, len(streams)
         table = runs.own[layer].qkv[:, None].repeat(1, n_sites, 1, 1)  # [3 * head, site, row, d_head]
         table[:, :, rows.at] = attention.project_all(streams.flatten(0, 1)).unflatten(1, (n_sites, -1))

@@ -41,7 +41,7 @@ class Slots:
         return self._sums[sources]
 
     def terms(self, sources: int, copy: int = 0) -> list[Term]:
-        """Those that add up to how these sources differ from their replacements, in one copy."""
+        """Return the slots that add up to how these sources differ from their replacements, in one copy."""
         sources_here = sources & self._held
         if sources_here not in self._known_terms:
             self._known_terms[sources_here] = self._own_terms(sources_here)

@@ -84,12 +84,14 @@ class Batch:
         return self.replaced or LayerAtATime(self.replacer.run(self.weights, self.layout).layers)
 
     def last_streams(self, program: Program, base: Base | None = None) -> Tensor:
-        """[circuit, example, d_model]: what the logits read at each last token."""
+        """Return [circuit, example, d_model]: what the logits read at each last token."""
         streams = self.run(program, base or self.replacement_run())
         return streams[self.layout.last_among_ends].transpose(0, 1)
 
     def run(self, program: Program, base: Base, observer: Observer | None = None) -> Tensor:
-        """[selected, circuit, d_model]: what the logits read, in the rows that the program asks for."""
+        """Return [selected, circuit, d_model]: what the logits read, in the rows that the program asks
+        for.
+        """
         if program.n_slots > len(self.pool):
             more = self.pool.new_empty(program.n_slots - len(self.pool), *self.pool.shape[1:])
             self.pool = torch.cat([self.pool, more])
@@ -105,7 +107,7 @@ class Batch:
         return self._inputs(program.output, base[len(self.weights.layers) - 1].out)
 
     def _inputs(self, sums: Sums, stream: Tensor) -> Tensor:
-        """[selected, sum * copy, d_model], for readers that start from this stream."""
+        """Return [selected, sum * copy, d_model], for readers that start from this stream."""
         rows = self.layout.rows(sums.where)
         self.pool[STREAM_SLOT, rows.at] = stream[rows.at]
         return self._add_up(sums)
@@ -162,7 +164,7 @@ class Batch:
         scale = self._post_norm_scale(step, attention, base, raw_z, trace.n_copies)
 
         def z_of(heads: Heads) -> Tensor:
-            """[head, copy, selected, d_head]"""
+            """Return [head, copy, selected, d_head]."""
             z = torch.stack([raw_z[node] for node in heads.nodes])
             return z if scale is None else z.mul_(scale[:, self.layout.rows(heads.where).at])
 
@@ -178,7 +180,7 @@ class Batch:
     def _table(
         self, step: AttentionStep, attention: FastAttention, base: Activations, n_copies: int
     ) -> Tensor:
-        """[entry * copy, row, d_head]: the q, k and v that the layer's computed heads use."""
+        """Return [entry * copy, row, d_head]: the q, k and v that the layer's computed heads use."""
         table = base.qkv.index_select(0, step.table)
         by_entry = table.unflatten(0, (len(table) // n_copies, n_copies))
         for read in step.reads:
@@ -198,7 +200,9 @@ class Batch:
         raw_z: dict[int, Tensor],
         n_copies: int,
     ) -> Tensor | None:
-        """[copy, row, 1]: one over the norm's divisor, taken over kept heads and the others' replacements."""
+        """Return [copy, row, 1]: one over the norm's divisor, taken over kept heads and the others'
+        replacements.
+        """
         if attention.post_norm is None:
             return None
         mixed = base.raw_z[:, :, None].repeat(1, 1, n_copies, 1)  # [head, row, copy, d_head]
@@ -232,7 +236,7 @@ class Batch:
 
 
 def _project(attention: FastAttention, projection: Projection, inputs: Tensor) -> Tensor:
-    """[sum, row, d_model] -> [sum * width, row, d_head]"""
+    """Map [sum, row, d_model] to [sum * width, row, d_head]."""
     which = projection.matrices
     matrices = attention.w_qkv if projection.is_whole else attention.w_qkv.index_select(0, which.flatten())
     out = batched(inputs, matrices.reshape(len(which), -1, inputs.shape[2]).mT)

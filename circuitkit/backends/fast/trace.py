@@ -55,7 +55,10 @@ class SharedOutputs:
 
 
 def reads_of(circuit: Circuit, nodes: int) -> dict[int, tuple[Sources, ...]]:
-    """For these nodes and the logits, from the replacement run. There a reader with no edge is as it was."""
+    """Say what these nodes and the logits read from the replacement run.
+
+    There a reader with no edge is as it was.
+    """
     shape = circuit.shape
     return {
         node: tuple((mask,) if mask or not shape.is_head(node) else () for mask in circuit.reads(node))
@@ -66,7 +69,10 @@ def reads_of(circuit: Circuit, nodes: int) -> dict[int, tuple[Sources, ...]]:
 def trace_all(
     weights: "Weights", circuits: Sequence[Circuit], output: Where, shared: SharedOutputs | None = None
 ) -> Iterator[Trace]:
-    """Traces to run in order. With `shared`, they start from its outputs, and the last one leaves its own."""
+    """Trace the circuits, which must then run in this order.
+
+    With `shared`, they start from its outputs, and the last one leaves its own.
+    """
     if shared and len(shared.known) > MOST_KNOWN:  # the outputs are named by those numbers, and go with them
         shared.known, shared.outputs = {}, {}
     shape, known = weights.shape, shared.known if shared else {}
@@ -106,7 +112,7 @@ def trace_all(
 
 
 def side_by_side(traces: Sequence[Trace], n_nodes: int) -> Trace:
-    """One trace of them all. `n_nodes` is how many the model has."""
+    """Join the traces into one. `n_nodes` is how many the model has."""
     if len(traces) == 1:
         return traces[0]
     reads, where, keys = {}, {}, {}
@@ -150,7 +156,7 @@ def _keys(
 
 
 def _needed(circuit: Circuit, available: set[int], coupled: bool) -> tuple[int, int]:
-    """The nodes to load and to compute: nothing that only feeds what is loaded."""
+    """Return the nodes to load and to compute: nothing that only feeds what is loaded."""
     needed = circuit.reads(circuit.shape.logits)[0]
     load = compute = 0
     for stage in reversed(stages(circuit)):

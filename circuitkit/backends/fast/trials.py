@@ -80,7 +80,7 @@ class Parent:
         return Compiler(self.weights, trace, parent=self.slots).compile()
 
     def _cuts(self, trials: Sequence[Circuit]) -> dict[int, dict[int, int]]:
-        """For each reader that loses an edge: its sources in those trials, by their numbers."""
+        """For each reader that loses an edge, return its sources in those trials, by their numbers."""
         cuts: dict[int, dict[int, int]] = {}
         for number, trial in enumerate(trials):
             if trial.places or trial.nodes & ~self.circuit.nodes:
@@ -116,12 +116,14 @@ class ParentRun:
 
 
 def most_trials(weights: "Weights", n_live_rows: int) -> int:
-    """In one program."""
+    """Return how many trials fit in one program."""
     return max(1, min(MAX_TRIALS, max_tokens(weights) // n_live_rows))
 
 
 def n_slots(n_nodes: int, n_trials: int) -> int:
-    """For a parent of so many nodes, and then for the usual trials, or one that moves every node."""
+    """Count the slots for a parent of so many nodes, and then for the usual trials, or one that moves every
+    node.
+    """
     return FIRST_FREE_SLOT + n_nodes + KEPT_SUMS + max(n_nodes, SLOTS_A_TRIAL * n_trials)
 
 
@@ -140,7 +142,7 @@ class TrialBatch:
         self._run = ParentRun(parent, self.batch)
 
     def last_streams(self, trials: Sequence[Circuit]) -> Iterator[Tensor]:
-        """[trial, example, d_model], for some at a time."""
+        """Yield the last streams [trial, example, d_model], for some trials at a time."""
         assert self._run
         most = most_trials(self.batch.weights, self.batch.layout.n_live)
         n_done, at_once = 0, most

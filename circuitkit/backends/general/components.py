@@ -103,7 +103,7 @@ class BridgedAttention(network.Attention):
         ]
 
     def normed(self, stream: Tensor) -> Tensor:
-        """[..., row, d_model]: what its module is given."""
+        """Return [..., row, d_model]: what its module is given."""
         return (
             stream
             if self.norm_module is None
@@ -111,7 +111,7 @@ class BridgedAttention(network.Attention):
         )
 
     def _project(self, part: int, normed: Tensor) -> Tensor:
-        """[n, row, d_model] -> [n, row, head, d_head]. Keys and values may have fewer heads."""
+        """Map [n, row, d_model] to [n, row, head, d_head]. Keys and values may have fewer heads."""
         out, norm = self._projections[part](normed), self._wide_norms[part]
         return (norm(out) if norm else out).unflatten(-1, (-1, self.w_out.shape[1]))
 

@@ -83,7 +83,9 @@ class Bridged(Network):
         return value_at(point, call, changes, self._context.is_half)
 
     def _first_stream(self, length: int, embedded: float) -> Tensor:
-        """[position, d_model]: what the first layer reads if the token embedding gives this constant."""
+        """Return [position, d_model]: what the first layer reads if the token embedding gives this
+        constant.
+        """
         constant = (self.bridge.embed, lambda out: torch.full_like(out, embedded))
         return self._run_to(self.bridge.blocks[0].hook_in, length, [constant])[0]
 
@@ -99,7 +101,7 @@ class Bridged(Network):
         return self._head(stream.reshape(-1, self.d_model), []).view(*stream.shape[:-1], -1)
 
     def _head(self, stream: Tensor, changes: list[Change]) -> Tensor:
-        """[row, d_model] -> [row, vocab].
+        """Map [row, d_model] to [row, vocab].
 
         The model runs with no layers, and so applies any scale or cap itself.
         """

@@ -36,7 +36,7 @@ class Claim(ABC, Generic[Part]):
     @cached_property
     @abstractmethod
     def possible(self) -> Sequence[Part]:
-        """Every part that the model has outside the background."""
+        """Return every part that the model has outside the background."""
 
     @property
     @abstractmethod
@@ -45,7 +45,7 @@ class Claim(ABC, Generic[Part]):
     @cached_property
     @abstractmethod
     def places(self) -> dict[int, Where]:
-        """The heads and MLPs that a test may take out, each where it is claimed."""
+        """Return the heads and MLPs that a test may take out, each where it is claimed."""
 
     @abstractmethod
     def name(self, part: Part) -> str: ...
@@ -65,7 +65,7 @@ class Claim(ABC, Generic[Part]):
 
     @abstractmethod
     def drawn(self, rng: random.Random, kept: Sequence[Part] = (), apart: bool = False) -> list[Part]:
-        """Those `kept`, and random parts in place of its others: with `apart`, none of its own.
+        """Return the parts `kept`, and random ones in place of its others: with `apart`, none of its own.
 
         They are fewer than its own if the model has no more.
         """
@@ -77,14 +77,14 @@ class Claim(ABC, Generic[Part]):
         return self.keeping(self.drawn(rng))
 
     def node_name(self, node: int) -> str:
-        """Of a key of `places`."""
+        """Name a key of `places`."""
         return self.shape.node_names[node]
 
     def node(self, name: str) -> int:
         return self.shape.node(name)
 
     def leading(self, scores: Mapping[str, float]) -> list[int]:
-        """Those of `places` that a test takes out one by one."""
+        """Return those of `places` that a test takes out one by one."""
         return list(self.places)
 
     @abstractmethod
@@ -92,7 +92,7 @@ class Claim(ABC, Generic[Part]):
         """Its parts are gone at every position."""
 
     def names(self, nodes: bool) -> set[str]:
-        """Its nodes, or its edges, whichever kind of circuit it is. They have no positions."""
+        """Return its nodes, or its edges, whichever kind of circuit it is. They have no positions."""
         if nodes:
             return set(map(self.node_name, self.places))
         edges = (edge for edge in self.circuit.edge_list() if not self.background.has_edge(edge))
@@ -100,7 +100,7 @@ class Claim(ABC, Generic[Part]):
 
     @property
     def floor(self) -> Circuit:
-        """The background alone, or the empty circuit."""
+        """Return the background alone, or the empty circuit."""
         return empty(self.shape) if self.background.is_empty else self.keeping([])
 
     def model_without_nodes(self, nodes: Collection[int]) -> Circuit:

@@ -114,7 +114,7 @@ class EdgeClaim(Claim[Edge]):
         return self._walked(rng, size, (), set())
 
     def new_path(self, rng: random.Random) -> list[Edge]:
-        """A random walk that has an edge which the circuit lacks. It is empty if none is found."""
+        """Draw a random walk that has an edge which the circuit lacks. It is empty if none is found."""
         for _ in range(MOST_MISSES):
             path = self._walk(rng, set())
             if not all(map(self.circuit.has, path)):
@@ -122,7 +122,9 @@ class EdgeClaim(Claim[Edge]):
         return []
 
     def _walked(self, rng: random.Random, size: int, kept: Sequence[Edge], avoided: set[Edge]) -> list[Edge]:
-        """Shi et al.'s reference circuit: walks are added until they have `size` edges, or a few more."""
+        """Draw Shi et al.'s reference circuit: walks are added until they have `size` edges, or a few
+        more.
+        """
         edges, misses = set(kept), 0
         if size > len(self.possible) // 2:  # walks would take long to find so many
             pool = [edge for edge in self.possible if edge not in avoided and edge not in edges]
@@ -134,7 +136,9 @@ class EdgeClaim(Claim[Edge]):
         return sorted(edges)
 
     def _walk(self, rng: random.Random, avoided: set[Edge]) -> list[Edge]:
-        """From the input to the logits, each step to any reader that it may take. Empty at a dead end."""
+        """Walk from the input to the logits, each step to any reader that it may take. Empty at a dead
+        end.
+        """
         shape, node, path = self.shape, INPUT, []
         while node != shape.logits:
             first = bisect_right(self._n_sources, node)

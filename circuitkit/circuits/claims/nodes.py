@@ -51,7 +51,9 @@ class NodeClaim(Claim[Placed]):
         return self.keeping([part for part in self.parts if part.node not in nodes])
 
     def drawn(self, rng: random.Random, kept: Sequence[Placed] = (), apart: bool = False) -> list[Placed]:
-        """As many heads and MLPs, with the same positions. Where one kind runs out, the other fills in."""
+        """Draw as many heads and MLPs, with the same positions. Where one kind runs out, the other fills
+        in.
+        """
         taken, chosen, is_head = dict(self.parts if apart else kept), list(kept), self.shape.is_head
         unfilled: list[Where] = []
         for heads in (True, False):

@@ -37,7 +37,7 @@ class _Everywhere(Sequence[Placed]):
 class UnitClaim(Claim[Placed]):
     @cached_property
     def _of_nodes(self) -> NodeClaim:
-        """Its whole heads and MLPs."""
+        """Return its whole heads and MLPs."""
         return NodeClaim(self.circuit, self.background)
 
     @property
@@ -57,7 +57,7 @@ class UnitClaim(Claim[Placed]):
         return self._starts[self._sites.index(unit.site)] + unit.site.numbers.index(unit.number)
 
     def unit(self, node: int) -> Unit | None:
-        """None for a head or an MLP."""
+        """Return None for a head or an MLP."""
         if (number := bisect_right(self._starts, node) - 1) < 0:
             return None
         return Unit(self._sites[number], self._sites[number].numbers[node - self._starts[number]])
@@ -94,7 +94,7 @@ class UnitClaim(Claim[Placed]):
 
     @cached_property
     def possible(self) -> Sequence[Placed]:
-        """Of the kinds that it claims."""
+        """Return every part of the kinds that it claims."""
         has_neurons = any(unit and not unit.site.dictionary for unit in map(self.unit, self.places))
         runs = [
             numpy.arange(start, start + len(site.numbers))
@@ -118,11 +118,11 @@ class UnitClaim(Claim[Placed]):
         return where in (EVERYWHERE, part.where) or where.covering(part.where) == where
 
     def score(self, node: int, scores: Mapping[str, float]) -> float:
-        """Over the positions that it is claimed at."""
+        """Return a unit's score, over the positions that it is claimed at."""
         return sum(scores.get(name, 0) for name in names_at(self.node_name(node), self.places[node]))
 
     def leading(self, scores: Mapping[str, float]) -> list[int]:
-        """The best-scored, and of equals the first."""
+        """Return the best-scored, and of equals the first."""
         return sorted(sorted(self.places, key=lambda node: -abs(self.score(node, scores)))[:MOST_TRIED])
 
     def _split(self, parts: Collection[Placed]) -> tuple[list[Placed], list[UnitGroup]]:
@@ -139,7 +139,9 @@ class UnitClaim(Claim[Placed]):
         return self.background.beside_nodes(dict(nodes), units)
 
     def with_errors(self, kept: bool) -> Circuit:
-        """With every dictionary's error or with none, whatever it and its background list."""
+        """Return the circuit with every dictionary's error or with none, whatever it and its background
+        list.
+        """
         assert self.circuit.units
         features = ((u.site, where, [u.number]) for u, where in self.circuit.units if u.number != ERROR)
         errors = ((site, EVERYWHERE, [ERROR]) for site in self.space.dictionary_sites if kept)

@@ -32,5 +32,5 @@ class GatedBatch:
 
     @cached_property
     def own(self) -> Sequence[Activations]:
-        """The unmodified model's run, from which a circuit that replaces little can start."""
+        """Return the unmodified model's run, from which a circuit that replaces little can start."""
         return list(dense.clean_run(self.model, self.layout))

@@ -36,7 +36,7 @@ class GatedCircuit:
         return memory.gated_floats(self.model.sizes, length, n_wired) + self.splitter.floats_with_gradients
 
     def final_stream(self, batch: GatedBatch) -> Tensor:
-        """[live row, d_model]"""
+        """Return what the logits read [live row, d_model]."""
         model, circuit, layout = self.model, self.circuit, batch.layout
         if self.wiring:
             places = [circuit.edge_places.get(edge, EVERYWHERE) for edge in circuit.edge_list()]
@@ -49,7 +49,9 @@ class GatedCircuit:
         return NodeEdits(batch, layout.rows(EVERYWHERE), nodes, gates, self.splitter, sites).final_stream()
 
     def final_stream_from_own_run(self, batch: GatedBatch, first: int, where: Where) -> Tensor:
-        """[live row, d_model], of one that replaces nothing before the layer `first`, and only at `where`."""
+        """Return what the logits read [live row, d_model], if nothing is replaced before the layer `first`,
+        or outside `where`.
+        """
         layout, own, rows = batch.layout, batch.own, batch.layout.rows_from(where)
         nodes, gates = node_gates(self.model, self.circuit, layout)
         of_nodes, stream = (
@@ -75,7 +77,10 @@ class GatedCircuit:
 
 
 def node_gates(model: Network, circuit: Circuit, layout: Layout) -> tuple[int, Tensor]:
-    """The nodes to compute whole, and [live row, source]. A dictionary brings the nodes that it splits."""
+    """Return the nodes to compute whole, and [live row, source].
+
+    A dictionary brings the nodes that it splits.
+    """
     places = {node: circuit.places.get(node, EVERYWHERE) for node in members(circuit.nodes | 1 << INPUT)}
     if units := circuit.units:
         for site in (site for site in units.listed if site.dictionary or units.removed):
@@ -86,7 +91,7 @@ def node_gates(model: Network, circuit: Circuit, layout: Layout) -> tuple[int, T
 
 
 def whole_gate(model: Network, site: UnitSite, nodes: int, gates: Tensor) -> Tensor | None:
-    """[live row, 1]: of the MLP of a site of neurons, if that is computed whole."""
+    """Return the gate [live row, 1] of the MLP of a site of neurons, if that is computed whole."""
     mlp = model.shape.mlp(site.layer)
     return None if site.dictionary or not nodes >> mlp & 1 else gates[:, mlp, None]
 
@@ -128,7 +133,7 @@ class GatedRunner:
             yield stream[None, batch.layout.last]
 
     def every_stream(self, layout: Layout, replacer: Replacer) -> Tensor:
-        """[row, d_model], of its one circuit."""
+        """Return the last stream [row, d_model] of its one circuit, at every token."""
         batch = self.prepare(layout, replacer)
         live = GatedCircuit(self.splitter, self.circuits[0], EVERYWHERE).final_stream(batch)
         return torch.cat([live, batch.base[-1].out[layout.n_live :]])

@@ -57,7 +57,7 @@ class Wiring:
             n_slots, n_edges = slots.stop, edges.stop
 
     def fed(self, gates: Tensor) -> Tensor:
-        """[..., edge] -> [..., slot]: 1 for the nodes that open gates join to the input, and else 0."""
+        """Map [..., edge] to [..., slot]: 1 for the nodes that open gates join to the input, and else 0."""
         fed = gates.new_ones(*gates.shape[:-1], 1)
         for stage in self.stages[:-1]:
             by_reader = (_matrix(stage, gates) * fed[..., None, :]).sum(-1)
@@ -68,14 +68,14 @@ class Wiring:
 
 
 def _matrix(stage: Stage, gates: Tensor) -> Tensor:
-    """[..., edge] -> [..., reader, slot]"""
+    """Map [..., edge] to [..., reader, slot]."""
     flat = gates.new_zeros(*gates.shape[:-1], len(stage.readers) * stage.slots.start)
     flat = flat.index_copy(-1, stage.cells, gates[..., stage.edges])
     return flat.unflatten(-1, (len(stage.readers), stage.slots.start))
 
 
 def final_stream(wiring: Wiring, batch: GatedBatch, gates: Tensor, prunes: bool = False) -> Tensor:
-    """[live row, d_model]: what the logits read. `gates` is [live row, edge].
+    """Return [live row, d_model]: what the logits read. `gates` is [live row, edge].
 
     If it `prunes`, a node that no open gate feeds gives its replacement. The gates into it still have a
     gradient, so that it can come back.

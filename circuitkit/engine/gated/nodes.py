@@ -29,7 +29,10 @@ class NodeEdits:
     sites: Mapping[UnitSite, SiteGates]
 
     def final_stream(self) -> Tensor:
-        """[live row, d_model]: what the logits read. The layers before the first live part are skipped."""
+        """Return [live row, d_model]: what the logits read.
+
+        The layers before the first live part are skipped.
+        """
         shape, base = self.batch.model.shape, self.batch.base
         layers = [shape.nodes[node].layer for node in members(self.nodes & ~(1 << INPUT))]
         first = min([*layers, *(site.layer for site in self.sites)], default=shape.n_layers - 1)
@@ -113,7 +116,9 @@ class NodeEdits:
 def site_gates(
     site: UnitSite, numbers: Tensor, listed: Tensor, whole: Tensor | None, removed: bool
 ) -> SiteGates:
-    """From how far each of these units is `listed` [live row, unit]. The error, if it is there, is the first.
+    """Build a site's gates from how far each of these units is `listed` [live row, unit].
+
+    The error, if it is there, is the first.
 
     `whole` [live row, 1] is the gate of the MLP that they are the neurons of, if that is computed whole.
     """

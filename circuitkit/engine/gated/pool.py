@@ -22,7 +22,7 @@ class Pool:
         self.write(input_change[:, None], slice(0, 1), input_change.new_ones(()))
 
     def read(self, gates: Tensor) -> Tensor:
-        """[row, reader, slot] -> [row, reader, d_model]"""
+        """Map [row, reader, slot] to [row, reader, d_model]."""
         return _Read.apply(gates, self.turn, self.buffers)
 
     def write(self, changes: Tensor, slots: slice, fed: Tensor) -> None:

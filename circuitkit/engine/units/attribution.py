@@ -29,7 +29,7 @@ def unit_scores(
     places: Sequence[Where],
     budget: int | None = None,
 ) -> Tensor:
-    """[unit, place], summed over the examples. A dictionary's error comes before its features."""
+    """Return [unit, place], summed over the examples. A dictionary's error comes before its features."""
     total = torch.zeros(sum(len(coder.site.numbers) for coder in coders), len(places), dtype=torch.float64)
     floats = memory.gated_floats(model.sizes, max(len(example.clean) for example in examples), 0)
     floats += 5 * max(coder.site.width for coder in coders)

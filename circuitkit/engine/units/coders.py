@@ -58,7 +58,7 @@ class Coder:
             )
 
     def covered(self, layout: Layout) -> Tensor | None:
-        """[row, 1]: whether the row's token and position are ones that the dictionary was trained on.
+        """Return [row, 1]: whether the row's token and position are ones that the dictionary was trained on.
 
         At other rows the site is not split, and the live value flows on. None means that all are covered.
         """
@@ -76,7 +76,7 @@ class Coder:
         return covered[:, None]
 
     def seen_in(self, run: Activations, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
-        """What the site reads in that run [row, in], and its value [row, out]."""
+        """Return what the site reads in that run [row, in], and its value [row, out]."""
         attention, mlp, writes = self.layer.attention, self.layer.mlp, self.parts.writes
         if writes is Hook.EMBEDDED:
             value = run.attention_in[rows]
@@ -91,7 +91,10 @@ class Coder:
         return value if self.parts.reads is writes else run.mlp_in[rows], value
 
     def units(self, read: Tensor, numbers: Tensor | None = None) -> Tensor:
-        """[row, unit]. A transcoder or an MLP is given the stream that the MLP reads."""
+        """Return the units' activations [row, unit].
+
+        A transcoder or an MLP is given the stream that the MLP reads.
+        """
         reads, norm = self.parts.reads, self.layer.mlp.norm
         if reads is Hook.MLP_SCALED:
             read = normalize(read, replace(norm, weight=torch.ones_like(norm.weight), bias=None))
@@ -102,14 +105,17 @@ class Coder:
         return self.parts.encode(read, numbers).to(self.model.dtype)
 
     def centred(self, value: Tensor) -> Tensor:
-        """As the dictionary knows it. Only a model whose norms centre can have had its model centred."""
+        """Centre a value as the dictionary knows it.
+
+        Only a model whose norms centre can have had its model centred.
+        """
         is_centred = (
             self.parts.is_centred and self.model.final_norm.centre and self.parts.writes is not Hook.Z
         )
         return value - value.mean(-1, keepdim=True) if is_centred else value
 
     def decoded(self, units: Tensor, numbers: Tensor | None = None) -> Tensor:
-        """[row, unit] -> [row, out], without the bias."""
+        """Map [row, unit] to [row, out], without the bias."""
         directions = self.parts.directions
         if numbers is None and not units.requires_grad:  # most features are 0 on all of a batch's rows
             numbers = units.any(0).nonzero()[:, 0]

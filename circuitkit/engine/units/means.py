@@ -78,7 +78,7 @@ class UnitMeans:
         return sums
 
     def at(self, coder: Coder, layout: Layout, numbers: Tensor) -> list[Tensor]:
-        """For each live row: the site's value, its units decoded, and these units."""
+        """For each live row, return the site's value, its units decoded, and these units."""
         width, device = len(coder.parts.bias), layout.device
         own = 2 * width + torch.searchsorted(self.wanted[coder], numbers)
         columns = torch.cat([torch.arange(2 * width, device=device), own])

@@ -35,14 +35,16 @@ class UnitFacts(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """How well a dictionary fits the tokens after BOS, leaving out any that it was not trained on."""
+    """This says how well a dictionary fits the tokens after BOS, leaving out any that it was not trained
+    on.
+    """
 
     explained: float | None  # the share of the variance; None if there is none
     n_active: float  # features, on average
 
 
 class _Seen(NamedTuple):
-    """Of a batch's tokens, at one site."""
+    """This is what one site gives on a batch's tokens."""
 
     sums: Tensor  # [4]: of the squared errors, the squared values, the active features and the tokens
     value_sum: Tensor  # [out]
@@ -107,7 +109,7 @@ def _peaks(values: Tensor, tokens: Sequence[tuple[int, int, int]]) -> list[Peak]
 
 
 def _promoted(coder: Coder, number: int, sign: int) -> list[int]:
-    """The tokens whose logits its direction raises most, straight through the last norm."""
+    """Return the tokens whose logits its direction raises most, straight through the last norm."""
     model, attention, mlp = coder.model, coder.layer.attention, coder.layer.mlp
     direction = sign * coder.parts.directions[number].to(model.dtype)
     if coder.parts.writes is Hook.Z:

@@ -52,7 +52,7 @@ class Splitter:
 
     @property
     def floats_a_row(self) -> int:
-        """One site's units for a moment, and what a batch keeps of each site's replacement."""
+        """Count one site's units for a moment, and what a batch keeps of each site's replacement."""
         widest = max((site.width for site in self.coders), default=0)
         return 4 * widest + sum(len(numbers) + self.model.d_model for numbers in self.wanted.values())
 
@@ -63,7 +63,7 @@ class Splitter:
     def mixed(
         self, site: UnitSite, gates: SiteGates, read: Tensor, value: Tensor | None, replaced: UnitReplacement
     ) -> Tensor:
-        """The site's value, with each unit as far from its replacement as its gate is open.
+        """Return the site's value, with each unit as far from its replacement as its gate is open.
 
         `value` is needed only where the error or the other units have a gate.
         """
@@ -146,7 +146,7 @@ class UnitSources(NamedTuple):
 
 
 def units_in(circuits: Iterable[Circuit]) -> dict[UnitSite, Numbers]:
-    """By site, all that any of them lists."""
+    """Return by site all the units that any of the circuits lists."""
     wanted: dict[UnitSite, Numbers] = {}
     for units in (circuit.units for circuit in circuits if circuit.units):
         for site in units.listed:

@@ -1,9 +1,8 @@
 """One file for each model family of the fast back end, named after its `model_type` in Hugging Face's config.
 
 A family file has `read(model) -> Weights`, which takes the Hugging Face module, bare, as wrapped by
-TransformerLens or as a `Skeleton`, and optionally `unsupported(config)`,
-which yields the features it cannot handle, and
-`PARALLEL`, if its MLPs never see their own layer's heads.
+TransformerLens or as a `Skeleton`, and optionally `unsupported(config)`, which yields the features that it
+cannot handle, and `PARALLEL`, if its MLPs never see their own layer's heads.
 """
 
 import pkgutil

@@ -59,7 +59,7 @@ def unsupported_anywhere(config: Any) -> Iterator[str]:
 
 
 def bare(module: Any) -> Any:
-    """The Hugging Face module inside any TransformerLens wrapper."""
+    """Return the Hugging Face module inside any TransformerLens wrapper."""
     while (inner := module._modules.get("_original_component")) is not None:
         module = inner
     return module

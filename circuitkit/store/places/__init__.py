@@ -13,7 +13,7 @@ __all__ = ["Bucket", "Disk", "FileEntry", "Place", "place_at", "resolve"]
 
 
 def resolve(store: str | os.PathLike[str], start: Path | None = None) -> str:
-    """A store's location: an absolute path, or `s3://bucket/prefix`."""
+    """Return a store's location: an absolute path, or `s3://bucket/prefix`."""
     text = os.fspath(store)
     if not (url := re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+):/+(.*)", text, re.DOTALL)):
         return str(((start or Path()) / Path(text).expanduser()).absolute())

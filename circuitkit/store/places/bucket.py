@@ -26,7 +26,10 @@ _PASSING = ("RequestTimeout", "IncompleteBody", "OperationAborted")  # S3 sends 
 
 @lru_cache(maxsize=2)
 def _client(settings: object) -> Any:
-    """A new one when the AWS_ settings change. It tries each request once: `Bucket` does the waiting."""
+    """Return the client, which is a new one when the AWS_ settings change.
+
+    It tries each request once: `Bucket` does the waiting.
+    """
     try:
         from s3fs import S3FileSystem
     except ImportError:
@@ -69,7 +72,7 @@ class Bucket:
         return found
 
     def entry(self, name: str) -> FileEntry:
-        """By a listing: under a policy for one folder, HEAD calls a missing file forbidden."""
+        """Look a file up by a listing: under a policy for one folder, HEAD calls a missing file forbidden."""
         files, _ = self._page(name, MaxKeys=1)
         if name not in files:
             raise FileNotFoundError(f"{self.url}/{name}")
@@ -104,7 +107,7 @@ class Bucket:
             ) from None
 
     def _page(self, start: str, **options: object) -> tuple[dict[str, FileEntry], str | None]:
-        """Files whose names begin so, and the token for the next page if there is one."""
+        """List files whose names begin so, and the token for the next page if there is one."""
         request = {"Bucket": self._bucket, "Prefix": self._prefix + start, **options}
         try:
             page = self._call(lambda s3: s3.call_s3("list_objects_v2", **request))
@@ -171,7 +174,7 @@ class Bucket:
 
 
 def _reply_in(error: Exception) -> tuple[int, str]:
-    """The server's HTTP status and error code; or 0 and the error's type, if it sent no reply."""
+    """Return the server's HTTP status and error code; or 0 and the error's type, if it sent no reply."""
     reply = getattr(error.__cause__, "response", None)
     if not reply:
         return 0, type(error).__name__
