@@ -18,7 +18,7 @@ class Sizes(NamedTuple):
     d_head: int
     d_mlp: int
     vocab: int
-    coupled: bool = False  # as in `Weights`
+    coupled: bool = False  # as in `Network`
     float_bytes: int = 4
 
     @property
@@ -27,7 +27,7 @@ class Sizes(NamedTuple):
 
 
 def cpu_budget(mlp_bytes: int) -> int:
-    """A large model needs long batches to pay for reading its model, and its machine has the room."""
+    """A large model needs long batches to pay for reading its weights, and its machine has the room."""
     return max(CPU_BUDGET, mlp_bytes // 2)
 
 
