@@ -31,13 +31,14 @@ def test_either_back_end_finds_the_others_results(lab, telling):
 @pytest.mark.parametrize(("family", "dtype"), [("granite", "float32"), ("smollm3", "bfloat16")])
 def test_a_family_that_the_fast_back_end_lacks_needs_no_setting(lab, family, dtype):
     folder = save_model(lab.folder / family, family, tokenizer=gpt2_tokenizer())
+    held = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    held.save_pretrained(folder)  # so that its norms and embeddings are rounded in both
     lab.write("circuits/full.json", {"removed": []})
     lab.run(model={"name": family, "dtype": dtype}, interventions=["patching", "zero"])
     assert lab.record["backend"] == "general"
     assert lab.scores()["full", "zero"] == pytest.approx(1, abs=1e-3)
     assert "general" in lab.cli("check", "study.yaml").out
 
-    held = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     modules = [type(module) for module in held.modules()]
     pipe = Pipeline(held, "prompts.csv", output_dir="held", tokenizer=gpt2_tokenizer(), quiet=True)
     score = pipe.score("circuits/heads.json")
