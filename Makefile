@@ -11,8 +11,10 @@ demo: .venv/installed
 	$(BIN)/circuitkit run ioi
 	$(BIN)/circuitkit report --study ioi --html report.html > /dev/null
 
+# The tests start many processes, so the bytecode is written even where Python is told not to keep it.
 test: lint browser s3-server
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/python -m compileall -q circuitkit flows tasks data
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 # Many more interleavings of runs and upkeep than `make test` tries.
 SEQUENCES ?= 100

@@ -54,7 +54,7 @@ def review(run: Run, by_model: Sequence[RequestedResults], record: Fields) -> li
             _note_overfitting(run.log, database)
         return alerts(run, database) if run.study.expect else []
 
-    names = " ".join([_SCORES, "scores", *(expected.sql or "" for expected in run.study.expect)])
+    names = " ".join([_SCORES, *(f"scores {expected.sql or ''}" for expected in run.study.expect)])
     return read(run.folder.location, queries, [run.run_id], record, names)
 
 

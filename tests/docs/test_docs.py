@@ -135,7 +135,7 @@ def check_recipes(
     assert [row["n_edges"] for row in curve] == [
         min(x["n_edges"] for x in points if x["faithfulness"] >= 0.8)
     ]
-    assert [row["change"] for row in moved] == [0] * len(scores)
+    assert [row["moved_by"] for row in moved] == [0] * len(scores)
     assert [(row["status"], row["computed"], row["cached"]) for row in runs] == [
         ("finished", 6, 0),
         ("finished", 0, 6),

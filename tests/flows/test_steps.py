@@ -6,6 +6,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from circuitkit import progress
+from circuitkit.engine import baselines as engine_baselines
 from circuitkit.engine.means import MeanSums
 from circuitkit.engine.session import Session
 from circuitkit.flows.executor import Submit
@@ -41,7 +42,7 @@ def test_every_job_survives_json(lab, telling_rows):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method"), [(Session, "predictions"), (MeanSums, "add"), (Session, "attributions")]
+    ("owner", "method"), [(engine_baselines, "predict"), (MeanSums, "add"), (Session, "attributions")]
 )
 def test_a_stopped_step_resumes_from_its_last_part(lab, telling_rows, monkeypatch, owner, method):
     lab.write("prompts.csv", telling_rows)

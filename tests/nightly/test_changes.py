@@ -10,7 +10,6 @@ from scipy import stats
 from benchmarks.synthetic import write_store
 from circuitkit import Report
 from circuitkit.engine.scoring import Scoring
-from circuitkit.engine.session import Session
 from circuitkit.steps import record
 from circuitkit.store import manifests
 from tests.support.lab import HEADS, query
@@ -85,14 +84,13 @@ def test_the_interval_of_a_change_covers_it(tmp_path):
 
 
 def test_a_changed_task_computes_only_its_new_rows(lab, telling_rows, monkeypatch):
-    scored, real = [], Session.scoring
-    monkeypatch.setattr(
-        Session,
-        "scoring",
-        lambda self, rows, circuits, *a: (
-            scored.append(len(rows) * len(circuits)) or real(self, rows, circuits, *a)
-        ),
-    )
+    scored, real = [], Scoring.__init__
+
+    def counted(self, model, metric, work):
+        scored.append(len(work.examples) * len(work.circuits))
+        real(self, model, metric, work)
+
+    monkeypatch.setattr(Scoring, "__init__", counted)
     lab.write("fixed.csv", telling_rows[:9])
     lab.write("circuits/heads.json", {"nodes": [*HEADS["nodes"], "a0.h0@S1"]})
 

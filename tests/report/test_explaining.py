@@ -66,8 +66,8 @@ def test_additions_edits_and_an_earlier_run(lab, telling):
         (("heads", "m1"), "heads-edited", "more"),
         (("edges", "m2"), "e", "wider"),
     ):
-        expected = pytest.approx(paired(lab, larger, addition[0]), rel=1e-12)  # sums are taken in any order
-        assert (added[addition], edited[edit]) == (expected, expected)
+        assert added[addition] == pytest.approx(edited[edit], rel=1e-12)  # sums are taken in any order
+        assert edited[edit] == paired(lab, larger, addition[0])
     assert lab.scores()["e-edited", "mean"] == lab.scores()["edges", "mean"]
     assert len([names for names in added if names[0] == "heads"]) == 15 - 6 + 1
     found = lab.sql("FROM knockout_examples WHERE circuit = 'heads' AND node = 'a0.h1'")

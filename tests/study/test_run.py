@@ -142,7 +142,7 @@ BAD = [
     ({"interventions": ["shuffle"]}, {}, "`interventions[0]`"),
     ({"model": "./nowhere"}, {}, "no config.json"),
     ({"model": {"name": "gpt2", "dtype": "int8"}}, {}, "`model.dtype`"),
-    ({"model": "other"}, {"other/config.json": {"model_type": "bert"}}, "the general back end cannot run it"),
+    ({"model": "other"}, {"other/config.json": {"model_type": "bert"}}, "it has no tokenizer files"),
     ({"task": "missing.csv"}, {}, "missing.csv: there is no such file"),
     ({"task": "ioj"}, {}, "Did you mean 'ioi'"),
     ({"task": {"path": "prompts.csv", "metric": "logit"}}, {}, "unknown metric"),

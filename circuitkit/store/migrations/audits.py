@@ -38,7 +38,7 @@ def findings_file(folder: Folder, run: Fields) -> Path | None:
 
 def _lacks_findings(folder: Folder, run: Fields) -> bool:
     name = run.get("manifest")
-    if not (name and run["resolved"].get("audit")) or folder.has("manifests", findings_key(name)):
+    if not (name and run.get("resolved", {}).get("audit")) or folder.has("manifests", findings_key(name)):
         return False
     if not (manifests := folder.survey("manifests")).keys() >= set(files_of(manifests, name)):
         return False  # the query reports that
