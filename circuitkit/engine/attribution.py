@@ -13,7 +13,7 @@ from circuitkit.engine import dense, memory
 from circuitkit.engine.batches import map_batches
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.metric import Metric, reader
-from circuitkit.engine.network import Activations, Attention, Network, Reader
+from circuitkit.engine.network import Activations, Network, Reader
 from circuitkit.engine.replacement import Replacement, Replacer
 from circuitkit.interventions import PATCHING
 from circuitkit.prompts.example import Example
@@ -86,7 +86,9 @@ def _by_reader(
     yield reader_of(shape.logits), at_logits[None, live]
     for number, layer in enumerate(model.layers):
         stream, at_qkv = run[number].attention_in[live], at_qkvs[number][:, live]
-        yield reader_of(shape.head(number, 0)), _to_inputs(layer.attention, stream, at_qkv)
+        readers = [Reader(head, part) for head in range(shape.n_heads) for part in HEAD_PARTS]
+        by_head = at_qkv.unflatten(0, (len(HEAD_PARTS), -1)).transpose(0, 1).flatten(0, 1)
+        yield reader_of(shape.head(number, 0)), layer.attention.input_gradients(stream, by_head, readers)
         if shape.mlps:
             yield reader_of(shape.mlp(number)), at_mlps[number][None, live]
 
@@ -106,18 +108,3 @@ def _changes(
         if shape.mlps:
             changes[mlp] = (ours.mlp_out - theirs.mlp_out)[live]
     return changes
-
-
-def _to_inputs(attention: Attention, stream: Tensor, gradients: Tensor) -> Tensor:
-    """Carry each q, k and v's gradient [3 * head, row, d_head] back to its own input [reader, row, d_model].
-
-    In the run, all of them read one stream, so autograd added them up. Here each reads a copy of its own.
-    """
-    readers = [Reader(head, part) for head in range(len(attention.w_out)) for part in HEAD_PARTS]
-    by_head = gradients.unflatten(0, (len(HEAD_PARTS), -1)).transpose(0, 1).flatten(0, 1)
-    with torch.enable_grad():
-        copies = stream.detach()[:, None].expand(-1, len(readers), -1).requires_grad_()
-        [found] = torch.autograd.grad(
-            attention.project_each(copies.transpose(0, 1), readers), copies, by_head
-        )
-    return found.transpose(0, 1)

@@ -61,6 +61,15 @@ class Attention(ABC):
     def projections(self, head: int) -> list[Tensor]:
         """Return the matrices of a head's q, k and v."""
 
+    def input_gradients(self, stream: Tensor, gradients: Tensor, readers: Sequence[Reader]) -> Tensor:
+        """Carry each reader's gradient [reader, row, d_head] back to its input [reader, row, d_model].
+
+        In a run they all read one stream, so autograd adds them up. Here each reads a copy of its own.
+        """
+        with torch.enable_grad():
+            copies = stream.detach().expand(len(readers), -1, -1).requires_grad_()
+            return torch.autograd.grad(self.project_each(copies, readers), copies, gradients)[0]
+
     def sum_heads(self, z: Tensor) -> Tensor:
         """Map [head, row, d_head] to [row, d_model], before any norm or bias."""
         return linear(z.transpose(0, 1).flatten(1), Linear(self.w_out.flatten(0, 1).T)).to(z.dtype)

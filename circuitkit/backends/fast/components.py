@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from circuitkit.engine import network
 from circuitkit.engine.layout import Layout, RowSet, indices
-from circuitkit.engine.matmuls import ACTIVATIONS, Linear, linear
+from circuitkit.engine.matmuls import ACTIVATIONS, Linear, batched, linear
 from circuitkit.engine.norms import Norm, inverse_divisor, normalize
 
 MAX_SCORES = 1 << 22  # long prompts attend a few heads at a time
@@ -78,6 +78,18 @@ class FastAttention(network.Attention):
             return out
         each = zip(normed, readers, matrices, strict=True)
         return out * torch.stack([self.wide_scales(x, [reader.part])[:, n] for x, reader, n in each])
+
+    def input_gradients(self, stream: Tensor, gradients: Tensor, readers: Sequence[network.Reader]) -> Tensor:
+        """A projection is linear, so nothing but the norm has to run forwards, and that only once."""
+        if self.wide_norms:
+            return super().input_gradients(stream, gradients, readers)
+        which = indices([self.projection(part, head) for head, part in readers], stream.device)
+        found = batched(gradients, self.w_qkv[which]).to(stream.dtype)
+        with torch.enable_grad():
+            normed = normalize(stream := stream.detach().requires_grad_(), self.norm)
+        for one in found:
+            one.copy_(torch.autograd.grad(normed, stream, one, retain_graph=True)[0])
+        return found
 
     def wide_scales(self, x: Tensor, kinds: Sequence[int] = (0, 1)) -> Tensor:
         """Map [row, d_model] to [row, projection, d_head]: what the wide norms multiply the q and k of `x`
