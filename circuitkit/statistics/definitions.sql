@@ -121,6 +121,30 @@ SELECT *,
     CASE WHEN broken THEN NULL WHEN degenerate THEN 0.0 ELSE second_sum / b END AS second_score
 FROM _with_ratio('sums');
 
+-- Paired differences between two Fs that have their own baselines, as on two models. Each row has one example's
+-- y_circuit - y_corrupt (`kept`) and y_clean - y_corrupt (`gap`) on both sides. The interval is by the delta method,
+-- and is unbounded if either gap cannot be told from 0.
+CREATE MACRO _ratio_differences(pairs) AS TABLE
+WITH distinct_pairs AS (
+    SELECT * EXCLUDE (kept_a, kept_b), count(*) AS w, sum(gap_a) AS total_a, sum(gap_b) AS total_b,
+        sum(kept_a) AS top_a, sum(kept_b) AS top_b
+    FROM query_table(pairs) GROUP BY ALL
+), gathered AS (
+    SELECT * EXCLUDE (first_copy, gap_a, gap_b, w, total_a, total_b, top_a, top_b), sum(w)::BIGINT AS n, count(*) AS m,
+        sum(total_a) AS a, sum(total_b) AS b, sum(total_a * total_a) AS aa, sum(total_b * total_b) AS bb,
+        sum(top_a) / a AS f_a, sum(top_b) / b AS f_b, list([top_a, total_a, top_b, total_b]) AS terms
+    FROM distinct_pairs GROUP BY ALL
+), reaches AS (
+    SELECT *, _t975(m - 1) AS t, isfinite(f_a + f_b) AND least(abs(a), abs(b)) / n >= degenerate_below AS has_both,
+        m > 1 AND a * a * (m - 1) > t * t * (m * aa - a * a) AND b * b * (m - 1) > t * t * (m * bb - b * b) AS is_bounded,
+        list_sum([pow((x[1] - f_a * x[2]) / a - (x[3] - f_b * x[4]) / b, 2) FOR x IN terms]) AS squares,
+        CASE WHEN has_both AND is_bounded THEN t * sqrt(squares * m / (m - 1)) ELSE 'inf'::DOUBLE END AS reach
+    FROM gathered
+)
+SELECT * EXCLUDE (terms), if(has_both, f_a, NULL) AS first_score, if(has_both, f_b, NULL) AS second_score,
+    first_score - second_score AS difference, difference - reach AS ci_low, difference + reach AS ci_high
+FROM reaches;
+
 CREATE MACRO _has_f(status) AS status NOT IN ('error', 'degenerate');
 
 -- F on a scale where the empty circuit is 0.

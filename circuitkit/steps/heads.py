@@ -29,6 +29,9 @@ class HeadFacts(Facts):
     positions: list[str] | None = None
     tokens: list[str] | None = None
     example: int | None = None
+    examples: list[int] | None = (
+        None  # how many the means are over, and the numbers of the first and the last
+    )
 
 
 @dataclass(frozen=True)
@@ -93,8 +96,10 @@ def facts(run: Run, setting: Setting, job: ObserveHeads) -> Iterator[WantedResul
     if not run.has("graphs", job.key):
         return
     owner, first = no_candidate(setting), setting.examples[0]
+    numbers = [example.row for example in setting.examples]
     tokens = list(map(setting.model.card.tokens.text, first.clean[-MOST_TOKENS:]))
     for node, own in run.folder.read_json("graphs", job.key)["nodes"].items():
         if "pattern" in own:
             own |= {"positions": list(job.positions), "tokens": tokens, "example": first.row}
+        own |= {"examples": [len(numbers), min(numbers), max(numbers)]}
         yield wanted_result(owner, Variant("head", node, None, HeadFacts(**own)), setting.interventions[0])

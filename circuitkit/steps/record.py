@@ -127,7 +127,10 @@ def _close(run: Run, by_model: list[RequestedResults], record: Fields) -> Fields
     fields = {"manifest": manifest, **_counts(run, wanted)}
     if not run.recalled.last_record:
         if lost := upkeep.repair(run.folder, run.plan.request.name):
-            run.log.warn(f"The manifests of these runs are gone, so they leave `history`: {', '.join(lost)}.")
+            run.log.warn(
+                "The files that list these runs' results are gone, so the runs leave the view `history`: "
+                f"{', '.join(lost)}."
+            )
         audits.migrate(run.folder)
         write_script(run.folder)
     pending = record | fields | _events(run) | {"status": "finished"}
@@ -147,4 +150,7 @@ def _counts(run: Run, wanted: list[WantedResult]) -> dict[str, int]:
             counts[prefix + ("cached" if is_whole(result, run.stored) else "computed")] += 1
             counts[prefix + "examples_computed"] += run.log.new_values[result.key]
     names = ("computed", "cached", "derived_computed", "derived_cached", "examples_computed")
-    return {name: counts[name] for name in names}
+    sizes = {x.key: x.setting.n_examples(x.intervention) for x in wanted if x.key and is_whole(x, stored)}
+    n_new = sum(min(run.log.new_values[key], size) for key, size in sizes.items())
+    values = {"values_computed": n_new, "values_cached": sum(sizes.values()) - n_new}
+    return {name: counts[name] for name in names} | values

@@ -53,7 +53,7 @@ RUNS = {
     ),
     **dict.fromkeys(("started_at", "finished_at", "heartbeat"), "TIMESTAMPTZ"),
     **dict.fromkeys(("computed", "cached", "derived_computed", "derived_cached"), "BIGINT"),
-    **dict.fromkeys(("examples_computed", "pid"), "BIGINT"),
+    **dict.fromkeys(("examples_computed", "values_computed", "values_cached", "pid"), "BIGINT"),
     **dict.fromkeys(("versions", "resolved"), "JSON"),
     "models": "STRUCT(model VARCHAR, source VARCHAR, revision VARCHAR, dtype VARCHAR, "
     "process_weights BOOLEAN, prepend_bos BOOLEAN, n_layers INTEGER, n_heads INTEGER)[]",

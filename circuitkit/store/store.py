@@ -46,9 +46,6 @@ class Store:
         """
 
         def fetch(database: duckdb.DuckDBPyConnection) -> Any:
-            statements = database.extract_statements(query)
-            if statements and statements[-1].type == duckdb.StatementType.SELECT:
-                return database.execute(query, parameters).to_arrow_table()  # a relation would be bound twice
             if (result := database.sql(query, params=parameters)) is None:
                 raise InputError("the query gives no table, and nothing outlives it. End it with a SELECT.")
             return result.to_arrow_table()

@@ -5,7 +5,7 @@ CREATE VIEW runs AS
 SELECT run_id, study, started_at,
     if(status = 'running' AND epoch(now()) - epoch(heartbeat) > 120, 'killed', status) AS status,
     computed, cached, versions, device, finished_at, derived_computed, derived_cached,
-    models, resolved, warnings, error, host, examples_computed, coalesce(command, 'run') AS command, backend
+    models, resolved, warnings, error, host, examples_computed, values_computed, values_cached, coalesce(command, 'run') AS command, backend
 FROM _stored_runs
 ORDER BY started_at;
 

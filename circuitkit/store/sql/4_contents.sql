@@ -9,7 +9,8 @@ ORDER BY study, model, task, example;
 
 CREATE VIEW performance AS
 SELECT study, model, task, metric, count(*) AS n_examples, avg(y_clean) AS y_clean, avg(y_corrupt) AS y_corrupt,
-    avg((answer_rank = 1)::INTEGER) AS top_1, median(answer_rank) AS median_rank
+    avg((answer_rank = 1)::INTEGER) AS top_1, median(answer_rank) AS median_rank,
+    min(example) AS first_example, max(example) AS last_example
 FROM predictions GROUP BY ALL ORDER BY ALL;
 
 -- Of the shown runs and, unless a run is named, of each study's latest `discover`.

@@ -10,13 +10,43 @@ SELECT study, model, task, intervention, a.circuit AS circuit_a, b.circuit AS ci
 FROM own a JOIN own b USING (study, model, task, intervention, example)
 WHERE a.circuit <> b.circuit;
 
--- Every ordered pair, over the examples that both were scored on. Filter it: pairs grow as the square.
+-- One circuit on each ordered pair of models, over the examples whose text is the same for both.
+CREATE VIEW _model_comparisons AS
+WITH several AS (SELECT study FROM _stored_latest WHERE len(models) > 1),
+own AS MATERIALIZED (
+    SELECT study, model, task, circuit, intervention, example, first_copy, degenerate_below, y_clean, y_corrupt,
+        y_circuit, [clean, corrupt, correct, incorrect] AS texts
+    FROM (FROM _values SEMI JOIN several USING (study) WHERE role = 'circuit')
+    JOIN _stored_prompts USING (prompts, example)
+), model_pairs AS (
+    SELECT study, task, circuit, intervention, a.model AS model_a, b.model AS model_b, a.degenerate_below, a.first_copy,
+        a.y_circuit - a.y_corrupt AS kept_a, a.y_clean - a.y_corrupt AS gap_a,
+        b.y_circuit - b.y_corrupt AS kept_b, b.y_clean - b.y_corrupt AS gap_b
+    FROM own a JOIN own b USING (study, task, circuit, intervention, example, texts) WHERE a.model <> b.model
+), listed AS MATERIALIZED (
+    SELECT study, model, task, circuit, intervention, ordinal FROM _wanted SEMI JOIN several USING (study)
+    WHERE role = 'circuit'
+), every_pair AS (
+    SELECT study, task, circuit, intervention, a.model AS model_a, b.model AS model_b, a.ordinal AS place
+    FROM listed a JOIN listed b USING (study, task, circuit, intervention) WHERE a.model <> b.model
+)
+SELECT study, model_a AS model, task, intervention, circuit AS circuit_a, circuit AS circuit_b,
+    coalesce(n, 0) AS n_examples, first_score AS faithfulness_a, second_score AS faithfulness_b, difference, ci_low, ci_high,
+    CASE WHEN n IS NULL THEN 'the two models were scored on no prompt in common'
+         WHEN difference IS NULL THEN 'one of the two models has no F' END AS note,
+    model_a, model_b, place
+FROM every_pair LEFT JOIN _ratio_differences('model_pairs') USING (study, task, circuit, intervention, model_a, model_b);
+
+-- Every ordered pair of circuits on one model, over the examples that both were scored on; and then each circuit
+-- across models. Filter it: pairs grow as the square.
 CREATE VIEW comparisons AS
 SELECT study, model, task, intervention, circuit_a, circuit_b, n AS n_examples,
     if(alike, first_score, NULL) AS faithfulness_a, if(alike, second_score, NULL) AS faithfulness_b,
     if(alike, ratio, NULL) AS difference, if(alike, ci_low, NULL) AS ci_low, if(alike, ci_high, NULL) AS ci_high,
-    if(alike, NULL, 'their means are over other prompts; `held_out: true` scores all circuits alike') AS note
-FROM _differences('_circuit_pairs');
+    if(alike, NULL, 'their means are over other prompts; `held_out: true` scores all circuits alike') AS note,
+    model AS model_a, model AS model_b
+FROM _differences('_circuit_pairs')
+UNION ALL SELECT * EXCLUDE (place) FROM _model_comparisons;
 
 CREATE MACRO compare(first_circuit, second_circuit, _of := 'comparisons') AS TABLE
 SELECT * FROM query_table(_of) WHERE circuit_a = first_circuit AND circuit_b = second_circuit ORDER BY ALL;

@@ -14,7 +14,8 @@ ORDER BY study, ordinal;
 CREATE VIEW _heads AS
 SELECT study, model, task, variant AS node, ordinal, tags['effect']::DOUBLE AS effect,
     tags['positions']::JSON::VARCHAR[] AS positions, tags['attention']::DOUBLE[][] AS weights,
-    tags['tokens']::JSON::VARCHAR[] AS tokens, tags['pattern']::DOUBLE[][] AS pattern, tags['example']::INTEGER AS example
+    tags['tokens']::JSON::VARCHAR[] AS tokens, tags['pattern']::DOUBLE[][] AS pattern, tags['example']::INTEGER AS example,
+    tags['examples']::INTEGER[] AS examples
 FROM _wanted WHERE role = 'head';
 
 CREATE VIEW attention AS
