@@ -14,10 +14,10 @@ from circuitkit.errors import InputError, choices
 from circuitkit.files import write_bytes, write_text
 from circuitkit.models.card import describe
 from circuitkit.models.locate import locate
-from circuitkit.report.picture import Picture
+from circuitkit.report.graphs.picture import Picture
 
 if TYPE_CHECKING:
-    from circuitkit.report.canvas import Panel
+    from circuitkit.report.figures.canvas import Panel
 
 PICTURES = (".svg", ".pdf", ".png")
 
@@ -98,7 +98,9 @@ class Graph(graph.Graph):
         return self._picture(self.name or repr(self)).svg if drawable else None
 
     def _picture(self, title: str) -> "Panel":
-        from circuitkit.report.canvas import label  # matplotlib is slow to import
-        from circuitkit.report.drawing import picture_panel
+        from circuitkit.report.figures.canvas import label  # matplotlib is slow to import
+        from circuitkit.report.figures.drawing import picture_panel
 
-        return picture_panel("circuit", label(title), Picture.of(self))
+        return picture_panel(
+            "circuit", label(title), Picture.of(self, {} if self.scores_edges else self.scores)
+        )

@@ -156,5 +156,11 @@ def _costs(subject: Audited) -> list[Cost]:
 
 
 COMPLETENESS = AuditTest(
-    "completeness", 2, "Does it hold all that the model uses?", "is complete", _run, _costs
+    "completeness",
+    2,
+    "Does it hold all that the model uses?",
+    "is complete",
+    "the largest gap in F between the circuit and the model",
+    _run,
+    _costs,
 )

@@ -18,7 +18,7 @@ def _run(subject: Audited, own: Values) -> Rounds[list[Finding]]:
     if not n:  # with ties split evenly, the share is within the margin if under twice that are not ties
         decision = intervals.share(0, total).below(2 * MARGIN)
         return [Finding(None, decision, "It equals the model on every example.")]
-    note = f"Its value is above the model's on {k:,} of {n:,} examples"
+    note = f"The circuit's value is above the model's on {k:,} of {n:,} examples"
     note += f", leaving out {total - n:,} ties." if n < total else "."
     decision = by_count(_settled, k, n, "examples")
     if subject.metric == "kl":
@@ -42,5 +42,11 @@ def _p_value(k: int, n: int) -> float:
 
 
 EQUIVALENCE = AuditTest(
-    "equivalence", 4, "Does it behave as the model does?", "behaves as the model does", _run, lambda _: []
+    "equivalence",
+    4,
+    "Does it behave as the model does?",
+    "behaves as the model does",
+    "that share of the examples, which should be near a half",
+    _run,
+    lambda _: [],
 )

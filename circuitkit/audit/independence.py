@@ -51,8 +51,10 @@ def _run(subject: Audited, own: Values) -> Rounds[list[Finding]]:
     p_value, corrupt_p_value = _p_value(without, model, seed), _p_value(corrupt, model, seed)
     correlation = _correlation(rest.circuit, rest.clean)
     note = (
-        f"The model without it has a correlation of {correlation.value:z.2f} with the whole model, and an "
-        f"HSIC of {statistic:.2g}. The corrupt run has {reference:.2g} (p = {corrupt_p_value:.2g})."
+        f"Without the circuit, the model has a correlation of {correlation.value:z.2f} with the whole "
+        "model, and an "
+        f"HSIC (a measure of any dependence) of {statistic:.2g}. The corrupt run has {reference:.2g} (p = "
+        f"{corrupt_p_value:.2g})."
     )
     least_excess = _least_excess(without, corrupt, model, seed) if p_value <= LEVEL else 0.0
     if least_excess > 0:
@@ -98,6 +100,7 @@ INDEPENDENCE = AuditTest(
     5,
     "Is the rest of the model unrelated to the behaviour?",
     "leaves no trace when it is removed",
+    "that correlation",
     _run,
     lambda _: [Cost(1, 1)],
 )

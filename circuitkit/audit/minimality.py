@@ -140,4 +140,12 @@ def _costs(subject: Audited) -> list[Cost]:
     return [Cost(n_parts, 2 * n_parts + len(subject.graph.groups) + 1)]
 
 
-MINIMALITY = AuditTest("minimality", 3, "Does it need all of its parts?", "is minimal", _run, _costs)
+MINIMALITY = AuditTest(
+    "minimality",
+    3,
+    "Does it need all of its parts?",
+    "is minimal",
+    "the share of its parts that do nothing alone",
+    _run,
+    _costs,
+)

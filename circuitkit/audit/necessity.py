@@ -24,10 +24,15 @@ def _run(subject: Audited, own: Values) -> Rounds[list[Finding]]:
     headline, *overlapping = yield from together(contests)
     if n_outside < len(claim.parts):
         headline = replace(
-            headline, note=f"{headline.note} There is room for only {n_outside:,} parts in each."
+            headline,
+            note=f"{headline.note} Only {n_outside:,} parts lie outside the circuit, so the random ones are "
+            "smaller.",
         )
     elif isinstance(claim, NodeClaim) and 2 * _n_mlps(claim.parts, claim) > _n_mlps(claim.possible, claim):
-        aside = "It has most of the MLPs, so they have heads in their place; see `background`."
+        aside = (
+            "The circuit has most of the MLPs, so the random ones take heads instead. Consider a "
+            "`background`."
+        )
         headline = replace(headline, note=f"{headline.note} {aside}")
     return [headline, *overlapping]
 
@@ -45,9 +50,10 @@ def _against(subject: Audited, rest: Values, apart: bool) -> Rounds[Finding]:
 
     found = yield from contest.contest(rest, draw, nearer=False, most=contest.most_draws(subject))
     note = (
-        f"{_without_it(rest)} That moves it further than removing {found.n_wins} of {len(found.references)} "
-        f"random circuits of its size {'outside it' if apart else 'that may share its edges'}, which leaves "
-        f"{found.mean_faithfulness:z.2f} on average."
+        f"{_without_it(rest)} That is a larger change than for {found.n_wins} of {len(found.references)} "
+        f"random circuits of its size {'outside it' if apart else 'that may share its edges'}. Without "
+        "one of "
+        f"those, the model has F = {found.mean_faithfulness:z.2f} on average."
     )
     left = rest.faithfulness()
     decision = all_of([found.decision, left.below(1)])  # distance has no sign, and a removal may help
@@ -55,7 +61,7 @@ def _against(subject: Audited, rest: Values, apart: bool) -> Rounds[Finding]:
 
 
 def _without_it(rest: Values) -> str:
-    return f"Without it the model has F = {rest.faithfulness().value:z.2f}."
+    return f"Without the circuit, the model has F = {rest.faithfulness().value:z.2f}."
 
 
 def _n_mlps(parts: Sequence[Placed], claim: NodeClaim) -> int:
@@ -67,5 +73,11 @@ def _costs(subject: Audited) -> list[Cost]:
 
 
 NECESSITY = AuditTest(
-    "necessity", 1, "Does removing it hurt more than removing others?", "is needed", _run, _costs
+    "necessity",
+    1,
+    "Does removing it hurt more than removing others?",
+    "is needed",
+    "F of the model without the circuit",
+    _run,
+    _costs,
 )

@@ -137,7 +137,10 @@ class Finding:
     def row(self) -> AuditRow:
         note, (outcome, n_needed, unit, _) = self.note, self.decision
         if n_needed:
-            note += f" {'Over' if n_needed >= MOST_NEEDED else 'About'} {n_needed:,} {unit} would decide it."
+            note += (
+                f" {'Over' if n_needed >= MOST_NEEDED else 'About'} {n_needed:,} "
+                f"{'random draws' if unit == 'draws' else unit} would decide it."
+            )
         score, low, high = self.score[:3] if isinstance(self.score, Estimate) else (self.score, None, None)
         return AuditRow(
             outcome.value,

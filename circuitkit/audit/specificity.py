@@ -49,6 +49,7 @@ SPECIFICITY = AuditTest(
     10,
     "Does removing it spare other tasks?",
     "is specific to its task",
+    "how much more of the other task survives, in F",
     _run,
     _costs,
     tasks_key="unrelated",

@@ -60,7 +60,8 @@ class AuditTest:
     name: str
     rank: int  # in the report
     question: str
-    claim: str  # what a pass supports, to follow "that it"
+    claim: str  # what a pass supports, to follow "the circuit"
+    measures: str  # what its `score` is
     run: Callable[[Audited, Values], Rounds[list[Finding]]]  # it is given the circuit's own values
     costs: Callable[[Audited], list[Cost]]
     needs: tuple[str, ...] = ()  # of `Audited`: "norms" or "folds"
@@ -84,7 +85,13 @@ class AuditTest:
         """Run the whole test, beginning by asking for the circuit's own values."""
         [own] = yield [Variant("circuit", None, subject.circuit)]
         if subject.is_degenerate(own):
-            return [Finding(None, NOT_APPLICABLE, "The baselines are degenerate, so there is no F to test.")]
+            return [
+                Finding(
+                    None,
+                    NOT_APPLICABLE,
+                    "The clean and the corrupt prompts score the same, so there is no F to test.",
+                )
+            ]
         findings = yield from self.run(subject, own)
         if not (undecided := own.too_noisy):
             return findings

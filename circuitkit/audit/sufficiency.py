@@ -95,7 +95,8 @@ def _further(
 
 def _account(found: Contest, rivals: str) -> str:
     return (
-        f"It is nearer the model than {found.n_wins} of {len(found.references)} {rivals}. It has F = "
+        f"The circuit is nearer the model than {found.n_wins} of {len(found.references)} {rivals}. It has "
+        "F = "
         f"{found.own.faithfulness().value:z.2f}, and they have {found.mean_faithfulness:z.2f} on average."
     )
 
@@ -106,11 +107,7 @@ def _lead(found: Contest) -> Estimate:
 
 def _heaviest(subject: Audited, own: Values) -> Rounds[list[Finding]]:
     if subject.circuit.is_fine:
-        return [
-            Finding(
-                "weight norms", NOT_APPLICABLE, "Norms rank whole nodes and edges, and it has parts of them."
-            )
-        ]
+        return [Finding("weight norms", NOT_APPLICABLE, "Weight norms rank only whole nodes and edges.")]
     if not subject.norms:
         return [Finding("weight norms", NOT_APPLICABLE, "The weights could not be read; see `failures`.")]
     [heavy] = yield [Variant("baselines", "weight norms", _of_largest_weights(subject))]
@@ -148,5 +145,12 @@ def _costs(subject: Audited) -> list[Cost]:
 
 
 BASELINES = AuditTest(
-    "baselines", 6, "Does it beat random circuits?", "beats random circuits", _run, _costs, needs=("norms",)
+    "baselines",
+    6,
+    "Does it beat random circuits?",
+    "beats random circuits",
+    "its lead in F",
+    _run,
+    _costs,
+    needs=("norms",),
 )

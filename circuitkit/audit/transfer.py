@@ -70,7 +70,16 @@ def _costs(subject: Audited) -> list[Cost]:
 
 
 def _test(name: str, rank: int, question: str, claim: str) -> AuditTest:
-    return AuditTest(name, rank, question, claim, partial(_run, name), _costs, tasks_key=name)
+    return AuditTest(
+        name,
+        rank,
+        question,
+        claim,
+        "F on the other task, divided by F here",
+        partial(_run, name),
+        _costs,
+        tasks_key=name,
+    )
 
 
 ROBUSTNESS = _test("robustness", 8, "Does it survive rewording?", "survives rewording")

@@ -1,6 +1,7 @@
 """The files of a bundle, and what its `bundle.json` says of the models."""
 
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,3 +31,8 @@ class Pin(NamedTuple):
         if self.repository.startswith("./"):
             return replace(locate(self.repository, None, folder), copy_of=self.revision)
         return Located(self.repository, self.revision, self.revision)
+
+
+def drawn_by() -> dict[str, str]:
+    """Return the versions of the libraries that decide how the page's figures look."""
+    return {name: version(name) for name in ("matplotlib", "pygraphviz")}

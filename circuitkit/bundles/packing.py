@@ -5,7 +5,6 @@ import shutil
 import zipfile
 from collections import Counter
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,7 +12,7 @@ import yaml
 
 from circuitkit.bundles.deriving import derive_store
 from circuitkit.bundles.inputs import Packer
-from circuitkit.bundles.layout import FACTS, FORMAT, INSTRUCTIONS, PAGE, README, STORE, STUDY, Pin
+from circuitkit.bundles.layout import FACTS, FORMAT, INSTRUCTIONS, PAGE, README, STORE, STUDY, Pin, drawn_by
 from circuitkit.errors import InputError
 from circuitkit.files import MB, write_text
 from circuitkit.report.report import Report
@@ -50,7 +49,7 @@ def bundle(request: Request, out: Path) -> int:
             "study": request.name,
             "models": {label: pin._asdict() for label, pin in pins.items()},
             "versions": run.log.record["versions"],
-            "drawn_by": {"matplotlib": version("matplotlib")},
+            "drawn_by": drawn_by(),
         }
         write_text(folder / FACTS, json.dumps(facts, indent=1))
         write_text(folder / README, INSTRUCTIONS)

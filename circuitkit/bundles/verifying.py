@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from typing import NamedTuple
 from circuitkit.bundles import differences
 from circuitkit.bundles.deriving import derive_store, differing_files
 from circuitkit.bundles.differences import Difference
-from circuitkit.bundles.layout import FACTS, INSTRUCTIONS, PAGE, README, STORE
+from circuitkit.bundles.layout import FACTS, INSTRUCTIONS, PAGE, README, STORE, drawn_by
 from circuitkit.bundles.unpacking import unpack
 from circuitkit.errors import InputError
 from circuitkit.files import MB, parse_json, read_text
@@ -48,9 +47,7 @@ def verify(file: Path, everything: bool, seed: int, trust_code: bool, device: st
         (folder := Path(name, "bundle").resolve()).mkdir()
         theirs = new_run(make_plan(unpack(file, folder, trust_code)), repair=False)
         derived = _derived(theirs, str(folder.with_name("derived") / STORE), file)
-        same_figures = parse_json(read_text(folder / FACTS, MB)).get("drawn_by") == {
-            "matplotlib": version("matplotlib")
-        }
+        same_figures = parse_json(read_text(folder / FACTS, MB)).get("drawn_by") == drawn_by()
         edited = list(differing_files(theirs.folder, derived.folder)) or list(
             _edited_pages(folder, same_figures)
         )
@@ -173,6 +170,7 @@ def _unchecked(run: Run, everything: bool, same_figures: bool) -> Iterator[str]:
         )
     if not same_figures:
         yield (
-            f"The figures of {PAGE} were drawn by another version of matplotlib, so only its text was "
+            f"The figures of {PAGE} were drawn by another version of matplotlib or Graphviz, so only its "
+            "text was "
             "compared. Draw them again: unpack the bundle, and run `circuitkit report --html`."
         )

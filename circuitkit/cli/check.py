@@ -7,7 +7,8 @@ from dataclasses import astuple
 from rich.table import Table
 
 from circuitkit.prompts.tokens import Tokens
-from circuitkit.report.terminal import console, new_table, plain
+from circuitkit.report.terminal import console, new_table, plain, say
+from circuitkit.report.words.numbers import counted
 from circuitkit.steps.costs import ASSUMED, Workload, work_by_role
 from circuitkit.steps.graphs import is_done
 from circuitkit.steps.missing import RequestedResults, is_whole, memory_needed
@@ -18,7 +19,7 @@ from circuitkit.study.setting import Setting
 from circuitkit.study.wanted import Candidate
 
 N_EXAMPLES, N_ANSWERS, N_CIRCUITS = 3, 6, 50
-COSTS_NOTE = f"""Each circuit run costs 0.1 to 1 plain forward passes of the model on that prompt.
+COSTS_NOTE = f"""Running one circuit on one prompt costs 0.1 to 1 forward passes of the model.
 A circuit that is yet to be discovered counts at the size asked for, or else as
 {ASSUMED["edges"]} edges or {ASSUMED["nodes"]} nodes. Discovery itself is not counted."""
 
@@ -28,11 +29,16 @@ def check(arguments: Namespace) -> None:
     run, screen = new_run(plan, repair=False), console()
     for setting in plan.settings:
         model, task, revision = setting.model, setting.task, setting.model.located.revision[:12]
-        screen.print(
-            plain(f"{model.label} ({model.card.shape}; revision {revision}; {model.backend} back end)"),
-            style="bold",
+        say(screen, f'{model.label} on the task "{task.label}"', "bold")
+        say(
+            screen,
+            f"The model has {model.card.shape}, is at revision {revision}, and runs on the {model.backend} "
+            "back "
+            f"end. The task has {len(setting.examples):,} examples, and its metric is {task.metric.name}. "
+            "These "
+            "are the first, with a bar between tokens and each answer's token id in brackets:",
         )
-        screen.print(plain(f"{task.label}: {len(setting.examples):,} examples, metric {task.metric.name}"))
+        screen.print()
         screen.print(_examples(setting), "")
     for model in plan.models:
         cached, requested = defaultdict(list), RequestedResults(run, model)
@@ -42,8 +48,9 @@ def check(arguments: Namespace) -> None:
         for result in requested.wanted:
             if result.key and result.variant.role != "empty":
                 cached[result.candidate].append(is_whole(result, run.stored))
-        screen.print(plain(f"Circuits on {model.label}"), style="bold")
-        screen.print(_circuits(cached))
+        if cached:
+            screen.print(plain(f"Circuits on {model.label}"), style="bold")
+            screen.print(_circuits(cached), "")
         if lists := [candidate.name for candidate in cached if candidate.graph.mlps_assumed][:N_CIRCUITS]:
             names = ", ".join(dict.fromkeys(lists))
             screen.print(plain(f"These list only heads, so every MLP is kept as background: {names}."))
@@ -52,14 +59,14 @@ def check(arguments: Namespace) -> None:
         if not all(is_done(run, discovery) for discovery in plan.discoveries_on(model)):
             screen.print("Discovery has yet to run, so the circuits that it finds are not listed.")
         if run.study.analyses or run.study.tests or run.study.maps or run.study.paths:
-            screen.print(_costs(run, requested))
+            screen.print(_costs(run, requested), "")
             screen.print(COSTS_NOTE)
-        screen.print(f"Memory: about {memory_needed(run, model)}.")
+        screen.print(f"A run needs about {memory_needed(run, model)}.")
         flags = [flag for some in cached.values() for flag in some]
         screen.print(
-            plain(f"{sum(flags):,} of {len(flags):,} results are cached in {run.folder.location}."), ""
+            plain(f"{sum(flags):,} of {len(flags):,} scores are cached in {run.folder.location}."), ""
         )
-    screen.print(f"The study is valid. Warnings: {len(plan.warnings)}.")
+    screen.print(f"The study is valid, with {counted(len(plan.warnings), 'warning')}.")
 
 
 def _examples(setting: Setting) -> Table:
@@ -87,7 +94,7 @@ def _costs(run: Run, requested: RequestedResults) -> Table:
 
     by_role = work_by_role(run, requested)
     total = Workload(*map(sum, zip(*map(astuple, by_role.values()), strict=True)))
-    table = new_table("for", "cached", "to compute", "circuit runs on a prompt")
+    table = new_table("for", "scores cached", "scores to compute", "runs of one circuit on one prompt")
     for role, work in [*by_role.items(), ("all", total)]:
         results, runs = span(work.fewest, work.most), span(work.fewest_runs, work.most_runs)
         table.add_row(role, f"{work.n_cached:,}", results, runs)
@@ -104,7 +111,7 @@ def _answers(tokens: Tokens, ids: tuple[int, ...]) -> str:
 
 
 def _circuits(cached: dict[Candidate, list[bool]]) -> Table:
-    table = new_table("circuit", "task", "kind", "before pruning", "after pruning", "cached")
+    table = new_table("circuit", "task", "kind", "as listed", "without dead ends", "scores cached")
     for candidate, flags in list(cached.items())[:N_CIRCUITS]:
         circuit = candidate.circuit
         sizes = (

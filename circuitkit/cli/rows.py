@@ -3,7 +3,6 @@
 import csv
 import json
 import math
-import re
 import sys
 from collections.abc import Iterator
 from datetime import date
@@ -13,6 +12,7 @@ from typing import Any
 
 from circuitkit.errors import InputError
 from circuitkit.report import terminal
+from circuitkit.report.tables.table import for_spreadsheet
 
 QueryRows = Iterator[tuple[Any, ...]]
 MAX_TABLE_ROWS = 1000
@@ -44,16 +44,9 @@ def _csv(names: list[str], rows: QueryRows) -> None:
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     if isinstance(value, list | dict):
         return _json(value)
-    if (
-        isinstance(value, str)
-        and re.match(r"[\t\r]|\s*[=+@-]", value)
-        and not re.fullmatch(r"\s*[+-][0-9.]+", value)
-    ):
-        return f"'{value}"
-    return value
+    return for_spreadsheet(value) if isinstance(value, str) else value
 
 
 def _json_array(names: list[str], rows: QueryRows) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,15 @@ from circuitkit.flows.server_start import quiet_prefect
 from circuitkit.prompts.marks import unseen
 from circuitkit.prompts.table import Table
 from circuitkit.report.report import Report
+from circuitkit.report.tables.table import Table as ShownTable
+from circuitkit.report.terminal import console, say, show_table
+from circuitkit.report.words import names
+from circuitkit.report.words.numbers import counted
 from circuitkit.sections import validate
 from circuitkit.steps.graphs import found_graphs
+from circuitkit.study.discovery import Discovery
+
+N_SHOWN = 10
 
 
 def _order(arguments: Namespace, **others: str) -> Order:
@@ -56,21 +63,53 @@ def discover(arguments: Namespace) -> None:
     [discovery] = finished.plan.discoveries
     [graph] = map(Graph.of, found_graphs(finished, discovery).values())
     graph.to_json(out)
-    kind = "nodes" if discovery.entry.finds_nodes else "edges"
-    n_pairs = len(discovery.examples)
-    print(
-        f"{out}: {len(graph.scores):,} "
-        f"{discovery.catalog.level}s{' at positions' * discovery.entry.positions} scored by "
-        f"{arguments.method} on {n_pairs:,} pairs."
+    _show_found(graph, discovery, out)
+
+
+def _show_found(graph: Graph, discovery: Discovery, out: Path) -> None:
+    screen, method, level = console(), discovery.entry.discover, discovery.catalog.level
+    scored = counted(len(graph.scores), level) + " at positions" * discovery.entry.positions
+    where = f"{names.model(discovery.model.label)} on {counted(len(discovery.examples), 'example')}"
+    say(
+        screen,
+        f'{method} scored {scored} of {where} of the task "{discovery.task.label}". {_size(graph)}',
+        "bold",
     )
+    say(
+        screen,
+        f"A score is {names.score_meaning(method, discovery.task.metric.name)}. These are the strongest:",
+    )
+    screen.print()
+    rows = ([name, f"{graph.scores[name]:+.3g}"] for name in _strongest(graph))
+    show_table(screen, ShownTable.of([level, "score"], rows))
     if isinstance(table := discovery.task.prompts, Table):
         n_unseen = len(unseen(discovery.encoder, range(len(table.rows)), graph.found_on))
-        print(f"{n_unseen:,} of the task's {len(table.rows):,} rows are held out, to score it on.")
-    if graph.unpruned:
-        print(f"The circuit has {len(graph.edges or ()):,} edges ({graph.unpruned[1]:,} before pruning).")
-    elif graph.edges is not None:
-        print(f"The circuit has {len(graph.edges):,} edges.")
-    elif graph.nodes is not None:
-        print(f"The circuit has {len(graph.nodes):,} nodes.")
-    else:
-        print(f"No circuit is marked. In a study, select one with {{path: {out}, {kind}: N}}.")
+        say(screen, f"{n_unseen:,} of the task's {len(table.rows):,} rows are held out, to score it on.")
+    kind = "nodes" if discovery.entry.finds_nodes else "edges"
+    entry = out if graph.marks_circuit else f"{{path: {out}, {kind}: N}}"
+    say(
+        screen,
+        f"Wrote {out}. To measure the circuit's faithfulness, list `{entry}` under a study's `circuits`.",
+    )
+
+
+def _size(graph: Graph) -> str:
+    if not graph.marks_circuit:
+        return "No circuit is marked, since no size was given."
+    nodes = sorted(replace(graph, background=()).node_names)
+    if graph.edges is None:
+        return f"The circuit has {names.parts(nodes) if nodes else 'no nodes'}."
+    text = f"The circuit has {counted(len(graph.edges), 'edge')}" + (
+        f" among {names.parts(nodes)}" if nodes else ""
+    )
+    if graph.unpruned and (n_pruned := graph.unpruned[1] - len(graph.edges)) > 0:
+        return f"{text}, after {n_pruned:,} that lie on no path from the input to the logits are pruned."
+    return f"{text}."
+
+
+def _strongest(graph: Graph) -> list[str]:
+    """Return the best-scored parts of the circuit or, if none is marked, of all that was scored."""
+    if not graph.marks_circuit:
+        return list(graph.ranked()[:N_SHOWN])
+    scored = (name for name in graph.edges or graph.nodes or () if name in graph.scores)
+    return sorted(scored, key=lambda name: (-abs(graph.scores[name]), name))[:N_SHOWN]

@@ -47,4 +47,6 @@ class Method:
     refuses: Mapping[str, str] = field(default_factory=dict)  # a metric -> why
     n_examples: int = 128  # that it takes unless told, and at most half of the task
     examples_a_part: int = 32
+    # What a score is, for reports. It ends "An edge's score is".
+    measures: str = "an estimate of how much worse {metric} gets when that part alone is patched"
     names_a_part: Mapping[str, int] = field(default_factory=dict)  # by level; by default all at once

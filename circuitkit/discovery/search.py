@@ -18,6 +18,9 @@ MOST_AHEAD = 8
 Measure = Callable[[Circuit, Sequence[Circuit]], Sequence[float]]
 
 
+MEASURES = "how much worse {metric} got when the search last tried to drop it"
+
+
 class Rule(NamedTuple):
     """A sweep drops an edge if that costs less than `tolerance` and leaves the metric at `floor` or above."""
 

@@ -33,6 +33,7 @@ class Intervention:
     name: str
     rank: int  # its place in reports
     phrase: str  # ends "Each output outside the circuit is replaced by", or "of the circuit" for a splice
+    brief: str = ""  # ends "when the rest is", in a headline
     colour: str  # mostly from Okabe and Ito's palette, which readers with colour blindness can tell apart
     is_ablation: bool  # if so, it is set against patching for a verdict
     replace: Callable[["Sources"], "Replacement"]
@@ -49,6 +50,11 @@ class Intervention:
     trained: bool = False  # needs constants, which are trained for each circuit on other prompts
     is_splice: bool = False  # replaces the circuit itself, as it is listed, and recomputes the rest
     on_corrupt: bool = False  # runs the corrupt prompt, and so takes its replacements from the clean one
+
+    @property
+    def done(self) -> str:
+        """Say what is done to the rest of the model."""
+        return self.brief or f"replaced by {self.phrase}"
 
     @property
     def uses_mean_set(self) -> bool:

@@ -5,7 +5,8 @@ from circuitkit.interventions.intervention import Intervention
 MEAN_POSITIONAL = Intervention(
     name="mean-positional",
     rank=3,
-    phrase="its mean at that position over the mean set",
+    phrase="its mean at that token position",
+    brief="replaced by its mean at each position",
     colour="#009e73",
     is_ablation=True,
     replace=lambda sources: sources.means(positional=True),

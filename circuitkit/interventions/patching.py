@@ -6,6 +6,7 @@ PATCHING = Intervention(
     name="patching",
     rank=0,
     phrase="its value on the paired corrupt prompt",
+    brief="patched from the corrupt prompts",
     colour="#0072b2",
     is_ablation=False,
     replace=lambda sources: sources.corrupt_run(),

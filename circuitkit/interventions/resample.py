@@ -5,7 +5,9 @@ from circuitkit.interventions.intervention import Intervention
 RESAMPLE = Intervention(
     name="resample",
     rank=4,
-    phrase="its value on another prompt of the mean set of the same length, averaging the metric over draws",
+    phrase="its value on another prompt of the same length, and the metric is averaged over several such "
+    "prompts",
+    brief="taken from other prompts",
     colour="#e69f00",
     is_ablation=True,
     replace=lambda sources: sources.corrupt_run(),

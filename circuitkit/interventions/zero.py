@@ -6,6 +6,7 @@ ZERO = Intervention(
     name="zero",
     rank=1,
     phrase="zero",
+    brief="set to zero",
     colour="#d55e00",
     is_ablation=True,
     replace=lambda sources: sources.zeros(),

@@ -18,6 +18,7 @@ class MetricSpec:
     chance: float | None = None  # its value where the model prefers neither answer
     whole: bool = False  # whether it scores every token of an answer
     source: MetricSource | None = None  # of a user's own function
+    phrase: str = ""  # what a report calls it
 
     @property
     def definition(self) -> list[str]:
@@ -34,13 +35,15 @@ class MetricSpec:
 BUILT_IN = {
     spec.name: spec
     for spec in (
-        MetricSpec("logit_diff", chance=0),
-        MetricSpec("prob_diff", chance=0),
-        MetricSpec("accuracy", differentiable=False, chance=0.5),
-        MetricSpec("answer_logprob_diff", chance=0, whole=True),
-        MetricSpec("answer_logprob", needs=("correct",), whole=True),
-        MetricSpec("kl", needs=(), lower_is_better=True),
-        MetricSpec("greater_than", needs=("year",), chance=0),
+        MetricSpec("logit_diff", chance=0, phrase="the logit difference"),
+        MetricSpec("prob_diff", chance=0, phrase="the probability difference"),
+        MetricSpec("accuracy", differentiable=False, chance=0.5, phrase="the accuracy"),
+        MetricSpec(
+            "answer_logprob_diff", chance=0, whole=True, phrase="the answers' log-probability difference"
+        ),
+        MetricSpec("answer_logprob", needs=("correct",), whole=True, phrase="the answer's log-probability"),
+        MetricSpec("kl", needs=(), lower_is_better=True, phrase="the KL divergence from the clean run"),
+        MetricSpec("greater_than", needs=("year",), chance=0, phrase="the later years' lead in probability"),
     )
 }
 

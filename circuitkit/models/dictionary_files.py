@@ -48,7 +48,7 @@ def _read(folder: str | None, release: str | None, name: str | None, stamp: str)
     """The `stamp` is only for the cache: it changes when the folder is edited."""
     if not find_spec("sae_lens"):
         raise InputError(
-            "dictionaries need sae-lens. Install it: pip install 'circuitkit-faithfulness[dictionaries]'."
+            "dictionaries need sae-lens. Install it: `pip install '.[dictionaries]'` in a checkout."
         )
     import sae_lens  # noqa: F401 - what it says on import is not about this dictionary
 

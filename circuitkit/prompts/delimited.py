@@ -37,7 +37,7 @@ def parse(source: str, text: str, wanted: Collection[str]) -> Table:
                         "this row has text to the right of the last named column. Quote or name it."
                     )
                 named: dict[str, Cell] = dict(zip(names[:needed], cells, strict=False))
-                rows.append(Row(f"line {line}", named))
+                rows.append(Row(len(rows), f"line {line}", named))
                 check_count(len(rows))
             line = skipped + reader.line_num + 1
     except csv.Error as error:

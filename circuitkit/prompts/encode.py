@@ -110,7 +110,9 @@ class Encoder:
         """Return the warnings of all the rows that have been read, however often."""
         for what, rows in self._noticed.items():
             count = f"{len(rows)} of {len(self.answers)} rows"
-            yield f"{self.table.source}: {count} ({places(rows.values())}) {what}."
+            verb, _, rest = what.partition(" ")
+            verb = {"have": "has", "differ": "differs"}.get(verb, verb) if len(rows) == 1 else verb
+            yield f"{self.table.source}: {count} ({places(rows.values())}) {verb} {rest}."
 
     def _render(self, rows: Sequence[Row]) -> None:
         """The chat template is applied to many turns at once."""

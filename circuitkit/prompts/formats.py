@@ -9,7 +9,7 @@ from typing import Any
 from circuitkit.errors import InputError, at, shown
 from circuitkit.files import MB, parse_json, read_bytes, read_text
 from circuitkit.prompts import delimited, workbook
-from circuitkit.prompts.table import Row, Table, check_count, column_name, from_python, from_records
+from circuitkit.prompts.table import Table, check_count, column_name, from_python, from_records
 
 MAX_BYTES = 256 * MB
 # Takes the path, its encoding, and the column names by which a header is known.
@@ -45,7 +45,7 @@ def _read_json(path: Path, encoding: str, wanted: Collection[str]) -> Table:
     if not isinstance(indices, dict):
         raise InputError(f'{path}: `word_idxs` is {shown(indices)}. Write it as {{"S1": 4, "end": 14}}.')
     shared = {column_name(f"pos_{name.strip()}"): str(index) for name, index in indices.items()}
-    rows = [Row(row.place, {**shared, **row.cells}) for row in table.rows]
+    rows = [replace(row, cells={**shared, **row.cells}) for row in table.rows]
     return replace(table, columns=list(dict.fromkeys([*table.columns, *shared])), rows=rows)
 
 
@@ -54,9 +54,7 @@ def _rows_in(source: str, data: Any, wanted: Collection[str]) -> Table:
     if not isinstance(data, dict) or _has_column(data, wanted):
         return from_python(data, source)
     if _is_keyed_by_id(data, wanted):
-        rows = (
-            (f"row {n} (id {shown(key)})", _with_id(key, row)) for n, (key, row) in enumerate(data.items(), 1)
-        )
+        rows = ((f"id {shown(key)}", _with_id(key, row)) for key, row in data.items())
         return from_records(source, rows)
     keys = [key for key in data if column_name(key) == "prompts"]
     keys = keys or [key for key, value in data.items() if _holds_rows(value, wanted)]

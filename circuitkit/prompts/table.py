@@ -30,8 +30,17 @@ class PositionColumn(str):
 
 @dataclass(frozen=True)
 class Row:
-    place: str  # for messages: "line 7" or "row 6"
+    example: int  # its number, from 0, in every message, view and report
+    origin: str  # where to find it in its file, such as "line 7", unless its number says that
     cells: dict[str, Cell]
+
+    @property
+    def place(self) -> str:
+        return _place(self.example, self.origin)
+
+
+def _place(example: int, origin: str) -> str:
+    return f"example {example}, {origin}" if origin else f"example {example}"
 
 
 @dataclass(frozen=True)
@@ -79,19 +88,19 @@ def as_text(cell: Cell) -> str:
 
 
 def from_records(source: str, records: Iterable[tuple[str, Any]]) -> Table:
-    """Build a table from (place, dict) pairs. Rows with nothing in them are skipped."""
+    """Build a table from (origin, dict) pairs. Rows with nothing in them are skipped."""
     rows: list[Row] = []
-    for place, record in records:
+    for origin, record in records:
         try:
             if not isinstance(record, Mapping):
                 raise InputError(f"{shown(record)} is no row. Give an object of column names and values.")
             fields = list(_fields(record))
             cells = dict(zip(column_names(n for n, _ in fields), (cell for _, cell in fields), strict=True))
             if not all(map(is_blank, cells.values())):
-                rows.append(Row(place, cells))
+                rows.append(Row(len(rows), origin, cells))
             check_count(len(rows))
         except InputError as error:
-            raise InputError(f"{source}, {place}: {error}") from None
+            raise InputError(f"{source}, {_place(len(rows), origin)}: {error}") from None
     return Table(source, list(dict.fromkeys(name for row in rows for name in row.cells)), rows)
 
 
@@ -105,7 +114,7 @@ def from_python(data: Any, source: str = "the prompts") -> Table:
         data = _transposed(source, data)
     if isinstance(data, str) or not isinstance(data, Iterable):
         raise InputError(f"{source}: {shown(data)} is no table. Give a list of rows, each a dict.")
-    return from_records(source, ((f"row {number}", row) for number, row in enumerate(data, 1)))
+    return from_records(source, (("", row) for row in data))
 
 
 def _transposed(source: str, columns: Mapping[Any, Any]) -> list[Mapping[Any, Any]]:
@@ -147,12 +156,20 @@ def _text(value: Any) -> str:
 
 
 def places(rows: Iterable[Row]) -> str:
-    """Name every one of the rows, in order, as in `lines 2-5, 9`."""
-    named, runs = [row.place.split()[:2] for row in rows], list[list[int]]()
-    for number in sorted({int(number) for _, number in named}):
+    """Name every one of the rows, as in `examples 0-3, 7; lines 2-5, 9`."""
+    rows = list(rows)
+    text = _numbered("example", [row.example for row in rows])
+    if (word := rows[0].origin.partition(" ")[0]) in ("line", "row"):
+        text += "; " + _numbered(word, [int(row.origin.split()[1]) for row in rows])
+    return text
+
+
+def _numbered(word: str, numbers: list[int]) -> str:
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number - 1:
             runs[-1][1] = number
         else:
             runs.append([number, number])
     several = len(runs) > 1 or runs[0][0] != runs[0][1]
-    return f"{named[0][0]}{'s' * several} " + ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in runs)
+    return f"{word}{'s' * several} " + ", ".join(f"{a}" if a == b else f"{a}-{b}" for a, b in runs)

@@ -9,8 +9,8 @@ from statistics import fmean
 from duckdb import DuckDBPyConnection
 
 from circuitkit.circuits.graph import Graph
-from circuitkit.report.mechanisms import setting_of
-from circuitkit.report.summary import KEY, MAP_CELLS, ScoredCircuit, Summary, ViewRow, names_of
+from circuitkit.report.graphs.picture import Picture
+from circuitkit.report.summary import KEY, MAP_CELLS, ScoredCircuit, Summary, ViewRow, names_of, setting_of
 from circuitkit.store.store import rows
 
 N_FEATURED, N_WORST, N_RUNS, N_BINS, MAX_VALUES = 3, 5, 400, 40, 16
@@ -72,6 +72,13 @@ _QUERIES = {
         "circuit",
     ),
     "edges": ("FROM _scored_edges", "circuit"),
+    "node_scores": (
+        f"""SELECT {KEY}, name, score
+        FROM (SELECT study, unnest(scored, recursive := true) FROM _stored_latest)
+        JOIN _stored_attributions USING (attributions)
+        SEMI JOIN (SELECT {KEY}, unnest(nodes) AS name FROM _circuits) USING ({KEY}, name)""",
+        "circuit",
+    ),
     "history": (
         f"""FROM history SEMI JOIN featured USING ({KEY})
         WHERE started_at <= (SELECT max(started_at) FROM _stored_latest) AND status IN ('ok', 'inverted')
@@ -123,10 +130,6 @@ SELECT study, task, metric, list(DISTINCT kind ORDER BY kind) AS kinds,
     count(tags['background']) > 0 AS background
 FROM _wanted WHERE role = 'circuit' GROUP BY ALL ORDER BY study, task
 """
-_MATRIX = """
-FROM own_scores SEMI JOIN shown USING (study, model, circuit)
-QUALIFY count(DISTINCT task) OVER (PARTITION BY study) > 1 ORDER BY study, ordinal
-"""
 _MISSED = """
 FROM predictions WHERE study IN (FROM studies) AND answer_rank > 1
 QUALIFY row_number() OVER (PARTITION BY study, model, task ORDER BY answer_rank DESC, example) <= 3
@@ -157,7 +160,7 @@ class Featured:
         return [name.partition("@")[2] for name in self.nodes if name.startswith(f"{node}@")]
 
     @cached_property
-    def graph(self) -> Graph:
+    def picture(self) -> Picture:
         """Its edges' scores are discovery's or, with none, what `paths` has measured."""
         [row], scores = self.rows["circuit"], {edge["edge"]: edge["score"] for edge in self.rows["edges"]}
         if not scores:
@@ -167,7 +170,8 @@ class Featured:
             scores = {edge: fmean(effects) for edge, effects in by_edge.items()}
         nodes, groups = None if row["edges"] else self.nodes, json.loads(row["groups"] or "{}")
         background = (row["background"] or "").split()
-        return Graph(nodes, row["edges"] or None, scores, groups=groups, background=background)
+        graph = Graph(nodes, row["edges"] or None, scores, groups=groups, background=background)
+        return Picture.of(graph, {node["name"]: node["score"] for node in self.rows["node_scores"]})
 
 
 @dataclass
@@ -176,7 +180,6 @@ class Details:
     points: list[ViewRow]  # patching against each ablation
     bins: list[ViewRow]  # a histogram of F
     choices: list[ViewRow]  # for the methods
-    matrix: list[ViewRow]  # the shown circuits on every task, where there are several
     missed: list[ViewRow]  # the prompts on which the model ranks the answer lowest
     curves: list[ViewRow]  # of the shown circuits, and of the graphs that mark none
     training: list[ViewRow]  # of their masks
@@ -189,9 +192,7 @@ def detail(database: DuckDBPyConnection, summary: Summary, all_shown: bool) -> D
     training = rows(database, _TRAINING)
     curves = rows(database, _CURVES) if summary.unmarked or any(e.areas for e in summary.entries) else []
     maps = rows(database, MAP_CELLS) if summary.strongest else []
-    points, bins, chosen, matrix, missed = (
-        rows(database, q) for q in (_POINTS, _BINS, _CHOICES, _MATRIX, _MISSED)
-    )
+    points, bins, chosen, missed = (rows(database, query) for query in (_POINTS, _BINS, _CHOICES, _MISSED))
     leading = {entry.names for entry in sorted(summary.entries, key=lambda entry: entry.rank)[:N_FEATURED]}
     featured = {e.names: Featured(e) for e in summary.entries if all_shown or e.names in leading}
     ranks = [shown.entry.rank for shown in featured.values()]
@@ -206,6 +207,4 @@ def detail(database: DuckDBPyConnection, summary: Summary, all_shown: bool) -> D
         one.rows["paths"] = [
             row for row in maps if row["edge"] and row["effect"] is not None and setting_of(row) == names[:3]
         ]
-    return Details(
-        summary, points, bins, chosen, matrix, missed, curves, training, maps, list(featured.values())
-    )
+    return Details(summary, points, bins, chosen, missed, curves, training, maps, list(featured.values()))

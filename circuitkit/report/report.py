@@ -11,15 +11,17 @@ from duckdb import DuckDBPyConnection
 
 from circuitkit.errors import InputError
 from circuitkit.files import write_bytes, write_text
-from circuitkit.report import latex, tables, terminal
+from circuitkit.report import terminal
 from circuitkit.report.changes import since_previous
 from circuitkit.report.details import detail
 from circuitkit.report.summary import ReportFilter, Summary, summarize
+from circuitkit.report.tables.latex import latex
+from circuitkit.report.tables.markdown import markdown
 from circuitkit.store.places import resolve
 from circuitkit.store.store import Store, read
 
 if TYPE_CHECKING:
-    from circuitkit.report.page import Page
+    from circuitkit.report.page.page import Page
 
 T = TypeVar("T")
 DEFAULT_LIMIT = 50
@@ -61,7 +63,7 @@ class Report:
 
     @cached_property
     def _page(self) -> "Page":
-        from circuitkit.report.page import draw  # matplotlib is slow to import
+        from circuitkit.report.page.page import draw  # matplotlib is slow to import
 
         named = bool(self._choice.circuits)
         details = self._read(lambda database: detail(database, self._summarize(database), named))
@@ -73,10 +75,10 @@ class Report:
         terminal.show(self._summary, terminal.console())
 
     def markdown(self, columns: Sequence[str] = ()) -> str:
-        return tables.markdown(self._summary, columns)
+        return markdown(self._summary, columns)
 
     def latex(self, columns: Sequence[str] = ()) -> str:
-        return latex.latex(self._summary, columns)
+        return latex(self._summary, columns)
 
     def save_html(self, path: str | PathLike[str]) -> None:
         write_text(Path(path), self._page.html(whole=True))

@@ -1,6 +1,7 @@
 """What every form of the report shows, as DuckDB aggregates it."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,9 @@ from typing import Any, NamedTuple
 from duckdb import DuckDBPyConnection
 
 from circuitkit.audit import AUDIT
+from circuitkit.circuits.background import covered
+from circuitkit.circuits.names import stage_of
+from circuitkit.data.tasks import TASKS
 from circuitkit.errors import InputError, choices, shown
 from circuitkit.interventions import INTERVENTIONS, NOISING, PATCHING, in_order
 from circuitkit.store.store import rows
@@ -26,6 +30,20 @@ class Names(NamedTuple):
 
 
 KEY = ", ".join(Names._fields)
+Setting = tuple[str, str, str]  # a study, a model and a task
+
+
+class ExampleSet(NamedTuple):
+    """Some of a task's examples, which are numbered from 0."""
+
+    n: int
+    first: int
+    last: int
+
+    @classmethod
+    def of(cls, row: ViewRow) -> "ExampleSet":
+        return cls(row["n_examples"], row["first_example"], row["last_example"])
+
 
 # A circuit ranks by how far F is from 1: under patching or, in a study without it, on average over the
 # ablations. One whose F means nothing ranks last.
@@ -67,6 +85,30 @@ ORDER BY study, model, task, map, reader, intervention, abs(shown) DESC
 """
 
 
+_EXAMPLE_SETS = """
+SELECT prompts, count(DISTINCT example) AS n_examples, min(example) AS first_example,
+    max(example) AS last_example
+FROM _stored_prompts GROUP BY ALL
+"""
+_CONTENTS = f"""
+SELECT {KEY}, nodes, tags['background_names'] AS background, sets.*
+FROM _circuits SEMI JOIN shown USING ({KEY}) LEFT JOIN ({_EXAMPLE_SETS}) sets USING (prompts)
+"""
+_MAP_EXAMPLES = f"""
+FROM (SELECT DISTINCT study, model, task, prompts FROM _wanted WHERE role = 'map')
+JOIN ({_EXAMPLE_SETS}) USING (prompts)
+"""
+# Each circuit on each other model, less the same on the first model that the study lists.
+_ACROSS_MODELS = """
+FROM _model_comparisons c
+JOIN (SELECT study, model AS model_b, task, circuit AS circuit_a, ordinal FROM ranked
+      QUALIFY row_number() OVER (PARTITION BY study, task, circuit ORDER BY ordinal) = 1)
+    USING (study, model_b, task, circuit_a)
+SEMI JOIN (SELECT study, task, circuit AS circuit_a FROM shown) USING (study, task, circuit_a)
+WHERE intervention IN (FROM interventions) ORDER BY study, ordinal, c.place
+"""
+
+
 class ReportFilter(NamedTuple):
     """What a report is asked to show. An empty list is all."""
 
@@ -83,6 +125,10 @@ class ScoredCircuit:
     names: Names
     rank: int
     label: str = ""
+    claimed: list[str] = field(default_factory=list)  # its nodes outside the background, without positions
+    background: list[str] = field(default_factory=list)
+    in_model: dict[str, int] = field(default_factory=dict)  # how many heads and MLPs the model has
+    examples: ExampleSet | None = None
     scores: dict[str, ViewRow] = field(default_factory=dict)
     verdicts: dict[str, ViewRow] = field(default_factory=dict)
     controls: dict[str, ViewRow] = field(default_factory=dict)
@@ -97,6 +143,12 @@ class ScoredCircuit:
     def main(self) -> ViewRow:
         """Return its score under patching, or under the first ablation."""
         return self.scores.get(PATCHING.name) or next(iter(self.scores.values()))
+
+    @property
+    def method(self) -> str | None:
+        """Return the method that found it, if its study did."""
+        found = re.match(r"found by (\S+)", self.main["found"] or "")
+        return found[1] if found else None
 
     @property
     def worst_first(self) -> list[str]:
@@ -124,18 +176,24 @@ class Summary:
     unmarked: list[ViewRow]  # the areas of scored graphs that mark no circuit
     strongest: list[ViewRow]  # the leading cells of each map
     heads: list[ViewRow]  # what `attention: true` has found of each node
+    across_models: list[ViewRow]  # paired differences in F from the first model
+    verdict_counts: list[ViewRow]  # of all circuits, by ablation and verdict
+    other_examples: dict[Setting, dict[str, ExampleSet]]  # those of the maps and of the attention weights
+
+    def task_in_words(self, label: str) -> str:
+        """A built-in task has a name in words. A file that is named like one is not that task."""
+        is_built_in = any(
+            task["path"] == label for run in self.runs for task in run["resolved"].get("task", ())
+        )
+        return (is_built_in and label in TASKS and TASKS[label].phrase) or f'the task "{label}"'
 
     @property
     def interventions(self) -> list[str]:
         return in_order(self.strong)
 
     @property
-    def mixes_counts(self) -> bool:
-        """Say whether scores that stand side by side are over different numbers of examples."""
-        counts = {
-            (*entry.names[:3], s["n_examples"]) for entry in self.entries for s in entry.scores.values()
-        }
-        return len(counts) > len({entry.names[:3] for entry in self.entries})
+    def scores(self) -> list[ViewRow]:
+        return [score for entry in self.entries for score in entry.scores.values()]
 
 
 def summarize(database: DuckDBPyConnection, choice: ReportFilter) -> Summary:
@@ -169,22 +227,50 @@ def summarize(database: DuckDBPyConnection, choice: ReportFilter) -> Summary:
     strong = "SELECT intervention, count(*) FILTER (band = 'strong') FROM own_scores GROUP BY ALL"
     roles = {role for (role,) in database.execute("SELECT DISTINCT role FROM _wanted").fetchall()}
     ours = "WHERE study IN (FROM studies)"
-    return Summary(
-        runs,
-        _entries(database, roles, "rank" if n_circuits > choice.limit else "study, ordinal"),
-        n_circuits,
-        n_always_strong,
-        n_meaningless,
-        dict(database.execute(strong).fetchall()),
-        rows(database, f"FROM failures {ours} ORDER BY cause LIKE 'values %', circuit"),
-        rows(database, "FROM alerts WHERE run_id IN $1", [run["run_id"] for run in runs]),
-        rows(database, f"FROM performance {ours}"),
-        rows(database, f"FROM areas ANTI JOIN ranked USING ({KEY}) WHERE status <> 'noisy'")
-        if "curve" in roles
-        else [],
-        rows(database, _STRONGEST) if "map" in roles else [],
-        rows(database, "FROM _heads ORDER BY study, ordinal") if "head" in roles else [],
+    entries = _entries(database, roles, "rank" if n_circuits > choice.limit else "study, ordinal")
+    _add_contents(database, entries, runs)
+    heads = rows(database, "FROM _heads ORDER BY study, ordinal") if "head" in roles else []
+    others: dict[Setting, dict[str, ExampleSet]] = defaultdict(dict)
+    for row in rows(database, _MAP_EXAMPLES) if "map" in roles else ():
+        others[setting_of(row)]["the maps"] = ExampleSet.of(row)
+    for row in (row for row in heads if row["examples"]):
+        others[setting_of(row)]["the figures on what each node does"] = ExampleSet(*row["examples"])
+    unmarked = f"FROM areas ANTI JOIN ranked USING ({KEY}) WHERE status <> 'noisy'"
+    counts = (
+        "SELECT intervention, verdict, count(*) AS n, false AS uncertain FROM verdicts WHERE verdict NOT "
+        "NULL GROUP BY ALL"
     )
+    return Summary(
+        runs=runs,
+        entries=entries,
+        n_circuits=n_circuits,
+        n_always_strong=n_always_strong,
+        n_meaningless=n_meaningless,
+        strong=dict(database.execute(strong).fetchall()),
+        failures=rows(database, f"FROM failures {ours} ORDER BY cause LIKE 'values %', circuit"),
+        alerts=rows(database, "FROM alerts WHERE run_id IN $1", [run["run_id"] for run in runs]),
+        performance=rows(database, f"FROM performance {ours}"),
+        unmarked=rows(database, unmarked) if "curve" in roles else [],
+        strongest=rows(database, _STRONGEST) if "map" in roles else [],
+        heads=heads,
+        across_models=rows(database, _ACROSS_MODELS) if any(run["models"][1:] for run in runs) else [],
+        verdict_counts=rows(database, counts),
+        other_examples=others,
+    )
+
+
+def _add_contents(database: DuckDBPyConnection, entries: list[ScoredCircuit], runs: list[ViewRow]) -> None:
+    """Give each circuit its nodes and its examples."""
+    models = {(run["study"], model["model"]): model for run in runs for model in run["models"]}
+    by_names = {entry.names: entry for entry in entries}
+    for row in rows(database, _CONTENTS):
+        entry, model = by_names[names_of(row)], models[row["study"], row["model"]]
+        nodes = {name.partition("@")[0] for name in row["nodes"] or ()} - {"input"}
+        background = covered((row["background"] or "").split(), nodes)
+        entry.claimed = sorted(nodes - background, key=lambda node: (stage_of(node), len(node), node))
+        entry.background = sorted(background)
+        entry.in_model = {"head": model["n_layers"] * model["n_heads"], "MLP": model["n_layers"]}
+        entry.examples = ExampleSet.of(row) if row["n_examples"] else None
 
 
 def _check_names(kind: str, asked: Sequence[str], known: list[str]) -> None:
@@ -234,3 +320,7 @@ def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[
 
 def names_of(row: ViewRow) -> Names:
     return Names(*(row[name] for name in Names._fields))
+
+
+def setting_of(row: ViewRow) -> Setting:
+    return row["study"], row["model"], row["task"]

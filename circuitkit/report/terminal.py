@@ -2,23 +2,27 @@
 
 import io
 import re
+from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.padding import Padding
+from rich.table import Table as RichTable
 from rich.text import Text
 
-from circuitkit.report import card, mechanisms, words
-from circuitkit.report.caveats import caveats
-from circuitkit.report.summary import ScoredCircuit, Summary
+from circuitkit.report.summary import Summary, setting_of
+from circuitkit.report.tables import overview
+from circuitkit.report.tables.table import Cell, Table
+from circuitkit.report.words import audit, findings, judgements, mechanisms, names, notes
+from circuitkit.report.words.numbers import number
 
-_COLOURS = {"strong": "green", "moderate": "yellow", "low": "red", "fail": "red"}
-_COLOURS |= {"pass": "green", "none found": "green"}
-MAX_PROBLEMS, MAX_HEADS, CARD_WIDTH = 20, 8, 80
+_COLOURS = {"strong": "green", "moderate": "yellow", "low": "red", "unjudged": "magenta"}
+_COLOURS |= {"pass": "green", "none found": "green", "fail": "red"}
+MAX_PROBLEMS, MAX_HEADS, TEXT_WIDTH = 20, 8, 100
 
 
 def plain(value: object) -> Text:
-    """A user's text, with no markup and no control character left to act on the terminal."""
+    """Return a user's text, with no markup and no control character left to act on the terminal."""
     return Text(re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(value)))
 
 
@@ -30,125 +34,138 @@ def console(file: io.StringIO | None = None) -> Console:
     return screen
 
 
-def new_table(*headers: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+def new_table(*headers: str) -> RichTable:
+    table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for header in headers:
         table.add_column(plain(header), overflow="fold")
     return table
 
 
-def show(summary: Summary, screen: Console) -> None:
-    performance = {(row["study"], row["model"], row["task"]): row for row in summary.performance}
-    groups: dict[tuple[str, ...], list[ScoredCircuit]] = (
-        {} if summary.entries else {names: [] for names in performance}
-    )
-    for entry in summary.entries:
-        groups.setdefault(entry.names[:3], []).append(entry)
-    for (study, model, task), entries in groups.items():
-        screen.print(plain(f"{study}: {model} on {task}"), style="bold")
-        screen.print(
-            plain(words.performance(performance.get((study, model, task)) or entries[0].main)), end="\n\n"
-        )
-        for entry in entries:
-            for one in card.cards(entry):
-                _show_card(entry, one, screen)
-        if entries:
-            sizes = {score["n_examples"] for entry in entries for score in entry.scores.values()}
-            overall = performance.get((study, model, task), entries[0].main)["n_examples"]
-            screen.print(_table(entries, summary.interventions, sizes != {overall}))
-        for entry in entries:
-            if entry.main["found"]:
-                screen.print(plain(f"{entry.names.circuit}: {entry.main['found']}."))
-            if entry.edits:
-                screen.print(plain(f"{entry.names.circuit}: {words.edit(entry)}"))
-            for remark in words.remarks(entry):
-                screen.print(plain(f"{entry.names.circuit}: {remark}"))
-        for sentence in caveats(entries):
-            screen.print(plain(sentence))
-        for sentence in mechanisms.strongest(summary.strongest, (study, model, task)):
-            screen.print(plain(sentence))
-        heads = [head for head in summary.heads if mechanisms.setting_of(head) == (study, model, task)]
-        for head in sorted(heads, key=lambda head: -abs(head["effect"] or 0))[:MAX_HEADS]:
-            screen.print(plain(f"{head['node']}: {mechanisms.head_line(head, [])}."))
-        if len(heads) > MAX_HEADS:
-            screen.print(
-                f"The page and the views `attention` and `direct_effects` have all {len(heads)} nodes."
-            )
+def say(screen: Console, text: str, style: str = "", indent: int = 0) -> None:
+    """Print a paragraph. On a terminal it is wrapped to a width that is easy to read."""
+    width = min(screen.width, TEXT_WIDTH) if screen.is_terminal else None
+    screen.print(Padding.indent(plain(text), indent), style=style, width=width)
+
+
+def show_table(screen: Console, table: Table) -> None:
+    shown = new_table(*table.header)
+    for row in table.rows:
+        shown.add_row(*map(_cell, row))
+    screen.print(shown, "")
+
+
+def _cell(cell: Cell) -> Text:
+    """A tone colours the line under the number, which names it."""
+    lines = [plain(line) for line in (cell.text, *cell.below)]
+    lines[min(1, len(lines) - 1)].stylize(_COLOURS.get(cell.tone, ""))
+    return Text("\n").join(lines)
+
+
+def _paragraphs(screen: Console, texts: Iterable[str], style: str = "", indent: int = 0) -> None:
+    """Print these one under another, and then an empty line if there were any."""
+    for text in (texts := list(filter(None, texts))):
+        say(screen, text, style, indent)
+    if texts:
         screen.print()
-    for area in summary.unmarked:
-        areas = f"CPR {words.number(area['cpr'])}, CMD {words.number(area['cmd'])}"
-        screen.print(
-            plain(f"{words.place(area)}: {areas}. It marks no circuit, so it has curves and no score.")
+
+
+def show(summary: Summary, screen: Console) -> None:
+    headline, *others = findings.finding(summary)
+    _paragraphs(screen, [headline], "bold")
+    _paragraphs(screen, others)
+    for part in (_the_model, _scores, _comparisons, _audits, _mechanisms, _problems):
+        part(summary, screen)
+    for run in summary.runs:
+        say(screen, findings.cache(run), "dim")
+
+
+def _the_model(summary: Summary, screen: Console) -> None:
+    if len(summary.performance) > 1:
+        say(screen, "How each whole model does on the clean and the corrupt prompts", "bold")
+        show_table(screen, overview.of_performance(summary))
+    else:
+        _paragraphs(
+            screen, map(findings.performance, summary.performance or [x.main for x in summary.entries[:1]])
         )
+    _paragraphs(screen, notes.example_sets(summary))
+
+
+def _scores(summary: Summary, screen: Console) -> None:
     if summary.entries:
-        legend = "F with its 95% interval, its band, and the verdict of patching with that ablation."
-        screen.print(f"{legend}\n{words.UNCERTAIN}", style="dim")
-    if note := words.shortened(summary):
-        screen.print(plain(f"{words.finding(summary)[0]} {note}"))
+        say(screen, overview.scores_title(summary), "bold")
+        _paragraphs(screen, [judgements.FAITHFULNESS])
+        show_table(screen, overview.of_scores(summary))
+        key = judgements.intervention_key(summary.scores)
+        meanings = [f"{name}: {meaning}" for name, meaning in key.items()]
+        _paragraphs(screen, [*meanings, *judgements.table_key(summary.entries)], "dim")
+        _paragraphs(screen, [findings.shortened(summary), *notes.of_circuits(summary)])
+    _paragraphs(
+        screen,
+        (
+            f"{names.place(row)}: this graph has scores and marks no circuit. The areas under its curves "
+            "of F "
+            f"against size are CPR {number(row['cpr'])} (higher is better) and CMD {number(row['cmd'])} "
+            "(lower "
+            "is better)."
+            for row in summary.unmarked
+        ),
+    )
+
+
+def _comparisons(summary: Summary, screen: Console) -> None:
+    if verdicts := overview.of_verdicts(summary):
+        say(screen, "Do patching and ablation agree?", "bold")
+        _paragraphs(screen, [verdicts[1]])
+        show_table(screen, verdicts[0])
+    if summary.across_models:
+        say(screen, "Across models", "bold")
+        _paragraphs(screen, [overview.ACROSS_MODELS])
+        show_table(screen, overview.of_models(summary))
+
+
+def _audits(summary: Summary, screen: Console) -> None:
+    for card in (card for entry in summary.entries for card in audit.cards(entry)):
+        say(screen, card.title, "bold")
+        _paragraphs(screen, [card.sentence])
+        for row in card.rows:
+            screen.print(
+                plain(f"{audit.title(row)}:"), Text(row["outcome"], _COLOURS.get(row["outcome"], ""))
+            )
+            say(screen, f"{row['note']} {audit.measured(row)}".strip(), "dim", indent=4)
+        screen.print()
+
+
+def _mechanisms(summary: Summary, screen: Console) -> None:
+    for setting in dict.fromkeys(map(setting_of, summary.strongest)):
+        examples = summary.other_examples[setting]["the maps"]
+        say(
+            screen,
+            f"Maps of {names.model(setting[1])} on {summary.task_in_words(setting[2])}, over "
+            f"{names.examples(examples)}",
+            "bold",
+        )
+        _paragraphs(screen, [mechanisms.MAPS])
+        _paragraphs(screen, mechanisms.strongest(summary.strongest, setting))
+    for setting in dict.fromkeys(map(setting_of, summary.heads)):
+        heads = sorted(
+            (x for x in summary.heads if setting_of(x) == setting), key=lambda x: -abs(x["effect"] or 0)
+        )
+        say(
+            screen,
+            f"What each node of {names.model(setting[1])} does on the clean prompts of "
+            f"{summary.task_in_words(setting[2])}",
+            "bold",
+        )
+        lines = [f"{head['node']}: {mechanisms.head_line(head, [])}" for head in heads[:MAX_HEADS]]
+        more = f"The page and the views `attention` and `direct_effects` have all {len(heads)} nodes."
+        _paragraphs(screen, [*lines, more * (len(heads) > MAX_HEADS)])
+
+
+def _problems(summary: Summary, screen: Console) -> None:
     problems = {
-        "failures": [f"Failed: {words.place(row)}: {row['cause']}" for row in summary.failures],
-        "alerts": [f"Expectation not met: {words.alert(row)}" for row in summary.alerts],
+        "failures": [f"Failed: {names.place(row)}: {row['cause']}" for row in summary.failures],
+        "alerts": [f"Expectation not met: {findings.alert(summary, row)}" for row in summary.alerts],
     }
     for view, lines in problems.items():
-        for line in lines[:MAX_PROBLEMS]:
-            screen.print(plain(line), style="red")
-        if len(lines) > MAX_PROBLEMS:
-            screen.print(f"The view `{view}` lists all {len(lines):,}.", style="red")
-    for run in summary.runs:
-        counts = f"{run['computed']:,} computed, {run['cached']:,} cached"
-        if derived := run["derived_computed"] + run["derived_cached"]:
-            counts += f"; {run['derived_computed']:,} of {derived:,} derived circuits' results computed"
-        screen.print(plain(f"Run {run['run_id']} of {run['study']}: {counts}."), style="dim")
-
-
-def _show_card(entry: ScoredCircuit, one: card.AuditCard, screen: Console) -> None:
-    def say(text: Text, indent: int = 0) -> None:
-        for line in text.wrap(screen, min(screen.width, CARD_WIDTH) - indent):
-            line.rstrip()
-            screen.print(Text(" " * indent) + line)
-
-    say(Text(f"Audit of {plain(entry.names.circuit)}", "bold"))
-    say(plain(one.sentence))
-    screen.print()
-    for row in one.rows:
-        outcome = Text(f"{row['outcome']:<15}", _COLOURS.get(row["outcome"], ""))
-        say(Text.assemble(plain(f"{card.title(row):<29}"), outcome, card.score(row)))
-        say(Text(str(plain(row["note"])), "dim"), indent=4)
-    screen.print()
-
-
-def _table(entries: list[ScoredCircuit], interventions: list[str], with_counts: bool) -> Table:
-    interventions = [name for name in interventions if any(name in entry.scores for entry in entries)]
-    table = new_table("circuit", *interventions)
-    for entry in entries:
-        name = Text("\n").join(
-            [plain(entry.names.circuit), Text(words.size(entry.main).replace(" (", "\n("), "dim")]
-        )
-        table.add_row(name, *(_cell(entry, intervention, with_counts) for intervention in interventions))
-    return table
-
-
-def _cell(entry: ScoredCircuit, intervention: str, with_count: bool) -> Text:
-    if (score := entry.scores.get(intervention)) is None:
-        return Text("missing")
-    lines = [
-        words.change_in_metric(score).replace(", and ", "; "),
-        words.verdict(entry, intervention),
-        words.verdict_basis(entry, intervention),
-        words.beside_empty(score),
-        words.background(score),
-    ]
-    if with_count:
-        lines.append(words.counted(score["n_examples"], "example"))
-    if (
-        (control := entry.controls.get(intervention))
-        and control["p_value"] is not None
-        and score["meaningful"]
-    ):
-        lines.append(f"random {words.number(control['random_mean'])}, p = {control['p_value']:.2g}")
-        lines.append(words.at_empty(control))
-    if area := entry.areas.get(intervention):
-        lines.append(f"CPR {words.number(area['cpr'])}, CMD {words.number(area['cmd'])}")
-    first = Text.assemble((words.shown_f(score), "bold"), " ", words.shown_interval(score))
-    band = Text(words.band(score), _COLOURS.get(score["band"], "magenta" * bool(words.why_unjudged(score))))
-    return Text("\n").join([first, band, *map(plain, filter(None, lines))])
+        more = f"The view `{view}` lists all {len(lines):,}."
+        _paragraphs(screen, [*lines[:MAX_PROBLEMS], more * (len(lines) > MAX_PROBLEMS)], "red")

@@ -19,7 +19,11 @@ from circuitkit.study.related import RelatedTask
 from circuitkit.study.wanted import Candidate, WantedResult
 
 UNSCORED = Finding(None, NOT_APPLICABLE, "Some of its values are missing or not finite; see `failures`.")
-SPLICED = Finding(None, NOT_APPLICABLE, "It tests a circuit that is kept, and this intervention replaces it.")
+SPLICED = Finding(
+    None,
+    NOT_APPLICABLE,
+    "This test is for a circuit that is kept, and this intervention replaces the circuit.",
+)
 
 
 class Audit:

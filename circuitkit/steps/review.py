@@ -76,16 +76,34 @@ def _note_unusual(run: Run, by_model: Sequence[RequestedResults], groups: list[F
         )
         means += " on the corrupt ones."
         if row["status"] == "degenerate":
-            run.log.warn(f"{means} The baselines are degenerate: F is set to 0, with no band or verdict.")
+            run.log.warn(
+                f"{means} With no gap between the two, F means nothing: it is stored as 0 with the status "
+                "`degenerate`."
+            )
         elif row["status"] == "inverted":
-            run.log.warn(f"{means} The baselines are inverted: check that the columns are not swapped.")
+            run.log.warn(
+                f"{means} The corrupt prompts do better, so the status is `inverted`. Check that the "
+                "columns are not swapped."
+            )
         elif row["status"] == "noisy":
-            run.log.warn(f"{means} F has no finite interval, and no band: {row['why']}. Read `change`.")
+            run.log.warn(
+                f"{means} F has no finite interval, because {row['why']}. Read the change in the metric "
+                "instead."
+            )
         if row["empties"]:
             scores = ", ".join(sorted(row["empties"]))
-            found = f"{where} the empty circuit, which does nothing, has F = {scores}."
+            found = f"{where} the empty circuit, which keeps nothing, has F = {scores}."
             causes = why_empty_scores(run, by_model, row["model"], row["task"])
-            run.log.warn(" ".join([found, "Read `above_empty` beside F.", *causes]))
+            run.log.warn(
+                " ".join(
+                    [
+                        found,
+                        "So part of every score comes without the circuit, and `above_empty` is the share "
+                        "of the rest that the circuit gains.",
+                        *causes,
+                    ]
+                )
+            )
 
 
 def _note_overfitting(log: Log, database: duckdb.DuckDBPyConnection) -> None:

@@ -52,7 +52,7 @@ class MeanPrompts:
             rows = places(encoder.table.rows[example.row] for example in alone)
             return (
                 f"{encoder.table.source}: under {name}, the mean for {len(alone)} of {len(examples)} "
-                f"examples ({rows}) "
+                f"rows ({rows}) "
                 "is over nothing but that prompt, so every circuit would score as the model does."
             )
         lengths = {group: sorted(map(len, prompts))[-2:] for group, prompts in self._distinct.items()}
@@ -61,8 +61,11 @@ class MeanPrompts:
                 example.clean in self._distinct[example.group]
                 and len(example.clean) > lengths[example.group][0]
             ):
-                alone_at = "first tokens as they are" if self.from_end else "last token as it is"
-                what = f"are longer than all else in their mean set, so {name} leaves their {alone_at}"
+                alone_at = "first tokens" if self.from_end else "last token"
+                what = (
+                    f"have the longest prompt that means are taken over, so {name} does not ablate its "
+                    f"{alone_at}. That can raise its score"
+                )
                 encoder.notice(what, encoder.table.rows[example.row])
         return None
 
@@ -103,7 +106,7 @@ def plan_means(
         sides = ((e.clean if mean.over == "clean" else e.corrupt, e) for e in examples)
         prompts = [Example(tokens, tokens, row=e.row, group=e.group) for tokens, e in sides]
         cells = [encoder.table.rows[example.row].cells[encoder.roles[mean.over]] for example in examples]
-        description = f"the {len(prompts)} evaluated {mean.over} prompts"
+        description = f"the {len(prompts)} {mean.over} prompts that are scored"
     else:
         prompts, cells = prompts_of_file(request, mean.path, task, encoder, examples, warn)
         description = f"the {len(prompts)} {mean.over} prompts of {mean.path}"
@@ -133,7 +136,7 @@ def plan_means(
             "prompts "
             f"({listed}), so their means keep much of each prompt. Use more examples, or larger groups."
         )
-    description += f", within each `{mean.group_by}`" if mean.group_by else ""
+    description += f", separately for each value of the column `{mean.group_by}`" if mean.group_by else ""
     texts = sorted((prompt.group, as_text(cell)) for prompt, cell in zip(prompts, cells, strict=True))
     mixed_lengths = _has_mixed_lengths(examples, prompts)
     from_end = mixed_lengths and mean.align == "end"

@@ -2,7 +2,7 @@
 
 As in Matryoshka attribution (arXiv:2609.25518), each step draws a size k, opens about the best k gates, and
 moves the scores near that threshold. Here most gates are exactly 0 or 1, and those far below the threshold
-are not computed at all. docs/discovery.md has the recipe.
+are not computed at all. docs/reference/discovery.md has the recipe.
 """
 
 import io

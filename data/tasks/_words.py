@@ -17,6 +17,7 @@ class Drawn:
     robustness: tuple[str, ...] = ()  # an audit's other tasks, unless the study names its own
     generalization: tuple[str, ...] = ()
     unrelated: tuple[str, ...] = ()
+    phrase: str = ""  # what a report calls it, if its name is not enough
 
 
 def single_tokens(tokens: Tokens, words: str, at_least: int) -> list[str]:

@@ -82,7 +82,15 @@ def rows(
             }
 
 
-IOI = Drawn("ioi", "logit_diff", rows, ("ioi-reworded", "ioi-flipped"), ("ioi-animals",), ("subject-verb",))
+IOI = Drawn(
+    "ioi",
+    "logit_diff",
+    rows,
+    ("ioi-reworded", "ioi-flipped"),
+    ("ioi-animals",),
+    ("subject-verb",),
+    "indirect object identification",
+)
 IOI_REWORDED = Drawn("ioi-reworded", "logit_diff", partial(rows, templates=REWORDED))
 IOI_FLIPPED = Drawn("ioi-flipped", "logit_diff", partial(rows, flip=True))
 IOI_ANIMALS = Drawn("ioi-animals", "logit_diff", partial(rows, templates=ABOUT_ANIMALS, cast=ANIMALS))

@@ -34,7 +34,14 @@ def rows(tokens: Tokens, rng: random.Random, opening: str = "The") -> Iterator[d
         }
 
 
-SUBJECT_VERB = Drawn("subject-verb", "logit_diff", rows, ("subject-verb-reworded",), unrelated=("ioi",))
+SUBJECT_VERB = Drawn(
+    "subject-verb",
+    "logit_diff",
+    rows,
+    ("subject-verb-reworded",),
+    unrelated=("ioi",),
+    phrase="subject-verb agreement",
+)
 SUBJECT_VERB_REWORDED = Drawn(
     "subject-verb-reworded", "logit_diff", partial(rows, opening="I think that the")
 )

@@ -1,7 +1,7 @@
 """ACDC (Conmy et al. 2023): one sweep from the whole model, dropping what costs less than a threshold."""
 
 from circuitkit.discovery.method import Method
-from circuitkit.discovery.search import Rule
+from circuitkit.discovery.search import MEASURES, Rule
 
 ACDC = Method(
     "acdc",
@@ -9,4 +9,5 @@ ACDC = Method(
     goal="threshold",
     needs_float32=True,
     levels=("edge",),
+    measures=MEASURES,
 )

@@ -28,6 +28,7 @@ EXACT = Method(
     _score,
     needs_float32=True,
     levels=("node", "edge"),
+    measures="how much worse {metric} gets when that part alone is patched",
     examples_a_part=64,
     names_a_part={"node": 32, "edge": 256},
 )

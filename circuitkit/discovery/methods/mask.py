@@ -24,4 +24,11 @@ _OPTIONS = {
     "avoid": Option(Text, "", "CIRCUIT", "mask keeps away from it: a file or a built-in name"),
 }
 
-MASK = Method("mask", trains=True, options=_OPTIONS, gradients=True, n_examples=4096)
+MASK = Method(
+    "mask",
+    trains=True,
+    options=_OPTIONS,
+    gradients=True,
+    n_examples=4096,
+    measures="its rank in the learned mask, from 1 for the best down towards 0",
+)

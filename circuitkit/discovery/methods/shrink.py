@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from circuitkit.discovery.method import Method, Option
-from circuitkit.discovery.search import Goal, Rule
+from circuitkit.discovery.search import MEASURES, Goal, Rule
 from circuitkit.errors import InputError
 from circuitkit.sections import Text
 
@@ -31,4 +31,6 @@ def _schedule(goal: Goal, sizes: Sequence[int]) -> Rule | None:
     return None if len(sizes) > len(gradual) + 1 and sizes[-1] == sizes[-2] else Rule(math.inf, floor)
 
 
-SHRINK = Method("shrink", schedule=_schedule, goal="target", options={"start": START}, levels=("edge",))
+SHRINK = Method(
+    "shrink", schedule=_schedule, goal="target", options={"start": START}, levels=("edge",), measures=MEASURES
+)

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from string import ascii_lowercase
 from typing import TypeVar
 
-from circuitkit.report import card, tables, words
-from circuitkit.report.caveats import caveats
 from circuitkit.report.paths import without_folders
 from circuitkit.report.summary import ScoredCircuit, Summary
+from circuitkit.report.tables import scores as score_table
+from circuitkit.report.tables.table import Grid
+from circuitkit.report.words import audit, judgements, names, numbers
+from circuitkit.report.words.notes import caveats
 
 T = TypeVar("T")
 
@@ -41,34 +43,44 @@ _AS_LATIN = dict(zip(_GREEK.split(), "ABEZHIKMNOPTX", strict=True))
 
 def latex(summary: Summary, columns: Sequence[str] = ()) -> str:
     """Write a table of circuits by intervention or, with `columns`, with a row for each score."""
-    comments = [r"% Needs \usepackage{booktabs}.", *(f"% {_latex(note)}" for note in tables.notes(summary))]
+    comments = [
+        r"% Needs \usepackage{booktabs}.",
+        *(f"% {_latex(note)}" for note in score_table.further_notes(summary)),
+    ]
     scores = [_with_columns(summary, columns)] if columns else _by_intervention(summary)
     return "\n".join([*comments, *scores, *_audits(summary)])
 
 
+def as_latex(grid: Grid) -> str:
+    """Write any table, with nothing under it."""
+    header, *rows = (_line(map(_cell, row)) for row in grid)
+    start = rf"\begin{{tabular}}{{{'l' * len(grid[0])}}}"
+    return "\n".join([start, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", "\\end{tabular}\n"])
+
+
 def _with_columns(summary: Summary, columns: Sequence[str]) -> str:
-    header, *rows = tables.scores(summary, columns)
+    header, *rows = score_table.grid(summary, columns)
     sides = "".join("r" if name in _NUMERIC else "l" for name in header)
     lines = [_line(map(_cell, row)) for row in rows]
-    return _table(sides, [_cell(name) for name in header], lines, tables.below_table(summary, header))
+    return _table(sides, [_cell(name) for name in header], lines, score_table.below_table(summary, header))
 
 
 def _by_intervention(summary: Summary) -> Iterator[str]:
     """Write as many tables as it takes for each to fit a page."""
-    for names in _chunks(summary.interventions, MOST_INTERVENTIONS) or [[]]:
+    for some in _chunks(summary.interventions, MOST_INTERVENTIONS) or [[]]:
         for entries in _chunks(summary.entries, MOST_CIRCUITS) or [[]]:
-            scores = [entry.scores[name] for entry in entries for name in names if name in entry.scores]
-            reasons = dict.fromkeys(filter(None, map(words.why_unjudged, scores)))
+            scores = [entry.scores[name] for entry in entries for name in some if name in entry.scores]
+            reasons = dict.fromkeys(filter(None, map(judgements.why_unjudged, scores)))
             marks = dict(zip(reasons, ascii_lowercase, strict=False))
-            lines = [_circuit_line(entry, names, marks) for entry in entries]
+            lines = [_circuit_line(entry, some, marks) for entry in entries]
             notes = [
-                *tables.settings(summary),
+                *score_table.settings(summary),
                 "Each cell has F, its 95% interval, and its number of examples.",
             ]
             notes += [f"({mark}) Not judged: {why}." for why, mark in marks.items()]
             notes += caveats(entries)
-            header = ["circuit", *(_stacked([_cell(name)]) for name in names)]
-            yield _table(_WRAPPED.format(0.2) + "c" * len(names), header, lines, notes)
+            header = ["circuit", *(_stacked([_cell(name)]) for name in some)]
+            yield _table(_WRAPPED.format(0.2) + "c" * len(some), header, lines, notes)
 
 
 def _circuit_line(entry: ScoredCircuit, interventions: Sequence[str], marks: Mapping[str, str]) -> str:
@@ -77,17 +89,18 @@ def _circuit_line(entry: ScoredCircuit, interventions: Sequence[str], marks: Map
     def cell(name: str) -> str:
         if (score := entry.scores.get(name)) is None:
             return "missing"
-        value, why = _cell(words.shown_f(score)), words.why_unjudged(score)
+        value, why = _cell(numbers.shown_f(score)), judgements.why_unjudged(score)
         asides = [
-            words.shown_interval(score) or words.change_in_metric(score),
+            numbers.shown_interval(score)
+            or (score["status"] if score["change"] is None else judgements.change_in_metric(score)),
             f"n = {score['n_examples']:,}",
         ]
-        asides += [f"above empty {words.number(score['above_empty'])}"] * bool(words.beside_empty(score))
+        asides += [f"above empty {numbers.number(score['above_empty'])}"] * judgements.empty_matters(score)
         lines = [f"{value}$^{marks[why]}$" if why else value]
         lines += [rf"{{\scriptsize {_cell(aside)}}}" for aside in asides]
         return _stacked(lines)
 
-    name = rf"\raggedright {_breakable(entry.label)}\newline{{\scriptsize {words.size(entry.main)}}}"
+    name = rf"\raggedright {_breakable(entry.label)}\newline{{\scriptsize {names.size(entry)}}}"
     return _line([name, *map(cell, interventions)])
 
 
@@ -98,10 +111,10 @@ def _stacked(lines: Sequence[str]) -> str:
 
 def _audits(summary: Summary) -> Iterator[str]:
     for entry in summary.entries:
-        for one in card.cards(entry):
+        for one in audit.cards(entry):
             for rows in _chunks(one.rows, MOST_TESTS):
                 lines = [
-                    _line(map(_cell, (card.title(row), card.score(row), row["outcome"]))) for row in rows
+                    _line(map(_cell, (audit.title(row), audit.score(row), row["outcome"]))) for row in rows
                 ]
                 sides, note = (
                     _WRAPPED.format(0.32) + _WRAPPED.format(0.38) + "l",

@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import cycle, groupby
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 
 from circuitkit.interventions import SPLICES
-from circuitkit.report import words
-from circuitkit.report.canvas import (
+from circuitkit.report.details import Details
+from circuitkit.report.figures.canvas import (
     COLOURS,
     GREY,
     INK,
     MARKERS,
+    STRONG_SHADE,
     Panel,
     file_stem,
     label,
@@ -21,10 +23,17 @@ from circuitkit.report.canvas import (
     panel,
     shade_bands,
 )
-from circuitkit.report.details import Details
-from circuitkit.report.summary import ScoredCircuit, Summary, ViewRow, names_of
+from circuitkit.report.summary import ScoredCircuit, ViewRow, names_of
+from circuitkit.report.words import judgements
+from circuitkit.report.words.numbers import HIGH, MIDDLING, number
 from circuitkit.statistics import STRONG
 
+_SHADES = f"Lines are 95% intervals. Green is strong, from {HIGH}, and yellow is moderate, from {MIDDLING}."
+_CURVES = (
+    "Each point keeps the best-scored share of the graph. CPR is the area under the curve, and higher is "
+    "better. CMD is the area between the curve and 1, and lower is better."
+)
+MOST_IN_ONE = 16  # scores in one figure. With more, each intervention has its own.
 MAX_ROWS = 12
 _CORNERS = {
     "faithful": (1, 1),
@@ -36,15 +45,22 @@ _CORNERS = {
 
 def score_panels(details: Details) -> Iterator[Panel]:
     summary = details.summary
-    if summary.entries:
-        shown = f": {len(summary.entries)} of {summary.n_circuits:,} circuits" * (
-            len(summary.entries) < summary.n_circuits
-        )
-        height, draw = 1.4 + 0.22 * len(summary.entries), partial(_side_by_side, summary)
-        yield panel("scores", f"Faithfulness{shown}", height, draw, len(summary.interventions), wide=True)
-    for name in summary.interventions if summary.n_circuits > MAX_ROWS else ():
+    entries, interventions = summary.entries, summary.interventions
+    scores = [score for entry in entries for score in entry.scores.values() if score["meaningful"]]
+    ends = [0, 1.05, *(score[end] for score in scores for end in ("ci_low", "ci_high"))]
+    limits = min(ends) - 0.05, max(ends) + 0.05
+    if 0 < len(entries) * len(interventions) <= MOST_IN_ONE:
+        rows = [_Row(name, entry, name) for entry in entries for name in [None, *entry.scores]]
+        yield panel("scores", "Faithfulness", 1 + 0.22 * len(rows), partial(_scores, rows, limits), _SHADES)
+        return
+    for name in interventions:
+        rows = [_Row(label(entry.label, 26), entry, name) for entry in entries]
+        draw = partial(_scores, rows, limits)
+        yield panel(f"scores-{name}", f"Faithfulness, {name}", 1.1 + 0.2 * len(rows), draw, _SHADES)
+    for name in interventions if summary.n_circuits > MAX_ROWS else ():
         if bins := [row for row in details.bins if row["intervention"] == name]:
-            yield panel(f"distribution-{name}", f"{name}: all circuits", 2, partial(_histogram, bins, name))
+            title = f"All {summary.n_circuits:,} circuits, {name}"
+            yield panel(f"distribution-{name}", title, 2, partial(_histogram, bins, name))
 
 
 def verdict_panels(details: Details) -> Iterator[Panel]:
@@ -52,46 +68,49 @@ def verdict_panels(details: Details) -> Iterator[Panel]:
     for name in details.summary.interventions:
         if name in points:
             named = details.summary.entries if details.summary.n_circuits <= 6 else []
+            caption = f"Each point is a circuit. The lines at {HIGH} divide the verdicts, which are counted."
             draw = partial(_verdicts, points[name], named)
-            yield panel(f"verdicts-{name}", f"patching against {name}", 3.3 + 0.17 * len(named), draw)
+            yield panel(
+                f"verdicts-{name}",
+                f"Patching against {name} ablation",
+                3.3 + 0.17 * len(named),
+                draw,
+                caption,
+            )
 
 
-def _side_by_side(summary: Summary, row: Sequence[Axes]) -> None:
-    """Draw a row for each circuit, and a column for each intervention."""
-    entries, keys = summary.entries, {}
-    for axes, name in zip(row, summary.interventions, strict=True):
-        axes.set_title(name.replace("-", "-\n") if len(row) > 5 else name)
-        for y, (entry, score) in enumerate((entry, entry.scores.get(name)) for entry in entries):
-            if not (score and score["meaningful"]):
-                text = words.change_in_metric(score, briefly=True) if score else "missing"
-                axes.text(
-                    0.03, y, text, size=7, color=GREY, va="center", transform=axes.get_yaxis_transform()
-                )
-                continue
-            if random := entry.controls.get(name, {}).get("random_scores"):
-                [keys["random circuits"]] = axes.plot(
-                    random, [y] * len(random), "|", color=GREY, alpha=0.5, markersize=6
-                )
-            if words.beside_empty(score):
-                [keys["the empty circuit"]] = axes.plot(score["empty_score"], y, "x", color=INK, markersize=4)
-            axes.plot([score["ci_low"], score["ci_high"]], [y, y], color=COLOURS[name], linewidth=2)
-            axes.plot(score["faithfulness"], y, "o", color=COLOURS[name], markersize=4)
-    for axes, name in zip(row, summary.interventions, strict=True):
-        axes.set_xlabel("F")
-        axes.tick_params(axis="y", length=0)
-        shade_bands(axes, name not in SPLICES)
-    counts = (
-        "/".join(dict.fromkeys(str(s["n_examples"]) for s in entry.scores.values())) for entry in entries
-    )
-    name_rows(
-        row[0],
-        [
-            label(e.label, 36) + f" (n = {n})" * summary.mixes_counts
-            for e, n in zip(entries, counts, strict=True)
-        ],
-    )
+class _Row(NamedTuple):
+    """This is one score in a figure or, with no intervention, a circuit's heading."""
+
+    name: str | None
+    entry: ScoredCircuit
+    intervention: str | None
+
+
+def _scores(rows: Sequence[_Row], limits: tuple[float, float], axes: Axes) -> None:
+    keys, counts = {}, {x["n_examples"] for row in rows for x in row.entry.scores.values()}
+    across, names = {"va": "center", "transform": axes.get_yaxis_transform()}, []
+    for y, (name, entry, intervention) in enumerate(rows):
+        score = entry.scores.get(intervention or "")
+        names.append(f"{name} (n = {score['n_examples']})" if score and len(counts) > 1 else name or "")
+        if intervention is None:
+            axes.text(0.01, y, label(entry.label, 30), across, weight="bold")
+        elif not (score and score["meaningful"]):
+            axes.text(0.03, y, "no F" if score else "missing", across, size=8, color=GREY)
+        else:
+            if random := entry.controls.get(intervention, {}).get("random_scores"):
+                [keys["random circuits"]] = axes.plot(random, [y] * len(random), "|", color=GREY, alpha=0.5)
+            if judgements.empty_matters(score):
+                [keys["keeping nothing"]] = axes.plot(score["empty_score"], y, "x", color=INK, markersize=4)
+            axes.plot([score["ci_low"], score["ci_high"]], [y, y], color=COLOURS[intervention], linewidth=2)
+            axes.plot(score["faithfulness"], y, "o", color=COLOURS[intervention], markersize=4)
+    low, high = axes.get_xlim()
+    axes.set_xlim(min(low, limits[0]), max(high, limits[1]))
+    axes.set_xlabel("F" if len(counts) > 1 else f"F, over {counts.pop():,} examples")
+    shade_bands(axes, any(row.intervention not in (None, *SPLICES) for row in rows))
+    name_rows(axes, names)
     if keys:
-        row[0].figure.legend(keys.values(), keys, loc="outside lower center", ncols=2)
+        axes.figure.legend(keys.values(), keys, loc="outside lower center", ncols=2)
 
 
 def _histogram(bins: list[ViewRow], intervention: str, axes: Axes) -> None:
@@ -111,7 +130,7 @@ def _verdicts(points: ViewRow, named: list[ScoredCircuit], axes: Axes) -> None:
         low, high = min(0, *values), max(1, *values)
         limits.append((low - 0.15 * (high - low), high + 0.2 * (high - low)))
     axes.set(xlim=limits[0], ylim=limits[1], xlabel="F under patching", ylabel=f"F under {intervention}")
-    axes.fill_between([STRONG, limits[0][1]], STRONG, limits[1][1], color="#dff2e4", linewidth=0, zorder=0)
+    axes.fill_between([STRONG, limits[0][1]], STRONG, limits[1][1], color=STRONG_SHADE, linewidth=0, zorder=0)
     axes.axvline(STRONG, color=GREY, linewidth=0.8)
     axes.axhline(STRONG, color=GREY, linewidth=0.8)
     for verdict, (right, top) in _CORNERS.items():
@@ -124,11 +143,11 @@ def _verdicts(points: ViewRow, named: list[ScoredCircuit], axes: Axes) -> None:
             0.01 + 0.98 * top,
             text,
             place,
-            size=7.5,
+            size=8,
             color=GREY,
             transform=axes.transAxes,
         )
-    judged = [entry for entry in named if words.verdict(entry, intervention)]
+    judged = [entry for entry in named if judgements.verdict(entry, intervention)]
     for entry, marker in zip(judged, MARKERS, strict=False):
         x, y = (entry.verdicts[intervention][name] for name in ("patching_score", "ablation_score"))
         axes.plot(
@@ -151,7 +170,7 @@ def curve_panels(curves: list[ViewRow]) -> Iterator[Panel]:
         title = f"{label(f'{model}, {task}')}\n" * several + f"Ranked by {ranking} score, {name}"
         for start in range(0, len(lines), len(MARKERS)):
             some, stem = lines[start : start + len(MARKERS)], file_stem(f"curves-{ranking}-{name}", taken)
-            yield panel(stem, title, 2.8 + 0.17 * len(some), partial(_curves, some))
+            yield panel(stem, title, 2.8 + 0.17 * len(some), partial(_curves, some), _CURVES)
 
 
 def _curves(lines: list[list[ViewRow]], axes: Axes) -> None:
@@ -167,7 +186,7 @@ def _curves(lines: list[list[ViewRow]], axes: Axes) -> None:
             fillstyle="none",
             markersize=5,
             linewidth=1,
-            label=f" {label(first['circuit'], 30)}: {area.upper()} {words.number(first[area])}",
+            label=f" {label(first['circuit'], 30)}: {area.upper()} {number(first[area])}",
         )
     axes.axhline(1, color=GREY, linewidth=0.6, linestyle=":")
     axes.set(xscale="log", xlabel="% of the scored graph", ylabel="F, with the empty circuit at 0")
@@ -181,12 +200,16 @@ def training_panels(points: list[ViewRow]) -> Iterator[Panel]:
     distinct, taken = {tuple(row["loss"] for row in own): own for own in reversed(by_circuit)}, set[str]()
     for own in reversed(distinct.values()):
         name, intervention = own[0]["circuit"], own[0]["intervention"]
+        caption = (
+            "Each step of training tries a circuit of another size. A line is the mean loss of a range of "
+            "sizes."
+        )
         title = f"{label(name)}\nTraining its mask, {intervention}"
-        yield panel(file_stem(f"training-{name}", taken), title, 3, partial(_training, own))
+        yield panel(file_stem(f"training-{name}", taken), title, 3, partial(_training, own), caption)
 
 
 def _training(points: list[ViewRow], axes: Axes) -> None:
-    bands = groupby(points, lambda row: f"{row['smallest']:,} to {row['largest']:,} gates open")
+    bands = groupby(points, lambda row: f"{row['smallest']:,} to {row['largest']:,} parts kept")
     for (name, band), dashes in zip(bands, [":", "--", "-"], strict=False):
         steps, losses = zip(*((row["step"], row["loss"]) for row in band), strict=True)
         axes.plot(steps, losses, dashes, marker=".", color=COLOURS[points[0]["intervention"]], label=name)

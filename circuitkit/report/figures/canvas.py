@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -17,15 +16,21 @@ from circuitkit.interventions import INTERVENTIONS
 from circuitkit.report.paths import without_folders
 from circuitkit.statistics import MODERATE, STRONG
 
-WIDTH, WIDE = 4.4, 8.6  # inches. The first is narrow enough to read on a phone.
+WIDTH = 4.4  # inches, which is narrow enough to read on a phone
 COLOURS = {name: one.colour for name, one in INTERVENTIONS.items()}
-INK, GREY = "#1c2430", "#66707d"
+INK, GREY, PAPER = "#1c2430", "#66707d", "#ffffff"
 HELPS, HURTS = "#40309a", "#b3261e"  # of a node or an edge, in every figure. No intervention has either.
+STRONG_SHADE, MODERATE_SHADE = "#dff2e4", "#fdf3d7"
+# Each has a variable of this name in page.css, which a dark theme changes.
+THEMED = {INK: "ink", GREY: "grey", PAPER: "paper", HELPS: "helps", HURTS: "hurts"}
+THEMED |= {STRONG_SHADE: "strong-shade", MODERATE_SHADE: "moderate-shade"}
+TONES = {"helps": HELPS, "hurts": HURTS, "unscored": GREY, "background": GREY}
 EFFECTS = LinearSegmentedColormap.from_list("effects", [HURTS, "#f7f7f7", HELPS]).with_extremes(bad="#d9dde3")
 MARKERS = "osD^vPX*"  # tell circuits apart, since colour is for interventions
 _STYLE = {
     **{"svg.fonttype": "none", "pdf.fonttype": 42, "text.parse_math": False, "text.usetex": False},
-    **{"font.size": 9, "axes.titlesize": 9, "axes.titlelocation": "left", "text.color": INK},
+    **{"font.size": 9, "axes.titlesize": 9, "axes.titlelocation": "left"},
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
     **{"axes.spines.top": False, "axes.spines.right": False, "axes.edgecolor": GREY},
     **{"legend.frameon": False, "legend.fontsize": 8, "figure.titlesize": 10, "figure.titleweight": "bold"},
 }
@@ -41,7 +46,8 @@ class Panel:
     name: str  # its file's stem
     title: str
     render: Callable[[str], bytes]  # takes svg, pdf or png
-    wide: bool = False
+    caption: str = ""  # how to read it, for the page
+    cells: list[list[str]] | None = None  # of a heat map: what each one shows, from the top row down
 
     @cached_property
     def svg(self) -> str:
@@ -49,30 +55,22 @@ class Panel:
         return svg[svg.index("<svg") :]
 
 
-def panel(
-    name: str, title: str, height: float, draw: Callable[[Any], None], columns: int = 0, wide: bool = False
-) -> Panel:
-    """`draw` is given the axes or, with `columns`, a row of them that share both scales."""
-    size = (WIDE if wide else WIDTH, height + 0.17 * title.count("\n"))
-    return Panel(name, title.replace("\n", ": "), partial(_render, name, title, size, draw, columns), wide)
+def panel(name: str, title: str, height: float, draw: Callable[[Axes], None], caption: str = "") -> Panel:
+    def figure() -> Figure:
+        drawn = Figure(figsize=(WIDTH, height + 0.17 * title.count("\n")), layout="constrained")
+        drawn.suptitle(title, x=0.01, ha="left")
+        draw(drawn.subplots())
+        return drawn
+
+    return Panel(name, title.replace("\n", ": "), partial(render, name, figure), caption)
 
 
-def _render(
-    name: str, title: str, size: tuple[float, float], draw: Callable[[Any], None], columns: int, format: str
-) -> bytes:
+def render(name: str, figure: Callable[[], Figure], format: str) -> bytes:
     with matplotlib.rc_context(_STYLE | {"svg.hashsalt": name}), warnings.catch_warnings():  # type: ignore[arg-type]
         if format == "svg":
             warnings.filterwarnings("ignore", "Glyph")  # the viewer draws the text, with its own fonts
-        figure = Figure(figsize=size, layout="constrained")
-        figure.suptitle(title, x=0.01, ha="left")
-        row = figure.subplots(1, columns or 1, sharex=True, sharey=True, squeeze=False)[0]
-        draw(row if columns else row[0])
-        figure.savefig(
-            output := io.BytesIO(),
-            format=format,
-            dpi=150 if format == "svg" else 300,
-            metadata=_UNDATED[format],
-        )
+        dpi = 150 if format == "svg" else 300
+        figure().savefig(output := io.BytesIO(), format=format, dpi=dpi, metadata=_UNDATED[format])
     return output.getvalue()
 
 
@@ -81,8 +79,8 @@ def shade_bands(axes: Axes, has_bands: bool = True) -> None:
     low, high = axes.get_xlim()
     low, high = min(low, -0.05), max(high, 1.1)
     if has_bands:
-        axes.axvspan(MODERATE, STRONG, color="#fdf3d7", zorder=0, linewidth=0)
-        axes.axvspan(STRONG, high, color="#dff2e4", zorder=0, linewidth=0)
+        axes.axvspan(MODERATE, STRONG, color=MODERATE_SHADE, zorder=0, linewidth=0)
+        axes.axvspan(STRONG, high, color=STRONG_SHADE, zorder=0, linewidth=0)
     for mark in (0, 1):
         axes.axvline(mark, color=GREY, linewidth=0.6, linestyle=":", zorder=1)
     axes.set_xlim(low, high)
@@ -95,7 +93,7 @@ def name_rows(axes: Axes, names: list[str]) -> None:
     axes.tick_params(axis="y", length=0)
 
 
-def label(text: str, limit: int = 48) -> str:
+def label(text: str, limit: int = 44) -> str:
     """Return a user's name, on one line and short enough for a panel. The table has it whole."""
     text = "".join(character if character.isprintable() else " " for character in without_folders(text))
     return text if len(text) <= limit else f"{text[: limit // 2 - 1]}\u2026{text[-(limit // 2) :]}"

@@ -1,0 +1,1 @@
+"""The report's sentences, which the terminal, the page and the tables share."""
