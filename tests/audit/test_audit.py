@@ -1,16 +1,19 @@
 """Each test of the audit, against the same circuits scored by name and the statistics worked out again."""
 
+import io
 import re
 from itertools import combinations
 
 import numpy
 import pytest
+from rich.console import Console
 from scipy import stats
 
 from circuitkit import Graph, Report
 from circuitkit.audit import AUDIT
 from circuitkit.circuits.shape import Shape
 from circuitkit.engine.session import Session
+from circuitkit.report import terminal
 from circuitkit.steps.graphs import found_graphs
 from circuitkit.steps.run import new_run
 from tests.store.test_context import columns, paired
@@ -41,9 +44,11 @@ def test_each_test_against_named_circuits(lab, telling):
     report = Report(lab.store)
     for text in (repr(report), report.markdown(), report.latex(), report._repr_html_()):
         assert all(test in text for test in AUDIT)
-        assert "Under mean, the audit supports" in text
-    card = repr(report).partition("Audit of c\n")[2].partition("specificity")[0]
-    assert card.startswith("Under mean, the audit") and max(map(len, card.splitlines())) <= 80
+        assert re.search("The evidence shows that the circuit|No test is passed", text)
+    assert "Audit of c under mean ablation\n" in repr(report)
+    screen = Console(file=io.StringIO(), force_terminal=True, width=80, color_system=None)
+    terminal.show(report._summary, screen)
+    assert max(map(len, screen.file.getvalue().splitlines())) <= 80
     before = lab.sql("FROM audit")
     assert lab.run() == (0, 1) and lab.record["derived_computed"] == 0
     assert lab.sql("FROM audit") == before
@@ -187,7 +192,7 @@ def test_other_tasks(lab, telling):
     lab.write("unplaced.csv", [{k: v for k, v in row.items() if k != "pos_S1"} for row in telling])
     lab.run(circuits="large.json", interventions="patching", task=["prompts.csv", "half.csv"])
     here, there = (row["faithfulness"] for row in lab.sql("FROM scores"))
-    assert "Every circuit on every task" in Report(lab.store)._repr_html_()
+    assert re.search(r"circuit +task +patching[^$]*large +prompts [^$]*large +half ", repr(Report(lab.store)))
     same = {"path": "prompts.csv", "name": "same"}
     lab.run(
         circuits="large.json",

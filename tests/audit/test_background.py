@@ -39,7 +39,7 @@ def test_in_a_study(lab, telling):
     assert lab.sql("SELECT n_nodes, n_background, background FROM circuits") == [
         {"n_nodes": 6, "n_background": 3, "background": ["m*"]}
     ]
-    assert "3 nodes (and 3 of background, at 41 tokens in all)" in Report(lab.store)._repr_html_()
+    assert "3 heads at chosen positions, with all 3 MLPs kept" in Report(lab.store)._repr_html_()
     scores, controls, stored = (
         lab.sql("FROM scores"),
         lab.sql("FROM controls"),
@@ -107,7 +107,7 @@ def test_operators_and_files(tmp_path):
     assert (globbed & Graph(nodes=["m1", "a0.h1"])).background == {"m1"}
     with pytest.raises(InputError, match="spell out the background"):
         Graph(nodes=HEADS, background=["m*"]) - Graph(nodes=["m1"])
-    assert "Background: m*" in Graph(nodes=HEADS, background=["m*"])._repr_svg_()
+    assert "is not drawn: m*" in Graph(nodes=HEADS, background=["m*"])._repr_svg_()
     edges = Graph(edges=["m0->a1.h1<v>", "a1.h1->logits"], background=["input->m0"], shape=SHAPE, d_model=24)
     assert pickle.loads(pickle.dumps(edges)) == edges
     for format in ("circuitkit", "eap-ig"):

@@ -25,7 +25,7 @@ def planned(lab, *rows, **keys):
 def test_a_missing_space_is_added_and_said_once(lab):
     example, [warning] = planned(lab, {"correct": "Mary"}, {"incorrect": "John"}, {})
     assert example.correct == (MARY,)
-    assert "2 of 3 rows (lines 2-3) have an answer with no leading space" in warning
+    assert "2 of 3 rows (examples 0-1; lines 2-3) have an answer with no leading space" in warning
 
 
 def test_literal_answers_stay_as_typed(lab):
@@ -55,7 +55,7 @@ def test_a_named_metric_scores_the_first_of_several_tokens(lab):
     task = {"path": "prompts.csv", "metric": "logit_diff"}
     example, [warning] = planned(lab, {"correct": " Mary Ann"}, {}, task=task)
     assert example.correct == (MARY,)
-    assert "1 of 2 rows (line 2) have an answer of several tokens" in warning
+    assert "1 of 2 rows (example 0; line 2) has an answer of several tokens" in warning
 
 
 def test_a_typed_bos_is_not_doubled(lab):
@@ -88,7 +88,7 @@ def test_patching_scores_the_equal_pairs_against_their_own_baselines(lab, caplog
     assert "1 of 8 pairs are left out" in lab.cli("report", "--format", "latex").out
     patching, zero = lab.sql("FROM scores")
     assert (patching["n_examples"], zero["n_examples"]) == (7, 8)
-    assert "1 of 8 rows (line 4) differ in token length" in caplog.text
+    assert "1 of 8 rows (example 2; line 4) differs in token length" in caplog.text
     assert 2 not in {row["example"] for row in lab.sql("FROM examples WHERE intervention = 'patching'")}
     lab.write("prompts.csv", rows[:2] + rows[3:])
     lab.run()

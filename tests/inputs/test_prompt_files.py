@@ -145,7 +145,7 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenized(lab, monkeypatch):
     )
     monkeypatch.setattr(tokens, "_tokenizer", counting)
     for size in (1_000_000, 10_000_000):
-        with pytest.raises(InputError, match=r"row 1: a text of .* characters is far longer"):
+        with pytest.raises(InputError, match=r"example 0: a text of .* characters is far longer"):
             examples(lab, "p.json", [ROWS[0] | {"clean": "a " * size}])
     assert sum(lengths) < 100_000
 
@@ -180,11 +180,11 @@ REFUSED = [
     ("p.xlsx", b"PK", "not a whole .xlsx"),
     ("p.xlsx", as_workbook(FRAME, FRAME), "2 of its sheets"),
     ("p.xlsx", as_workbook(FRAME.assign(correct=date(2020, 1, 2))), "row 4: `correct` holds .* not text"),
-    ("p.json", [ROWS[0] | {"corrupt": {"prompt": "a"}}], "row 1: `corrupt` holds .*corrupt.prompt"),
-    ("p.json", [ROWS[0] | {"correct": [{"a": 1}]}], "row 1: `correct` holds .* not text"),
-    ("p.json", [ROWS[0] | {"correct": True}], "row 1: `correct` holds .* not text"),
-    ("p.json", [ROWS[0] | {"correct": math.inf}], "row 1: `correct` holds .* not text"),
-    ("p.json", [ROWS[0] | {"correct": math.nan}], "row 1: `correct` is empty"),
+    ("p.json", [ROWS[0] | {"corrupt": {"prompt": "a"}}], "example 0: `corrupt` holds .*corrupt.prompt"),
+    ("p.json", [ROWS[0] | {"correct": [{"a": 1}]}], "example 0: `correct` holds .* not text"),
+    ("p.json", [ROWS[0] | {"correct": True}], "example 0: `correct` holds .* not text"),
+    ("p.json", [ROWS[0] | {"correct": math.inf}], "example 0: `correct` holds .* not text"),
+    ("p.json", [ROWS[0] | {"correct": math.nan}], "example 0: `correct` is empty"),
     ("p.csv", f"{HEADER}\na b, c d, e, f\ng h, i j, e, f\n", "a space follows each separator"),
     ("p.csv", f"{HEADER}\na b,c d,  e,  f\n", "line 2: both answers begin with ' '.*each separator"),
     ("p.csv", f'{HEADER}\na b,c d, " e", " f"\n', "line 2: both answers begin with ' \"'"),

@@ -108,7 +108,7 @@ def test_the_model_is_asked_where_the_text_cannot_tell(lab, caplog):
     for _ in ("computed", "cached"):
         lab.run(model=GPT2, task={"path": "prompts.csv", "metric": "answer_logprob"}, **NO_CIRCUIT)
         [warning] = (text for text in lab.record["warnings"] if "another spelling" in text)
-        assert "2 of 4 rows checked (lines 3-4)" in warning
+        assert "2 of 4 rows checked (examples 1-2; lines 3-4)" in warning
         assert "'vable' (p = 0.41) for the ' vable'" in warning
     assert lab.record["device"] == "none"
 

@@ -106,7 +106,7 @@ def test_prompts_end_alike_under_every_metric_and_in_the_mean_set(lab):
 
 def test_spans_with_no_spaces_are_refused():
     for cell in (["The", "pilot"], "['The', 'pilot']"):
-        with pytest.raises(InputError, match="row 1: `clean` is a list of spans with no spaces"):
+        with pytest.raises(InputError, match="example 0: `clean` is a list of spans with no spaces"):
             example_of(FACT | {"clean": cell})
     literal = example_of(FACT | {"clean": "['a', 'b']"}, literal_answers=True)
     assert literal.clean[1:] == tokens_of(GPT2).encode("['a', 'b']")
@@ -133,7 +133,9 @@ def test_two_columns_for_one_role_are_refused_if_they_differ(lab):
     lab.write("prompts.csv", [FACT | {"corrupted": FACT["corrupt"]}])
     assert lab.plan(interventions="zero")
     lab.write("prompts.csv", [FACT | {"corrupted": "The capital of Chad is"}])
-    with pytest.raises(InputError, match=r"both `corrupt` and `corrupted` could be .* differ at line 2"):
+    with pytest.raises(
+        InputError, match=r"both `corrupt` and `corrupted` could be .* differ at example 0, line 2"
+    ):
         lab.plan()
     assert lab.plan(interventions="zero", task={"path": "prompts.csv", "columns": {"corrupt": "corrupted"}})
 

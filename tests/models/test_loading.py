@@ -42,7 +42,9 @@ def test_the_text_part_of_a_multimodal_gemma(lab):
 
 def test_a_model_that_cannot_fit_is_refused_before_it_loads(lab):
     edit_config(save_model(lab.folder / "model", "llama"), intermediate_size=10**10)
-    assert "Memory: about 8,468,6" in lab.cli("check", lab.study(model="model")).out  # 3 x 74 x 4e10 bytes
+    assert (
+        "A run needs about 8,468,6" in lab.cli("check", lab.study(model="model")).out
+    )  # 3 x 74 x 4e10 bytes
     with pytest.raises(InputError, match=r"needs about 8,468,6.. MB of weights.* and c\w+ has"):
         lab.run()
 

@@ -217,7 +217,7 @@ def test_score_warns_once_and_every_run_records_it(lab, telling, caplog):
     )
     first, again = pipe.score(CIRCUIT), pipe.score(CIRCUIT)
     assert again == pytest.approx(first, abs=1e-12)
-    assert caplog.text.count("The baselines are inverted") == 1
+    assert caplog.text.count("the status is `inverted`") == 1
     assert all("inverted" in " ".join(row["warnings"]) for row in lab.sql("FROM runs"))
 
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from circuitkit import Graph, Report
 from circuitkit.circuits.derived import random_edges
 from circuitkit.circuits.shape import Shape
-from circuitkit.report.canvas import HURTS
+from circuitkit.report.figures.canvas import HURTS
 from tests.store.test_context import columns, paired
 from tests.support.lab import EDGES, HEADS
 from tests.support.models import gpt2_tokenizer
@@ -28,7 +28,7 @@ GREEK = (
 
 def test_a_study_with_no_circuits_shows_what_the_model_predicts(lab):
     outcome = lab.cli("run", lab.study(circuits=[]))
-    assert (outcome.status, "The answer is the top token on 0%" in outcome.out) == (0, True)
+    assert (outcome.status, "answer is its top token on 0%" in outcome.out) == (0, True)
     assert "median rank" in outcome.err
     model, rows = (
         AutoModelForCausalLM.from_pretrained(lab.model).requires_grad_(False),
@@ -41,7 +41,7 @@ def test_a_study_with_no_circuits_shows_what_the_model_predicts(lab):
         )
         assert row["top_tokens"] == [gpt2_tokenizer().decode([token]) for token in logits.topk(5).indices]
         assert row["top_probabilities"][0] == pytest.approx(float(logits.softmax(0).max()), rel=1e-4)
-    assert "Where it ranks the answer lowest" in Report(lab.store)._repr_html_()
+    assert "Where the model ranks the answer lowest" in Report(lab.store)._repr_html_()
 
 
 def test_additions_edits_and_an_earlier_run(lab, telling):
@@ -72,7 +72,7 @@ def test_additions_edits_and_an_earlier_run(lab, telling):
     assert len([names for names in added if names[0] == "heads"]) == 15 - 6 + 1
     found = lab.sql("FROM knockout_examples WHERE circuit = 'heads' AND node = 'a0.h1'")
     assert [row["y_knockout"] for row in found] == list(columns(lab, "less")[2])
-    assert "heads-edited: Against heads, F differs by" in repr(Report(lab.store))
+    assert "heads-edited: This edit of heads changes F by" in repr(Report(lab.store))
 
     lab.run(interventions="mean")
     assert lab.sql("FROM additions") == []
@@ -91,7 +91,7 @@ def test_the_page_leads_with_the_failure_and_names_the_node(lab, telling):
     [summary] = re.findall(
         r'class="intervention" open>\s*<summary>(.*?)</summary>', Report(lab.store)._repr_html_(), re.DOTALL
     )
-    assert f"Under {worst}:" in summary
+    assert summary.startswith(f"Under {worst}")
     assert "Putting back one node raises F: m0 by +" in summary
 
 

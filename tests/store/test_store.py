@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -64,7 +65,10 @@ def test_a_study_that_ran_in_format_1_keeps_its_cache(lab):
     study = (folder / "study.yaml").read_text()
     (folder / "study.yaml").write_text(study + "mean: {align: start}\nsplit: {shuffle: false}\n")
     before, files = query(folder / "results", "FROM examples"), contents(folder / "results/results")
-    assert "0 computed, 12 cached; 0 of 36" in lab.cli("run", folder / "study.yaml").out
+    assert re.search(
+        r"0 computed, 12 cached. The cache saved (\d+) of \1 values",
+        lab.cli("run", folder / "study.yaml").out,
+    )
     assert query(folder / "results", "FROM examples") == before
     assert files.items() <= contents(folder / "results/results").items()
     assert json.loads(lab.cli("diff", folder / "study.yaml", "--format", "json").out) == []

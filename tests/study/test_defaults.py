@@ -83,7 +83,8 @@ def test_one_pair_has_an_f_and_no_interval(fault, name):
     assert picked(score, "ci_low", "ci_high", "status", "band") == (-INFINITY, INFINITY, "noisy", None)
     assert score["why_no_band"].startswith("one pair gives no interval")
     assert all(
-        text in report for text in ("0.78", "one pair gives no interval", "changes logit_diff by -1.17")
+        text in report
+        for text in ("0.78", "one pair gives no interval", "changes the logit difference by -1.17")
     )
 
 
@@ -115,7 +116,7 @@ def test_capitals_go_from_discovery_to_latex_with_every_row(lab):
     lab.write("capitals.csv", rows)
     lab.write("study.yaml", f"model: {GPT2}\ntask: capitals.csv\n")
     found = lab.cli("discover", "study.yaml", "--method", "eap", "--edges", "300", "--out", "found.json")
-    n_found = int(re.search(r"on (\d+) pairs", found.out)[1])
+    n_found = int(re.search(r"on (\d+) examples", found.out)[1])
     lab.write("study.yaml", f"model: {GPT2}\ntask: capitals.csv\ncircuits: found.json\n")
     assert lab.cli("run", "study.yaml").status == 0
 

@@ -69,7 +69,7 @@ def test_a_target_is_reached(lab):
 def test_a_study_scores_what_it_finds_on_other_examples(lab):
     first_rows = {"split": {"shuffle": False}}
     outcome = lab.cli("run", lab.study(circuits=[{"discover": "eap-ig", "edges": [60, 120]}], **first_rows))
-    assert "on examples 0 to 3 (4 pairs), scored on other examples" in outcome.out
+    assert "on examples 0 to 3 (4 pairs), and is scored on other examples" in outcome.out
     assert {row["example"] for row in lab.sql("FROM examples")} == {4, 5, 6, 7}
     assert [row["circuit"] for row in lab.sql("FROM circuits")] == ["eap-ig-60", "eap-ig-120"]
     assert lab.run(circuits=[{"discover": "eap-ig", "edges": [60, 120, 200]}], **first_rows) == (4, 8)

@@ -147,8 +147,8 @@ def test_every_method_finds_them_and_the_page_shows_them(lab, telling, saes):
         (lab.folder / "page.html").read_text(),
         lab.sql("FROM units WHERE circuit = 'relp-neurons-30'")[0],
     )
-    assert f"<b>{best['unit']}</b>" in page and "With every error node and with none" in page
-    assert "30 neurons (and 12 of background)" in page
+    assert f"<span>{best['unit']}</span>" in page and "with every error node kept" in page
+    assert "30 neurons, with all 12 heads kept" in page
     assert lab.run() == (0, 6)
 
 

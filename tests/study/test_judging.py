@@ -78,7 +78,7 @@ def test_a_map_on_noise_shows_the_change(lab):
     assert {picked(cell, "status", "effect") for cell in cells} == {("noisy", None)}
     report = Report(lab.store)
     for text in (repr(report), report._repr_html_()):
-        assert "change in logit_diff" in text and cells[0]["why_no_effect"] in text
+        assert "the change in the metric, and no share" in text and cells[0]["why_no_effect"] in text
         assert not re.search("behaviour (destroyed|restored)", text)
 
 

@@ -103,8 +103,8 @@ def test_one_mask_serves_every_size_and_the_report_sets_it_beside_what_it_avoids
 
     Report(lab.store).save_html("page.html")
     page = (lab.folder / "page.html").read_text()
-    assert 'data-plot="training-mask-10"' in page and "which it avoids" in page
-    assert "It was to avoid mask-40" in repr(Report(lab.store))
+    assert 'data-plot="training-mask-10"' in page and "trained to avoid mask-40" in page
+    assert "trained to avoid mask-40" in repr(Report(lab.store))
     assert lab.run() == (0, 5)
 
 

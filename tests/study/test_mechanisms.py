@@ -1,5 +1,7 @@
 """Splices, resampling, maps and heads, through studies and Python."""
 
+import re
+
 import pytest
 
 from circuitkit import Graph, InputError, Pipeline, Report
@@ -73,7 +75,7 @@ def test_maps_need_no_circuit_and_are_cached(lab, telling):
     assert cells["denoising", "r2", "end"] == pytest.approx(1, abs=1e-4)
     assert cells["noising", "r2", "7"] == pytest.approx(0, abs=1e-4)
     assert (rows[0]["token"], rows[0]["one_token"]) == (" " + telling[0]["clean"].split()[1], False)
-    assert "Edges into a1.h2<k>, under noising" in repr(Report(lab.store))
+    assert re.search("Under noising, .* edges into a1.h2<k>", repr(Report(lab.store)))
     lab.run(**keys)
     assert (lab.record["derived_computed"], lab.record["device"]) == (0, "none")
 

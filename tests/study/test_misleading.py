@@ -7,6 +7,7 @@ import numpy
 import pytest
 
 from circuitkit import InputError, Pipeline, Report
+from circuitkit.report.words.judgements import BANDS
 from tests.support.lab import HEADS, PROMPTS, read_csv
 from tests.support.models import GPT2, pretrained
 
@@ -29,7 +30,7 @@ def rows_of(lab, circuit="eap-60"):
 
 def test_a_positional_mean_of_the_example_alone(lab, telling):
     alone = {"task": "ioi", "n_examples": 32, "mean": {"group_by": "group"}}
-    with pytest.raises(InputError, match=r"32 of 32 examples \(rows 1-32\) is over nothing but that prompt"):
+    with pytest.raises(InputError, match=r"32 of 32 rows \(examples 0-31\) is over nothing but that prompt"):
         lab.plan(**alone, interventions=["patching", "mean-positional"])
     plan = lab.plan(**alone)
     assert plan.settings[0].interventions == ["patching", "zero", "mean"]
@@ -46,8 +47,8 @@ def test_a_prompt_longer_than_all_others_is_named(lab, telling):
         "prompts.csv",
         [*telling, telling[0] | {side: f"So {telling[0][side]}" for side in ("clean", "corrupt")}],
     )
-    [warning] = [text for text in lab.plan(seed=0).warnings if "mean set" in text and "align" not in text]
-    assert "(line 26) are longer than all else in their mean set" in warning
+    [warning] = [text for text in lab.plan(seed=0).warnings if "longest prompt" in text]
+    assert "(example 24; line 26) has the longest prompt that means are taken over" in warning
 
 
 def test_swapped_pairs_give_the_empty_circuit_a_half(lab, telling, caplog):
@@ -58,10 +59,10 @@ def test_swapped_pairs_give_the_empty_circuit_a_half(lab, telling, caplog):
         assert (row["empty_score"], row["above_empty"]) == pytest.approx(
             (empty, (row["faithfulness"] - empty) / (1 - empty)), abs=1e-4
         )
-    assert "the empty circuit, which does nothing, has F = 0.50 under mean" in caplog.text
+    assert "the empty circuit, which keeps nothing, has F = 0.50 under mean" in caplog.text
     assert "48 pairs also appear with their sides swapped" in caplog.text
     report = Report(lab.store)
-    assert "empty circuit 0.50, above it" in repr(report)
+    assert "keeping nothing scores 0.50. This circuit closes" in repr(report)
     assert "above empty" in report.latex()
     assert lab.sql("FROM variants") == []
 
@@ -96,13 +97,17 @@ def test_a_model_that_prefers_the_incorrect_answer_is_named(lab, telling, caplog
     assert "GPT-2's on Pythia" in caplog.text
 
 
-def test_the_headline_is_the_verdict(lab, telling):
+def test_the_headline_has_the_scores_and_a_pair_has_the_verdict(lab, telling):
     lab.write("most.json", {"removed": ["a1.h0"]})
     lab.run(circuits="most.json", interventions=["patching", "mean"])
-    [row] = lab.sql("FROM pillars")
-    assert (
-        f"<h1>most is {row['verdict']}{'?' * row['uncertain']} (mean).</h1>"
-        in Report(lab.store)._repr_html_()
+    [row], report = lab.sql("FROM pillars"), Report(lab.store)
+    [headline] = re.findall("<h1>(.*)</h1>", report._repr_html_())
+    assert "the circuit most (11 heads and 3 MLPs) keeps" in headline
+    assert all(f"{row[side]:.0%}" in headline for side in ("patching_score", "ablation_score"))
+    assert row["verdict"] not in headline
+    assert re.search(
+        rf"most +mean +{row['patching_score']:.2f} +{row['ablation_score']:.2f} +24 +{row['verdict']}",
+        repr(report),
     )
 
 
@@ -118,7 +123,7 @@ def test_only_like_is_compared_with_like(lab, telling):
     assert "held_out: true" in mean["note"]
     report = Report(lab.store)
     assert all(text in repr(report) for text in ("12 examples", "24 examples"))
-    assert "same (n = 24)" in report._repr_html_()
+    assert "zero (n = 24)" in report._repr_html_()
     lab.run(**keys | {"circuits": [FOUND, "same.json"]}, held_out=True)
     assert rows_of(lab, "same") == rows_of(lab) == list(range(12, 24))
     assert [row["difference"] for row in lab.sql("FROM compare('eap-60', 'same')")] == [0, 0]
@@ -166,7 +171,7 @@ def test_a_graph_with_no_size_has_curves_and_no_score(lab, telling):
     lab.run(circuits=[{"discover": "eap"}], curves=True, interventions="patching")
     assert lab.sql("FROM scores") == []
     assert len(lab.sql("FROM curves")) == 20
-    assert "It marks no circuit" in repr(Report(lab.store))
+    assert "has scores and marks no circuit" in repr(Report(lab.store))
     assert 'data-plot="curves-signed-patching"' in Report(lab.store)._repr_html_()
 
 
@@ -193,7 +198,7 @@ def test_a_warning_lists_every_row_once(lab):
     ]
     lab.write("prompts.csv", rows)
     [warning] = [text for text in lab.plan(circuits=["circuits", FOUND]).warnings if "leading space" in text]
-    assert "4 of 8 rows (lines 2-4, 8)" in warning
+    assert "4 of 8 rows (examples 0-2, 6; lines 2-4, 8)" in warning
 
 
 @pretrained
@@ -216,8 +221,8 @@ def test_a_circuit_that_only_tracks_the_answers_lengths_is_not_judged(lab, caplo
     assert "track the answers' lengths in tokens (r = " in caplog.text and "swapped" not in caplog.text
     lone = Report(lab.store, circuits=["lone"])
     lone.save_html("page.html")
-    cell = re.search(r"Under mean: .*", (lab.folder / "page.html").read_text())[0]
+    cell = re.search(r"<p>.*is not judged under mean.*", (lab.folder / "page.html").read_text())[0]
     for text in (repr(lone), lone.markdown(), lone.latex(), cell):
         assert "cannot be told from the empty circuit" in text
-        assert not re.search(r"\b(strong|moderate|faithful|fragile|poor)\b", text)
+        assert not re.search(r"\b(strong|moderate|faithful|fragile|poor)\b", text.replace(BANDS, ""))
     assert "faithful" in Report(lab.store, circuits=["whole"]).markdown()

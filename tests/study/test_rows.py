@@ -1,6 +1,7 @@
 """Which rows a score rests on: aligned pairs, held-out rows, and other tasks."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -49,7 +50,7 @@ def test_a_verdict_rests_on_the_same_examples_on_both_sides(lab, unequal):
     lab.write("prompts.csv", [row for n, row in enumerate(unequal) if n % 3])
     lab.run()
     assert lab.sql("FROM pillars") == [pytest.approx(mixed, abs=1e-5)]
-    assert f"by {mixed['ablation_score']:.2f} on the 16 patched" in said
+    assert re.search(rf"most +zero +{mixed['patching_score']:.2f} +{mixed['ablation_score']:.2f} +16 ", said)
 
 
 def test_positional_means_over_mixed_lengths(lab, telling):
@@ -191,7 +192,7 @@ def test_json_that_is_ambiguous_or_wrong_names_the_place(lab):
     with pytest.raises(InputError, match="rows under 'train' and 'test'"):
         lab.plan(task="rows.json")
     lab.write("rows.json", {"700": rows[0], "701": rows[1] | {"clean": ""}})
-    with pytest.raises(InputError, match=r"row 2 \(id '701'\): `clean` is empty"):
+    with pytest.raises(InputError, match=r"example 1, id '701': `clean` is empty"):
         lab.plan()
 
 

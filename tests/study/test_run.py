@@ -16,7 +16,7 @@ def test_the_report_goes_to_stdout_and_the_run_is_recorded(lab, telling):
     assert outcome.status == 0
     for score in lab.sql("FROM scores"):
         assert f"{score['faithfulness']:z.2f}" in outcome.out
-    assert "(6 before pruning)" in outcome.out
+    assert "pruned from 6" in outcome.out
     assert [
         line for line in outcome.err.splitlines() if "100%" not in line and "empty circuit" not in line
     ] == []
@@ -164,7 +164,7 @@ BAD = [
     ({}, {"circuits/x.json": {"nodes": ["a3.h0"]}}, "layers are 0-2"),
     ({}, {"circuits/x.json": {"edges": ["m2->m1"]}}, "no edge `m2->m1`"),
     ({}, {"circuits/x.txt": "m0@IO"}, "no column `pos_io`"),
-    ({}, {"circuits/x.txt": "m0@14"}, "prompts.csv, line 2: the position `14`"),
+    ({}, {"circuits/x.txt": "m0@14"}, "prompts.csv, example 0, line 2: the position `14`"),
     ({}, {"circuits/heads.txt": "m0"}, "two circuits are named 'heads'"),
     ({}, {"prompts.csv": HEADER}, "there are no prompts"),
     ({}, {"prompts.csv": "clean,corrupt,correct\na,b, c\n"}, "no column `incorrect`"),
@@ -206,13 +206,13 @@ def test_check_shows_tokens_sizes_and_the_cache(lab):
     first = lab.cli("check", "study.yaml").out
     assert "|<|endoftext|>|When| Sarah| and| Mark|" in first
     assert "' Mark' (2940)" in first
-    assert all(size in first for size in ("4 nodes, 6 edges", "2 nodes, 5 edges", "0 of 8 results"))
+    assert all(size in first for size in ("4 nodes, 6 edges", "2 nodes, 5 edges", "0 of 8 scores"))
     assert not lab.store.exists()
     lab.run(interventions="zero")
-    assert "2 of 8 results" in lab.cli("check", lab.study()).out
+    assert "2 of 8 scores" in lab.cli("check", lab.study()).out
 
 
 def test_init_writes_a_valid_study_and_overwrites_nothing(lab):
     assert lab.cli("init", "new").status == 0
-    assert "The study is valid. Warnings: 0." in lab.cli("check", "new/study.yaml").out
+    assert "The study is valid, with 0 warnings." in lab.cli("check", "new/study.yaml").out
     assert lab.cli("init", "new").status == 2
