@@ -1,4 +1,4 @@
-"""The audit on claims whose truth is known, over many planted models. It prints docs/audit.md's table."""
+"""The audit on claims whose truth is known, over many planted models. It prints the audit page's table."""
 
 import argparse
 import random

@@ -1,6 +1,7 @@
 """Held-out KL and F against size for the gradients, the mask and ACDC, and MIB's areas.
 
-It writes docs/methods.png. With `--keep`, parts can run one at a time, and a later run reads their stores.
+It writes docs/reference/methods.png. With `--keep`, parts can run one at a time, and a later run reads their
+stores.
 """
 
 import argparse
@@ -149,7 +150,7 @@ def main() -> None:
             else:
                 compare(folder, "ioi", int(part.removeprefix("seed-")), {"mask": WAYS["mask"]})
     if by_task.keys() == MODELS.keys():
-        plot(by_task, Path(__file__).parents[1] / "docs/methods.png")
+        plot(by_task, Path(__file__).parents[1] / "docs/reference/methods.png")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""F against size on held-out prompts, for the searches beside the gradients. It writes docs/searches.png."""
+"""F against size on held-out prompts, for the searches beside the gradients. It writes `searches.png`."""
 
 import argparse
 from contextlib import nullcontext
@@ -58,7 +58,7 @@ def main() -> None:
             rows.append([name, *cost, ", ".join(f"{size}: {score:.2f}" for size, score, *_ in points[name])])
             print(*rows[-1], flush=True)
     print_table("`circuitkit run`", ["method", "seconds", "peak MB", "edges: F"], rows)
-    plot(points, n_examples, Path(__file__).parents[1] / "docs/searches.png")
+    plot(points, n_examples, Path(__file__).parents[1] / "docs/reference/searches.png")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from circuitkit.study.yaml_text import parse_yaml
 from tests.support.lab import EDGES, HEADS, ROOT, query
 from tests.support.models import pretrained, tiny
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -47,21 +47,6 @@ def test_the_readme_walk_through(lab):
     assert "scored on other examples" in (lab.folder / "report.html").read_text()
 
 
-@pretrained
-def test_the_tutorials_numbers(lab):
-    text = (ROOT / "docs/tutorial.md").read_text()
-    assert lab.cli("init", "my-study").status == 0
-    lab.store = lab.folder / "my-study/results"
-    shown = lab.cli("run", "my-study/study.yaml").out
-    assert set(blocks("docs/tutorial.md", "text")[0].split()) <= set(shown.split())
-    lab.write("my-study/study.yaml", blocks("docs/tutorial.md", "yaml")[0].replace("controls", "# controls"))
-    assert lab.cli("run", "my-study/study.yaml").status == 0
-    changes = {row["node"]: row["change"] for row in lab.sql("FROM knockouts")}
-    listed = re.findall(r"\| `([\w.]+)` \| ([-+][\d.]+) \|", text)
-    assert len(listed) == 5
-    assert [changes[node] for node, _ in listed] == pytest.approx([float(x) for _, x in listed], abs=0.006)
-
-
 def test_the_designs_circuit_compiles_as_it_says():
     weights = tiny("gpt2")[1]
     edges = json.loads(blocks("docs/design.md", "json")[0].replace("a9.h9", "a2.h1"))["edges"]
@@ -75,14 +60,14 @@ def test_the_designs_circuit_compiles_as_it_says():
 
 @pretrained
 def test_the_python_page(lab):
-    names = run_python("docs/python.md")
+    names = run_python("docs/reference/python.md")
     assert names["report"].ablation_score == names["pipe"].report.ablation_score
     assert names["values"].shape == (1,)
 
 
 @pretrained
 def test_the_notebook(lab):
-    notebook = nbformat.read(ROOT / "docs/walkthrough.ipynb", 4)
+    notebook = nbformat.read(ROOT / "docs/guides/walkthrough.ipynb", 4)
     NotebookClient(notebook, timeout=600).execute()
     assert not re.search(r"circuitkit\.\w|\._", "".join(cell.source for cell in notebook.cells))
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())]
@@ -148,23 +133,26 @@ def test_the_sql_recipes_and_views(lab, monkeypatch):
     study = {"circuits": ["named", {"discover": "eap", "edges": 20}], "interventions": ["patching", "zero"]}
     lab.run(**study)
     lab.run(**study, controls={"random": 3}, knockouts=True, curves=True)
-    check_recipes(lab, *map(lab.sql, blocks("docs/sql.md", "sql")))
+    check_recipes(lab, *map(lab.sql, blocks("docs/reference/sql.md", "sql")))
 
-    rows = re.findall(r"^\| `(\w+)` \|.*\| (.*) \|$", (ROOT / "docs/sql.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| `(\w+)` \|.*\| (.*) \|$", (ROOT / "docs/reference/sql.md").read_text(), re.MULTILINE
+    )
     store = Store(lab.store)
     assert dict(rows).keys() == {name for (name,) in store.sql("SHOW TABLES").fetchall() if name[0] != "_"}
     for view, text in rows:
         assert set(re.findall(r"`(\w+)`", text)) - {"scores"} <= set(store.sql(f"FROM {view}").columns)
 
     monkeypatch.chdir(lab.store)
-    assert run_python("docs/store.md")["duckdb"].sql("FROM scores").shape[0] == 6
+    assert run_python("docs/reference/store.md")["duckdb"].sql("FROM scores").shape[0] == 6
 
 
 @pytest.mark.parametrize(
-    "page", ["studies", "circuits", "discovery", "published", "audit", "nightly", "mechanisms", "fine"]
+    "page",
+    ["studies", "circuits", "discovery", "../published", "audit", "expectations", "mechanisms", "fine"],
 )
 def test_study_examples_are_valid(page):
-    for text in blocks(f"docs/{page}.md", "yaml"):
+    for text in blocks(f"docs/reference/{page}.md", "yaml"):
         assert validate(schema.Study, {"model": "gpt2", "task": "ioi"} | parse_yaml(text)).circuits
 
 

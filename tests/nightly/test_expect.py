@@ -164,7 +164,7 @@ def test_credentials_and_the_documented_automation(lab, monkeypatch):
         (server := Server(*started)).wait()
         status, said = command("run", "study.yaml", "--fresh", password="lab:wrong")
         assert (status, "refuses these credentials" in said, "loading" in said) == (2, True, False)
-        assert command("-c", blocks("docs/nightly.md", "python")[0], program="python")[0] == 0
+        assert command("-c", blocks("docs/reference/expectations.md", "python")[0], program="python")[0] == 0
         assert command("run", "study.yaml")[0] == 3
         assert eventually(lambda: received, 60)[0]["text"].startswith("study: too-low is not met by 2 scores")
         lab.write("profiles.toml", f'active = "lab"\n[profiles.lab]\nPREFECT_API_URL = "{server.url}"\n')
