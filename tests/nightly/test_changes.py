@@ -177,4 +177,4 @@ def test_a_change_in_the_tests_alone_is_listed(lab, telling):
         lab.run(**keys)
     assert {(row["test"], row["cause"]) for row in diff(lab)} == {("robustness", "prompts")}
     Report(lab.store).save_html("page.html")
-    assert "heads, patching: robustness" in (lab.folder / "page.html").read_text()
+    assert "<span>robustness</span>" in (lab.folder / "page.html").read_text()

@@ -77,7 +77,7 @@ def test_a_lost_manifest_of_an_earlier_run(lab, caplog):
     with pytest.raises(InputError, match=first.name):
         lab.sql("FROM history")
     lab.run()
-    assert "they leave `history`" in caplog.text
+    assert "the runs leave the view `history`" in caplog.text
     assert lab.sql("FROM runs")[0]["status"] == "lost"
     assert len(lab.sql("FROM scores")) == 2
 
