@@ -27,9 +27,9 @@ def marginal_costs(
     model: Network, examples: Sequence[Example], circuits: dict[str, Circuit], unit: Work
 ) -> dict[str, float]:
     """Time each circuit on a batch whose corrupt run is in hand, in plain forwards."""
-    patching, splitter = Replacer("patching"), Session(model, logit_diff).splitter([])
+    patching, splitter = Replacer("patching"), Session(model, logit_diff).splitter(circuits.values())
     runners = {name: GatedRunner(splitter, [circuit]) for name, circuit in circuits.items()}
-    batch = runners["full"].prepare(patching.lay_out(examples, model.device), patching)
+    batch = runners["full"].prepare(patching.lay_out(examples, model), patching)
     read = reader(model, logit_diff, examples)
 
     def score(name: str) -> torch.Tensor:

@@ -28,7 +28,7 @@ WHERE detail IS NULL OR test <> 'minimality'"""
 def edges() -> Iterator[str]:
     wang = Graph.from_file(data.files("circuits")["ioi"])
     groups = {**wang.groups, "input": ["input"]}
-    for edge in edges_among(wang.node_names, parallel=False):
+    for edge in edges_among(wang.node_names, None):
         if any(end in wang.background for end in ends_of(edge)):
             yield edge
     yield from (f"{node}->logits" for name in ("input", *MOVERS) for node in groups[name])

@@ -13,7 +13,6 @@ from torch import Tensor
 from benchmarks import gpt2
 from benchmarks.measure import alone, peak_mb, print_machine, print_table, timed
 from circuitkit import Graph
-from circuitkit.circuits.units import parts_of_name
 from circuitkit.engine.session import Session
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.models import dictionaries
@@ -93,10 +92,12 @@ def plain_hooks(files: str) -> Measured:
         values = []
         model(corrupt, logits_to_keep=1, use_cache=False)
         for graph in graphs:
-            units = [parts_of_name(name) for name in graph.nodes or ()]
+            units = [name.split(".") for name in graph.nodes or ()]
             for site in (f"m{layer}" for layer in range(12)):
-                kept[site, "units"] = [number for own, _, number in units if own == site and number >= 0]
-                kept[site, "error"] = list(range(768)) * ((site, False, -1) in units)
+                kept[site, "units"] = [
+                    int(unit[1:]) for own, unit in units if own == site and unit != "error"
+                ]
+                kept[site, "error"] = list(range(768)) * ([site, "error"] in units)
             logits = model(clean, logits_to_keep=1, use_cache=False).logits[:, -1]
             values.append((-logits.gather(1, answers).diff()[:, 0]).tolist())
         return values

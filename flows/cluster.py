@@ -63,7 +63,7 @@ def _local(run: Run, count: int) -> Iterator[str]:
     from dask.system import CPU_COUNT
     from distributed import Nanny, Scheduler, SpecCluster
 
-    gpus = _gpus(count, run.device)
+    gpus = _gpus(count, run.device, any(model.entry.limits is not None for model in run.plan.models))
     for model in models_to_load(run):
         check_main_memory(model.label, memory_needed(run, model), bool(gpus), count)
     threads = str(max(1, CPU_COUNT // count))
@@ -99,7 +99,8 @@ def dask_setup(worker: object) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _gpus(count: int, device: str | None) -> list[str]:
+def _gpus(count: int, device: str | None, is_spread: bool) -> list[str]:
+    """Return each worker's CUDA_VISIBLE_DEVICES. For a model that `is_spread`, they share out all GPUs."""
     if device == "cpu":
         return []
     if device not in (None, "cuda"):
@@ -115,7 +116,11 @@ def _gpus(count: int, device: str | None) -> list[str]:
     if count > (available := torch.cuda.device_count()):
         raise InputError(f"each worker takes a GPU, and there are {available}. Lower `--workers`.")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible.split(",") if visible else [str(number) for number in range(available)]
+    names, each = (
+        visible.split(",") if visible else list(map(str, range(available))),
+        available // count if is_spread else 1,
+    )
+    return [",".join(names[number * each : (number + 1) * each]) for number in range(count)]
 
 
 def _check_memory(run: Run, workers: dict[str, dict[str, Any]], on_gpus: bool) -> None:

@@ -83,9 +83,9 @@ def load_first_model(run: Run, quiet: bool = False) -> None:
     from circuitkit.models.resident import is_resident, resident
 
     first = models[0]
-    if not is_resident(first.located, first.entry.dtype, first.backend, run.device):
+    if not is_resident(first.loading, run.device):
         with progress_bar(f"{first.label}: loading", None, quiet):
-            resident(first.located, first.entry.dtype, first.backend, run.device)
+            resident(first.loading, run.device)
 
 
 def _check_memory(run: Run, model: Model) -> None:

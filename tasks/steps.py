@@ -5,10 +5,8 @@ from typing import Any
 from circuitkit.steps.ablate import Ablate
 from circuitkit.steps.baselines import Baselines
 from circuitkit.steps.constants import TrainConstants
-from circuitkit.steps.heads import ObserveHeads
 from circuitkit.steps.job import Job
 from circuitkit.steps.means import ComputeMeans
-from circuitkit.steps.units import ObserveUnits
 from circuitkit.tasks.policy import perform, step
 
 
@@ -37,6 +35,6 @@ def ablate(job: Ablate) -> Any:
 
 
 @step
-def heads(job: ObserveHeads | ObserveUnits) -> Any:
-    """Cache where the circuits' heads attend, what their nodes write, and what their units do."""
+def heads(job: Job) -> Any:
+    """Cache where the circuits' heads attend, what their nodes write, what their units do, and routing."""
     return perform(job)

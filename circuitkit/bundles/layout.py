@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+from circuitkit.errors import InputError
 from circuitkit.models.locate import Located, locate
 
 FORMAT = 2
@@ -29,8 +30,17 @@ class Pin(NamedTuple):
 
     def located(self, folder: Path) -> Located:
         if self.repository.startswith("./"):
-            return replace(locate(self.repository, None, folder), copy_of=self.revision)
+            check_can_be_packed(model := locate(self.repository, None, folder))
+            return replace(model, copy_of=self.revision)
         return Located(self.repository, self.revision, self.revision)
+
+
+def check_can_be_packed(model: Located) -> None:
+    if model.base or model.trusts_code:
+        raise InputError(
+            "a bundle cannot hold a PEFT adapter, or a model that runs code of its own. Merge the adapter "
+            "with `merge_and_unload()`, or use a model that transformers has the code for."
+        )
 
 
 def drawn_by() -> dict[str, str]:

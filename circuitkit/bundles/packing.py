@@ -12,7 +12,18 @@ import yaml
 
 from circuitkit.bundles.deriving import derive_store
 from circuitkit.bundles.inputs import Packer
-from circuitkit.bundles.layout import FACTS, FORMAT, INSTRUCTIONS, PAGE, README, STORE, STUDY, Pin, drawn_by
+from circuitkit.bundles.layout import (
+    FACTS,
+    FORMAT,
+    INSTRUCTIONS,
+    PAGE,
+    README,
+    STORE,
+    STUDY,
+    Pin,
+    check_can_be_packed,
+    drawn_by,
+)
 from circuitkit.errors import InputError
 from circuitkit.files import MB, write_text
 from circuitkit.report.report import Report
@@ -32,6 +43,8 @@ def bundle(request: Request, out: Path) -> int:
     original = new_run(make_plan(request), repair=False)
     if not original.earlier or original.earlier[-1]["status"] != "finished":
         raise InputError(f"{request.store} has no finished run of `{request.name}`. Run the study first.")
+    for model in original.plan.models:
+        check_can_be_packed(model.located)
     with TemporaryDirectory() as name:
         packer = Packer(original.plan, folder := Path(name).resolve())
         write_text(folder / STUDY, yaml.safe_dump(packer.study(), sort_keys=False))

@@ -29,6 +29,8 @@ def unpack(file: Path, folder: Path, trust_code: bool) -> Request:
         _extract(file, folder)
         pins = _pins(folder)
         request = open_study(folder / STUDY, folder / STORE)
+        if any(model.trust_remote_code for model in request.study.model):
+            raise InputError("its study would run a model's own code, which no bundle does. Ask for another.")
         for text in _paths(request.study):
             if not _stays_inside(text):
                 raise InputError(

@@ -99,7 +99,7 @@ def edges_of(graph: Graph, shape: Shape | None) -> set[str]:
     if graph.edges is not None:
         return set(graph.edges)
     (nodes := NodeSet.of(graph)).refuse_positions()
-    return edges_among(nodes.kept(shape), _is_parallel(shape))
+    return edges_among(nodes.kept(shape), shape)
 
 
 def _listing_background(graph: G, shape: Shape | None) -> G:
@@ -229,7 +229,7 @@ def _joined(of_edges: Graph, nodes: NodeSet, shape: Shape | None) -> set[str]:
 
 def _wiring(new: set[str], others: set[str], shape: Shape | None) -> set[str]:
     """Return every edge among these nodes, `input` and `logits` that touches a `new` one."""
-    among = edges_among(new | others, _is_parallel(shape))
+    among = edges_among(new | others, shape)
     return {edge for edge in among if not new.isdisjoint(ends_of(edge))}
 
 
@@ -301,10 +301,6 @@ def _as_typed(places: dict[str, Where], listed: Collection[str]) -> list[str]:
 
 def _touched(edges: Collection[str]) -> set[str]:
     return {end for edge in edges for end in ends_of(edge)} - _ENDS
-
-
-def _is_parallel(shape: Shape | None) -> bool:
-    return shape is not None and shape.parallel
 
 
 def _common_shape(first: Graph, second: Graph) -> Shape | None:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from itertools import product
 
 from circuitkit.circuits.circuit import Circuit, Edge, by_reader, of_nodes, pruned, unpruned
-from circuitkit.circuits.names import edge_names, ends_of, is_edge, is_unit, placed_name, places_of
+from circuitkit.circuits.names import edge_names, ends_of, is_edge, is_unit, owner_of, placed_name, places_of
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
 from circuitkit.circuits.shape import INPUT, Shape, members, node_of, set_of
 from circuitkit.circuits.units import Unit, UnitGroup, Units, UnitSpace, grouped
@@ -37,7 +37,7 @@ def _matches(name: str, glob: str) -> bool:
 
 
 def covered(background: Collection[str], names: Iterable[str]) -> set[str]:
-    """Return those of these names that are in the background. A node brings its edges, or its neurons."""
+    """Return those of these names that are in the background. A node brings its edges, or its units."""
     globs = [name for name in background if is_glob(name)]
 
     def is_listed(name: str) -> bool:
@@ -45,7 +45,7 @@ def covered(background: Collection[str], names: Iterable[str]) -> set[str]:
 
     def is_covered(name: str) -> bool:
         whole = name.partition("@")[0]
-        nodes = ends_of(name) if is_edge(name) else [whole.partition(".n")[0]]
+        nodes = ends_of(name) if is_edge(name) else [owner_of(whole)]
         return any(is_listed(x) for x in {name, whole, *nodes} - {"input", "logits"})
 
     return set(filter(is_covered, names)) if background else set()
@@ -159,7 +159,9 @@ class Background:
         if any(where != EVERYWHERE for where in self.nodes.values()):
             raise InputError("this circuit is of edges, so its background has no positions. Remove each `@`.")
         if self.units or (self.space and self.space.dictionary_sites):
-            raise InputError("neurons and features belong to node circuits. Remove them, or list nodes.")
+            raise InputError(
+                "neurons, experts and features belong to node circuits. Remove them, or list nodes."
+            )
         places = places or {}
         if self.left_out:
             return unpruned(self.shape, by_reader(edge for edge in edges if edge not in self.edges)).at(

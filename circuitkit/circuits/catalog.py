@@ -14,9 +14,9 @@ from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.names import is_edge, is_unit, place_of
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
 from circuitkit.circuits.shape import Shape, node_of
-from circuitkit.circuits.units import Numbers, UnitGroup, UnitSite, parts_of_name
+from circuitkit.circuits.units import Numbers, UnitGroup, UnitSite
 
-LEVELS = ("edge", "node", "neuron", "feature")
+LEVELS = ("edge", "node", "neuron", "feature", "expert")
 MOST_NAMED = 500_000  # edges; GPT-2 medium has 231,877, and GPT-2 large has over a million
 
 
@@ -81,9 +81,8 @@ class Catalog:
             return self.shape.edge_number(*self.shape.edge(name))
         if self.level == "node":
             return None if name in ("input", "logits") else self.shape.node(name) - 1
-        place, is_neuron, number = parts_of_name(name)
         for site, start in zip(self.sites, self.starts, strict=False):
-            if (site.name, not site.dictionary) == (place, is_neuron) and number in site.numbers:
+            if (number := site.number_of(name)) is not None:
                 return start + site.numbers.index(number)
         return None
 
@@ -104,7 +103,7 @@ class Catalog:
     def outside(self, background: Background) -> NDArray[numpy.bool_]:
         """Return a mask [entry] that is true where the entry's part is outside the background.
 
-        An MLP there brings its neurons.
+        An MLP there brings its neurons or experts.
         """
         free = numpy.ones(self.n_parts, bool)
         if self.level == "edge" and not background.is_empty:

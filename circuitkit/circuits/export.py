@@ -57,10 +57,12 @@ def _eap_ig(graph: Graph) -> dict[str, Any]:
             "EAP-IG's format lists the model's whole graph, and this circuit does not say which model it is "
             'for. Name it: `--model gpt2`, or `to_json(path, format="eap-ig", model="gpt2")`.'
         )
+    if shape.irregular:
+        raise InputError("EAP-IG's format takes every layer for attention and an MLP. Export our JSON.")
     circuit = graph.fit(shape, graph.d_model) if graph.marks_circuit else empty(shape)
     scored = next(iter(graph.scores), "")
     if circuit.units or is_unit(scored):
-        raise InputError("EAP-IG's format has no hidden units or features. Export our JSON.")
+        raise InputError("EAP-IG's format has no hidden units, experts or features. Export our JSON.")
     if circuit.positions or "@" in scored:
         raise InputError("EAP-IG's format has no positions. Remove each `@position`, or export our JSON.")
     kept = circuit.edge_names()

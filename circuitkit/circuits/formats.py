@@ -180,12 +180,20 @@ def _shape(config: Any, key: str) -> tuple[Shape, int | None]:
         raise InputError(f"`{key}` needs the whole numbers n_layers and n_heads. Add them.") from None
     if not all(0 < count <= MAX_LAYERS_OR_HEADS for count in (layers, heads)):
         raise InputError(f"`{key}`: n_layers and n_heads must be from 1 to {MAX_LAYERS_OR_HEADS}.")
-    return Shape(
-        layers,
-        heads,
-        _flag(config, "parallel_attn_mlp", key, default=False),
-        not _flag(config, "attn_only", key, default=False),
-    ), d_model
+    parallel = _flag(config, "parallel_attn_mlp", key, default=False)
+    if "layers" in config:
+        return _irregular(config["layers"], layers, heads, parallel), d_model
+    return Shape(layers, heads, parallel, not _flag(config, "attn_only", key, default=False)), d_model
+
+
+def _irregular(layers: Any, n_layers: int, n_heads: int, parallel: bool) -> Shape:
+    try:
+        numbers = [[int(x) for x in layer] for layer in layers]
+        if len(numbers) == n_layers and all(0 <= x <= n_heads for layer in numbers for x in layer):
+            return Shape.of(numbers, parallel)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError("the model's `layers` is not as circuitkit wrote it. Restore it, or remove `model`.")
 
 
 def _flag(entry: Any, key: str, owner: str, default: bool | None = None) -> bool:
@@ -290,4 +298,5 @@ def describe_shape(shape: Shape, d_model: int | None) -> dict[str, Any]:
         "parallel_attn_mlp": shape.parallel,
         "d_model": d_model,
         **({} if shape.mlps else {"attn_only": True}),
+        **({"layers": shape.irregular_as_data()} if shape.irregular else {}),
     }

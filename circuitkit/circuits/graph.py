@@ -20,11 +20,12 @@ from circuitkit.circuits.names import (
     node_name,
     placed_name,
     pruned_names,
+    with_single_readers,
 )
 from circuitkit.circuits.positions import NOWHERE
 from circuitkit.circuits.score_table import Ranked, ScoreTable
 from circuitkit.circuits.shape import Shape
-from circuitkit.circuits.units import UnitSpace, dictionaries_of, grouped
+from circuitkit.circuits.units import MlpWidths, UnitSpace, dictionaries_of, grouped
 from circuitkit.errors import InputError, shown
 
 EVERY_MLP = "m*"
@@ -56,7 +57,7 @@ class Graph:
     )  # marks of the pairs that it has seen
     background: Collection[str] = ()
     dictionaries: Mapping[str, Any] = field(default_factory=dict)
-    d_mlp: int | None = field(default=None, compare=False)
+    d_mlp: MlpWidths | None = field(default=None, compare=False)
     # Whether the background is every MLP only because its file is a plain list of heads.
     mlps_assumed: bool = field(default=False, compare=False)
 
@@ -86,6 +87,21 @@ class Graph:
         object.__setattr__(self, "groups", groups)
         if not isinstance(self.scores, MappingProxyType | ScoreTable):
             object.__setattr__(self, "scores", MappingProxyType(_checked(self.scores)))
+        if self.shape and self.shape.irregular:
+            self._spell_edges(self.shape)
+
+    def _spell_edges(self, shape: Shape) -> None:
+        """Which heads have a q, a k and a v is known only with the model."""
+        for name in ("edges", "background"):
+            if names := getattr(self, name):
+                object.__setattr__(self, name, frozenset(with_single_readers(names, shape).values()))
+        if not isinstance(self.scores, ScoreTable):
+            scores = {own: self.scores[name] for name, own in with_single_readers(self.scores, shape).items()}
+            object.__setattr__(self, "scores", MappingProxyType(scores))
+
+    def spelled_for(self, shape: Shape) -> Self:
+        """Return the graph with its edges named as this model names them."""
+        return replace(self, shape=shape) if shape.irregular and self.shape is None else self
 
     def __repr__(self) -> str:
         parts = {
@@ -197,9 +213,10 @@ class Graph:
                 "this one has "
                 f"{shape}, width {d_model}. Use the model that it was made for."
             )
-        background = self._background(shape, as_listed)
-        if self.edges is not None:
-            return background.beside_named_edges(self.edges)
+        own = self.spelled_for(shape)
+        background = own._background(shape, as_listed)
+        if own.edges is not None:
+            return background.beside_named_edges(own.edges)
         listed = self.nodes if self.nodes is not None else self.removed
         if listed is None:
             raise InputError(

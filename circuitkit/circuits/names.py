@@ -6,12 +6,17 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from circuitkit.circuits.positions import EVERYWHERE, Where, parse_place, positions_in
+from circuitkit.circuits.shape import Shape
 from circuitkit.errors import InputError, shown
 
 _N = "([0-9]{1,4})"
 _HEADS = [re.compile(p) for p in (rf"a?{_N}\.h?{_N}", rf"l{_N}\.?h{_N}", rf"\({_N},{_N}\)")]
 _MLP = re.compile(rf"m(?:lp)?[._]?{_N}")
-_UNIT = re.compile(r"(?P<kind>[amr])([0-9]{1,4}|(?<=r)-1)\.(?:(?P<letter>[nf])(?P<number>[0-9]{1,9})|error)")
+_UNIT = re.compile(
+    r"(?P<site>[amr])([0-9]{1,4}|(?<=r)-1)\.(?:(?P<letter>[nfe])(?P<number>[0-9]{1,9})|(?P<word>error|shared))"
+)
+_UNIT_KINDS = {"n": "neuron", "f": "feature", "error": "feature", "e": "expert", "shared": "expert"}
+_ONLY_IN_MLPS = ("neuron", "expert")
 _ENDS = dict.fromkeys(("input", "residstart", "tok_embeds"), "input")
 _ENDS |= dict.fromkeys(("logits", "residend", "resid_post"), "logits")
 _READER = re.compile(r"(.*)(?:<([qkv])>|\.([qkv]))", re.IGNORECASE)
@@ -29,18 +34,30 @@ def node_name(text: str) -> str:
         for pattern in _HEADS:
             if head := pattern.fullmatch(squeezed):
                 return f"a{int(head[1])}.h{int(head[2])}"
-        if (unit := _UNIT.fullmatch(squeezed)) and (unit["letter"] != "n" or unit["kind"] == "m"):
-            ending = f"{unit['letter']}{int(unit['number'])}" if unit["letter"] else "error"
-            return f"{unit['kind']}{int(unit[2])}.{ending}"
+        if unit := _UNIT.fullmatch(squeezed):
+            ending = unit["word"] or f"{unit['letter']}{int(unit['number'])}"
+            name = f"{unit['site']}{int(unit[2])}.{ending}"
+            if unit["site"] == "m" or unit_kind(name) not in _ONLY_IN_MLPS:
+                return name
     raise InputError(
-        f"{shown(text)} is not a node. Write a head as `a9.h6`, an MLP as `m3`, a neuron as `m3.n17` and a "
-        "feature as `r5.f120`."
+        f"{shown(text)} is not a node. Write a head as `a9.h6`, an MLP as `m3`, a neuron as `m3.n17`, an "
+        "expert as `m3.e5` and a feature as `r5.f120`."
     )
 
 
+def unit_kind(name: str) -> str | None:
+    """Return "neuron", "expert" or "feature" for a unit in our spelling. An error counts as a feature."""
+    ending = name.partition("@")[0].partition(".")[2]
+    return None if is_edge(name) else _UNIT_KINDS.get(ending.rstrip("0123456789"))
+
+
 def is_unit(name: str) -> bool:
-    """Say whether a node in our spelling is a neuron, a feature or an error."""
-    return not is_edge(name) and name.partition("@")[0].partition(".")[2][:1] in ("n", "f", "e")
+    return unit_kind(name) is not None
+
+
+def owner_of(name: str) -> str:
+    """Return the MLP of a neuron or an expert, and any other name as it is."""
+    return name.partition(".")[0] if unit_kind(name) in _ONLY_IN_MLPS else name
 
 
 def placed_name(text: str) -> str:
@@ -104,7 +121,7 @@ def edge_names(text: str) -> list[str]:
 @lru_cache(maxsize=1 << 14)
 def _whole_node(text: str) -> str:
     if is_unit(name := node_name(text)):
-        raise InputError(f"`{name}` has no edges: neurons and features belong to node circuits. List nodes.")
+        raise InputError(f"`{name}` has no edges: {unit_kind(name)}s belong to node circuits. List nodes.")
     return name
 
 
@@ -117,6 +134,22 @@ def _reader_names(text: str) -> tuple[str, ...]:
     if match:
         raise InputError(f"{shown(text)}: only a head has q, k and v. Write `{name}`.")
     return (name,)
+
+
+def with_single_readers(names: Collection[str], shape: Shape) -> dict[str, str]:
+    """Map names to the model's own. A head that has no q, k and v has one edge in place of three."""
+    own = {}
+    for name in names:
+        single = re.sub("<[qkv]>", "", name)
+        if single == name or shape.has_qkv(shape.node(ends_of(name)[1])):
+            own[name] = name
+        elif all(other in names for other in edge_names(single)):
+            own[name] = single
+        else:
+            raise InputError(
+                f"`{ends_of(name)[1]}` has no separate q, k and v, so it has one input. Write `{single}`."
+            )
+    return own
 
 
 def ends_of(edge: str) -> tuple[str, str]:
@@ -135,16 +168,17 @@ def stage_of(node: str, parallel: bool = False) -> float:
     return layer + 0.5 if node.startswith("m") and not parallel else layer
 
 
-def edges_among(nodes: Collection[str], parallel: bool) -> set[str]:
+def edges_among(nodes: Collection[str], shape: Shape | None) -> set[str]:
     """Return all the edges that join these heads and MLPs, `input` and `logits`."""
-    stages = {node: stage_of(node, parallel) for node in (*nodes, "input", "logits")}
+    stages = {node: stage_of(node, bool(shape and shape.parallel)) for node in (*nodes, "input", "logits")}
     readers = {reader: stage for node, stage in stages.items() for reader in _reader_names(node)}
-    return {
+    edges = {
         f"{node}->{reader}"
         for node, own in stages.items()
         for reader, stage in readers.items()
         if own < stage
     }
+    return set(with_single_readers(edges, shape).values()) if shape and shape.irregular else edges
 
 
 def pruned_names(edges: Collection[str]) -> list[str]:

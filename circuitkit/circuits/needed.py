@@ -5,7 +5,7 @@ from functools import reduce
 
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
-from circuitkit.circuits.shape import members, reader_of
+from circuitkit.circuits.shape import QUERY, members, reader_of
 
 
 def stages(circuit: Circuit) -> list[list[int]]:
@@ -18,8 +18,8 @@ def stages(circuit: Circuit) -> list[list[int]]:
 
 
 def positions(circuit: Circuit, output: Where, coupled: bool) -> dict[int, Where]:
-    """A query or an MLP reads its own positions; keys and values are read at all that their edges have."""
-    logits = circuit.shape.logits
+    """A query or an MLP reads its own positions; other inputs are read at all that their edges have."""
+    shape, logits = circuit.shape, circuit.shape.logits
     where = {logits: output}
     wanted: dict[Where, int] = defaultdict(int)  # the sources that are read at these positions
     placed = defaultdict(list)
@@ -42,5 +42,6 @@ def positions(circuit: Circuit, output: Where, coupled: bool) -> dict[int, Where
             where.update({node: union for node in stage if node not in circuit.places})
         for node in stage:
             for part, sources in enumerate(circuit.reads(node)):
-                want(reader_of(node, part), sources, EVERYWHERE if part else where[node])
+                is_mixed = part != QUERY or (shape.is_head(node) and not shape.has_qkv(node))
+                want(reader_of(node, part), sources, EVERYWHERE if is_mixed else where[node])
     return where

@@ -52,7 +52,7 @@ class ScoreTable(Mapping[str, float]):
         """Return the table over a model's own sites, which must be as wide as those that were scored."""
         if not self.catalog.sites:
             return self
-        sites = space.dictionary_sites if self.catalog.level == "feature" else space.neuron_sites
+        sites = space.sites_of(self.catalog.level)
         if [site[:2] for site in sites] != [site[:2] for site in self.catalog.sites]:
             raise InputError(
                 f"its scores are for other {self.catalog.level}s ({self._layout['sites']}). Use the model "
@@ -65,7 +65,9 @@ class ScoreTable(Mapping[str, float]):
     def _layout(self) -> dict[str, Any]:
         catalog = self.catalog
         sites = {site.name: site.width for site in catalog.sites}
-        return {"level": catalog.level, "sites": sites, "positions": list(catalog.places)}
+        shared = [site.name for site in catalog.sites if site.has_shared]
+        layout = {"level": catalog.level, "sites": sites, "positions": list(catalog.places)}
+        return layout | {"shared": shared} if shared else layout
 
     def as_data(self) -> dict[str, Any]:
         return self._layout | {
@@ -79,7 +81,8 @@ class ScoreTable(Mapping[str, float]):
         try:
             widths, level = data["sites"], LEVELS[LEVELS.index(data["level"])]
             names = dictionaries_of(dict.fromkeys(widths, Dictionary()))
-            sites = [UnitSite(x, int(widths[x]), Dictionary() if level == "feature" else None) for x in names]
+            dictionary, shared = Dictionary() if level == "feature" else None, data.get("shared", ())
+            sites = [UnitSite(x, int(widths[x]), dictionary, level == "expert", x in shared) for x in names]
             places = tuple(str(parse_place(place)) for place in data["positions"])
             array = numpy.frombuffer(binascii.a2b_base64(data["float32"], strict_mode=True), "<f4")
             catalog = Catalog(shape, level, tuple(sorted(sites, key=lambda site: site.order)), places)

@@ -1,12 +1,13 @@
 """A model's graph, with its nodes and readers numbered. Nothing else knows how they are numbered.
 
 Node 0 is `input`; each layer's heads and then its MLP follow; `logits` is last. A reader is one input of a
-node: a head has three, for its q, k and v. A set of nodes is an int, with bit n for node n.
+node: a head has three, for its q, k and v, or one if it has no such parts. A set of nodes is an int,
+with bit n for node n.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from itertools import accumulate
@@ -59,23 +60,45 @@ def set_of(nodes: Iterable[int]) -> int:
     return mask
 
 
+class LayerShape(NamedTuple):
+    n_heads: int  # 0 if nothing in the layer mixes tokens
+    has_qkv: bool = True  # if not, each head has one reader
+    has_mlp: bool = True
+
+
 @dataclass(frozen=True)
 class Shape:
     n_layers: int
-    n_heads: int
+    n_heads: int  # the most that a layer has
     parallel: bool = False
-    mlps: bool = True
+    mlps: bool = True  # whether any layer has one
+    irregular: tuple[LayerShape, ...] = ()  # every layer, unless the fields above say it all
 
-    def __reduce__(self) -> tuple[type, tuple[int, int, bool, bool]]:
+    @classmethod
+    def of(cls, layers: Sequence[Sequence[int]], parallel: bool) -> "Shape":
+        """Each layer is a `LayerShape`, or the three numbers that a file has for one."""
+        own = tuple(LayerShape(n_heads, bool(qkv), bool(mlp)) for n_heads, qkv, mlp in layers)
+        regular = cls(len(own), max(x.n_heads for x in own), parallel, any(x.has_mlp for x in own))
+        return regular if own == regular.layers else replace(regular, irregular=own)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """A job travels to its worker without the tables."""
-        return Shape, (self.n_layers, self.n_heads, self.parallel, self.mlps)
+        return Shape, (self.n_layers, self.n_heads, self.parallel, self.mlps, self.irregular)
 
     def __str__(self) -> str:
+        most = "up to " * any(layer.n_heads < self.n_heads for layer in self.layers)
         return (
-            f"{self.n_layers} layers of {self.n_heads} heads"
+            f"{self.n_layers} layers of {most}{self.n_heads} heads"
             + ", parallel" * self.parallel
             + ", no MLPs" * (not self.mlps)
         )
+
+    @cached_property
+    def layers(self) -> tuple[LayerShape, ...]:
+        return self.irregular or (LayerShape(self.n_heads, True, self.mlps),) * self.n_layers
+
+    def irregular_as_data(self) -> list[list[int]] | None:
+        return [list(map(int, layer)) for layer in self.irregular] or None
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
@@ -83,32 +106,43 @@ class Shape:
         table = [Node("input", Kind.INPUT, -1, 0, range(0), 0)]
 
         def add(name: str, kind: Kind, layer: int, head: int, n_visible: int) -> None:
-            first, count = reader_of(len(table)), len(HEAD_PARTS) if kind is Kind.HEAD else 1
+            has_qkv = kind is Kind.HEAD and self.layers[layer].has_qkv
+            first, count = reader_of(len(table)), len(HEAD_PARTS) if has_qkv else 1
             table.append(Node(name, kind, layer, head, range(first, first + count), n_visible))
 
-        for layer in range(self.n_layers):
+        for layer, (n_heads, _, has_mlp) in enumerate(self.layers):
             before_layer = len(table)
-            for head in range(self.n_heads):
+            for head in range(n_heads):
                 add(f"a{layer}.h{head}", Kind.HEAD, layer, head, before_layer)
-            if self.mlps:
+            if has_mlp:
                 add(f"m{layer}", Kind.MLP, layer, 0, before_layer if self.parallel else len(table))
         add("logits", Kind.LOGITS, self.n_layers, 0, len(table))
         return tuple(table)
 
     @cached_property
+    def _first_nodes(self) -> tuple[int, ...]:
+        return tuple(accumulate((layer.n_heads + layer.has_mlp for layer in self.layers), initial=1))
+
+    @cached_property
     def logits(self) -> int:
         """Return the last node's number, which is also the number of sources."""
-        return self.head(self.n_layers, 0)
+        return self._first_nodes[-1]
 
     def head(self, layer: int, head: int) -> int:
-        return 1 + layer * (self.n_heads + self.mlps) + head
+        return self._first_nodes[layer] + head
 
     def heads(self, layer: int) -> range:
         return range(self.head(layer, 0), self.mlp(layer))
 
     def mlp(self, layer: int) -> int:
-        """Return the node after the layer's heads, which is its MLP if the model has `mlps`."""
-        return self.head(layer, self.n_heads)
+        """Return the node after the layer's heads, which is its MLP if it has one."""
+        return self.head(layer, self.layers[layer].n_heads)
+
+    def has_mlp(self, layer: int) -> bool:
+        return self.layers[layer].has_mlp
+
+    def has_qkv(self, node: int) -> bool:
+        return len(self.nodes[node].readers) > 1
 
     def is_head(self, node: int) -> bool:
         return self.nodes[node].kind is Kind.HEAD
@@ -158,7 +192,7 @@ class Shape:
 
     def reader_name(self, reader: int) -> str:
         node = self.nodes[node_of(reader)]
-        if node.kind is Kind.HEAD:
+        if self.has_qkv(node_of(reader)):
             return f"{node.name}<{PART_NAMES[node.readers.index(reader)]}>"
         return node.name
 
@@ -179,10 +213,18 @@ class Shape:
     def node(self, name: str) -> int:
         if name not in self._numbers:
             raise InputError(
-                f"the model has no `{name}`: its layers are 0-{self.n_layers - 1} and its heads "
-                f"0-{self.n_heads - 1}. Correct the name, or use the model that the circuit was made for."
+                f"the model has no `{name}`: {self._what_it_has(name)}. Correct the name, or use the model "
+                "that the circuit was made for."
             )
         return self._numbers[name]
+
+    def _what_it_has(self, name: str) -> str:
+        number = name[1:].partition(".")[0]
+        if not (self.irregular and number.isdecimal() and int(number) < self.n_layers):
+            return f"its layers are 0-{self.n_layers - 1} and its heads 0-{self.n_heads - 1}"
+        n_heads, _, has_mlp = self.layers[int(number)]
+        heads = f"the heads 0-{n_heads - 1}" if n_heads else "no heads"
+        return f"layer {number} has {heads} and {'an' if has_mlp else 'no'} MLP"
 
     def ends(self, edge: str) -> tuple[int, int]:
         """Return the source and reader of an edge's name, whether or not the one can see the other."""

@@ -1,9 +1,9 @@
-"""Units: the neurons of an MLP, and the features and the error of a dictionary."""
+"""Units: the neurons or the experts of an MLP, and the features and the error of a dictionary."""
 
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy
 from numpy.typing import NDArray
 
+from circuitkit.circuits.names import unit_kind
 from circuitkit.circuits.positions import NOWHERE, Where
 from circuitkit.circuits.shape import Shape, set_of
 from circuitkit.errors import InputError, shown
@@ -78,10 +79,32 @@ def dictionaries_of(given: Any) -> dict[str, Dictionary]:
     return found
 
 
+class MlpUnits(NamedTuple):
+    """What one layer's MLP is made of. With neither neurons nor experts, it can only be kept whole."""
+
+    n_neurons: int = 0
+    n_experts: int = 0  # that tokens are routed to
+    has_shared: bool = False  # an expert that takes every token
+
+
+MlpWidths = int | tuple[MlpUnits, ...]  # the neurons of every MLP or, if that is not all, each layer's units
+
+
+def widths_of(layers: Sequence[Sequence[int]]) -> MlpWidths:
+    units = tuple(MlpUnits(n_neurons, n_experts, bool(shared)) for n_neurons, n_experts, shared in layers)
+    return units[0].n_neurons if len(set(units)) == 1 and units[0].n_neurons else units
+
+
 class UnitSite(NamedTuple):
     name: str  # such as a3, m3 or r3
-    width: int  # its neurons or features, or 0 while that is not known
-    dictionary: Dictionary | None = None  # None for an MLP's neurons
+    width: int  # its units, or 0 while that is not known
+    dictionary: Dictionary | None = None  # None for an MLP's neurons or experts
+    is_mixture: bool = False
+    has_shared: bool = False  # if so, the shared expert is its last unit
+
+    @property
+    def kind(self) -> str:
+        return "feature" if self.dictionary else "expert" if self.is_mixture else "neuron"
 
     @property
     def layer(self) -> int:
@@ -100,12 +123,24 @@ class UnitSite(NamedTuple):
         """Return the numbers of all its units."""
         return range(ERROR if self.dictionary else 0, self.width)
 
+    @property
+    def n_alike(self) -> int:
+        """Count the units that can stand in for each other: not the error, nor the shared expert."""
+        return self.width - self.has_shared
+
     def unit_name(self, number: int) -> str:
-        return (
-            f"{self.name}.error"
-            if number == ERROR
-            else f"{self.name}.{'f' if self.dictionary else 'n'}{number}"
-        )
+        if self.has_shared and number == self.n_alike:
+            return f"{self.name}.shared"
+        return f"{self.name}.error" if number == ERROR else f"{self.name}.{self.kind[0]}{number}"
+
+    def number_of(self, name: str) -> int | None:
+        """Return the number of a unit in our spelling, or None if it is not one of this site's."""
+        place, _, ending = name.partition(".")
+        if (place, unit_kind(name)) != (self.name, self.kind):
+            return None
+        if ending in ("shared", "error"):
+            return ERROR if ending == "error" else self.n_alike if self.has_shared else None
+        return None if self.width and int(ending[1:]) >= self.n_alike else int(ending[1:])
 
     def nodes(self, shape: Shape) -> int:
         """Return the set of those that write its value."""
@@ -130,49 +165,58 @@ def grouped(units: Mapping[Unit, Where]) -> list[UnitGroup]:
     return [(unit.site, where, [unit.number]) for unit, where in units.items() if where != NOWHERE]
 
 
-def parts_of_name(name: str) -> tuple[str, bool, int]:
-    """For a unit in our spelling, return its site's name, whether it is a neuron, and its number."""
-    site, _, ending = name.partition(".")
-    return site, ending[0] == "n", ERROR if ending == "error" else int(ending[1:])
-
-
 @dataclass(frozen=True)
 class UnitSpace:
     """The units that a circuit could name."""
 
     shape: Shape
-    d_mlp: int = 0
+    d_mlp: MlpWidths = 0  # 0 while the model is not known
     dictionary_sites: tuple[UnitSite, ...] = ()
 
     @classmethod
-    def of(cls, shape: Shape, d_mlp: int | None, dictionaries: Mapping[str, Dictionary]) -> "UnitSpace":
+    def of(cls, shape: Shape, d_mlp: MlpWidths | None, dictionaries: Mapping[str, Dictionary]) -> "UnitSpace":
         sites = (UnitSite(name, dictionary.width, dictionary) for name, dictionary in dictionaries.items())
         space = cls(shape, d_mlp or 0, tuple(sorted(sites, key=lambda site: site.order)))
         for site in space.dictionary_sites:
             space.check_site(site)
         return space
 
-    @property
-    def neuron_sites(self) -> tuple[UnitSite, ...]:
+    @cached_property
+    def mlp_sites(self) -> tuple[UnitSite, ...]:
+        """Return the site of each MLP that has neurons or experts."""
+        if isinstance(self.d_mlp, int):
+            layers = filter(self.shape.has_mlp, range(self.shape.n_layers))
+            return tuple(UnitSite(f"m{layer}", self.d_mlp) for layer in layers)
         return tuple(
-            UnitSite(f"m{layer}", self.d_mlp) for layer in range(self.shape.n_layers * self.shape.mlps)
+            UnitSite(f"m{layer}", n_neurons or n_experts + has_shared, None, bool(n_experts), has_shared)
+            for layer, (n_neurons, n_experts, has_shared) in enumerate(self.d_mlp)
+            if n_neurons or n_experts
         )
 
+    def sites_of(self, kind: str) -> tuple[UnitSite, ...]:
+        return tuple(site for site in (*self.mlp_sites, *self.dictionary_sites) if site.kind == kind)
+
     def unit(self, name: str) -> Unit:
-        place, is_neuron, number = parts_of_name(name)
-        sites = [UnitSite(place, self.d_mlp)] if is_neuron else self.dictionary_sites
-        if not (site := next((site for site in sites if site.name == place), None)):
+        place, kind = name.partition(".")[0], unit_kind(name)
+        sites = self.dictionary_sites if kind == "feature" else self.mlp_sites
+        site = next((site for site in sites if site.name == place), None)
+        if kind == "feature" and not site:
             raise InputError(f"`{name}` needs a dictionary at `{place}`. Add one to `dictionaries`.")
-        self.check_site(site)
-        if 0 < site.width <= number:
+        self.check_site(site or UnitSite(place, 0))
+        if site and kind == "expert" and not site.width:
+            site = site._replace(is_mixture=True, has_shared=True)
+        if not site:
+            raise InputError(f"there is no `{name}`: this model's `{place}` has no parts. Keep it whole.")
+        if (number := site.number_of(name)) is None:
             raise InputError(
-                f"there is no `{name}`: the {'neurons' if is_neuron else 'features'} of `{place}` are "
-                f"0-{site.width - 1}. Correct the name."
+                f"there is no `{name}`: the {site.kind}s of `{place}` are 0-{site.n_alike - 1}"
+                f"{' and `shared`' * site.has_shared}, as in `{site.unit_name(0)}`. Correct the name."
             )
         return Unit(site, number)
 
     def check_site(self, site: UnitSite) -> None:
-        if site.layer >= self.shape.n_layers or (site.name.startswith("m") and not self.shape.mlps):
+        layer = self.shape.layers[site.layer] if site.layer < self.shape.n_layers else None
+        if not (layer and {"a": layer.n_heads, "m": layer.has_mlp, "r": True}[site.name[0]]):
             raise InputError(f"the model ({self.shape}) has no site `{site.name}`. Correct the name.")
 
 
@@ -216,7 +260,7 @@ class Units:
 
     @property
     def level(self) -> str:
-        return "feature" if self.space.dictionary_sites else "neuron"
+        return "feature" if self.space.dictionary_sites else min(site.kind for site in self.listed)
 
     @cached_property
     def key(self) -> str:

@@ -61,6 +61,8 @@ def check(arguments: Namespace) -> None:
         if run.study.analyses or run.study.tests or run.study.maps or run.study.paths:
             screen.print(_costs(run, requested), "")
             screen.print(COSTS_NOTE)
+        if placement := model.loading.placement(run.device):
+            say(screen, f"{model.label} computes on {placement.main}, and its weights rest with {placement}.")
         screen.print(f"A run needs about {memory_needed(run, model)}.")
         flags = [flag for some in cached.values() for flag in some]
         screen.print(

@@ -44,6 +44,7 @@ class Method:
     levels: tuple[str, ...] = LEVELS  # the first is its default
     gradients: bool = False
     needs_float32: bool = False  # whether it goes by the measured effect of single edges or nodes
+    needs_plain_layers: bool = False  # attention and dense MLPs
     refuses: Mapping[str, str] = field(default_factory=dict)  # a metric -> why
     n_examples: int = 128  # that it takes unless told, and at most half of the task
     examples_a_part: int = 32

@@ -19,7 +19,7 @@ from circuitkit.sections import Count, Many, Section, Text, Word, one_of
 
 DEFAULT_METHOD = "eap-ig"
 CIRCUIT_KEYS = ("start", "avoid")  # each names another circuit: one of the study, or else a file
-USUAL_BACKGROUNDS = {"neuron": ["a*"], "feature": ["*"]}
+USUAL_BACKGROUNDS = {"neuron": ["a*"], "expert": ["a*"], "feature": ["*"]}
 SIZES = ("edges", "nodes", "sparsity", "threshold", "target")
 Size = Annotated[int, Field(ge=0)]
 
@@ -33,7 +33,7 @@ class Selection(Section):
     """This says how circuits are taken from a scored graph."""
 
     edges: Many[Size] = _flag([], "N", "mark the top N edges by absolute score, pruned")
-    nodes: Many[Size] = _flag([], "N", "mark the top N nodes, neurons or features")
+    nodes: Many[Size] = _flag([], "N", "mark the top N nodes, neurons, experts or features")
     sparsity: Many[Annotated[float, Field(ge=0, le=1)]] = _flag([], "S", "mark all but this share")
     threshold: Many[float] = _flag([], "T", "mark all that scores at least T; acdc drops what costs less")
     greedy: bool = _flag(False, None, "grow the circuit from the logits")
@@ -107,7 +107,7 @@ class Options(_WithMethodsOptions):
         [], "F", "mark a small circuit that reaches F under patching"
     )
     level: Annotated[Word[str], one_of("level", LEVELS)] | None = _flag(
-        None, "LEVEL", "what to score: edge (the default; node for exact), node, neuron or feature"
+        None, "LEVEL", "what to score: edge (the default; node for exact), node, neuron, expert or feature"
     )
     positions: bool = _flag(False, None, "score each at each position")
     dictionaries: Annotated[dict[str, str | dict[str, str | bool]], BeforeValidator(_dictionaries)] = _flag(

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from circuitkit.circuits.catalog import Catalog
-from circuitkit.circuits.shape import HEAD_PARTS, INPUT, reader_of
+from circuitkit.circuits.shape import INPUT, reader_of
 from circuitkit.engine import dense, memory
 from circuitkit.engine.batches import map_batches
+from circuitkit.engine.components import Activations
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.metric import Metric, reader
-from circuitkit.engine.network import Activations, Network, Reader
+from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacement, Replacer
 from circuitkit.interventions import PATCHING
 from circuitkit.prompts.example import Example
@@ -47,7 +48,7 @@ def part_scores(
 def _batch_scores(
     model: Network, metric: Metric, points: Sequence[float], catalog: Catalog, examples: list[Example]
 ) -> Tensor:
-    shape, layout = model.shape, Layout(examples, model.device, paired=True, apart=True)
+    shape, layout = model.shape, Replacer(PATCHING.name).lay_out(examples, model, apart=True)
     read = reader(model, metric, examples)
     patched = Replacer(PATCHING.name).run(model, layout)
     clean, corrupt = model.embed(layout.clean), patched.embedded
@@ -61,11 +62,14 @@ def _batch_scores(
             embedded = torch.lerp(corrupt, clean, point).requires_grad_()
             run = list(dense.forward(model, embedded, layout, wired=True))
             value = read(run[-1].out[layout.last]).sum()
-            inputs = [run[-1].out, *(x for layer in run for x in (layer.qkv, layer.mlp_in))]
-            gradients = torch.autograd.grad(value, inputs)
+            inputs = [
+                run[-1].out,
+                *(x for layer in run for x in (layer.attention.after_readers(layer), layer.mlp_in)),
+            ]
+            gradients = torch.autograd.grad(value, inputs, allow_unused=True)  # a layer may lack either part
         if changes is None:
             changes = _changes(model, layout, patched, run if point == 1 else None)
-        for first_reader, at_inputs in _by_reader(model, run, gradients, slice(layout.n_live)):
+        for first_reader, at_inputs in _by_reader(model, run, gradients, layout):
             n_sources, first = shape.n_sources(first_reader), shape.edge_number(INPUT, first_reader)
             products = torch.stack(
                 [at_inputs[:, rows].flatten(1) @ changes[:n_sources, rows].flatten(1).T for rows in groups]
@@ -78,18 +82,16 @@ def _batch_scores(
 
 
 def _by_reader(
-    model: Network, run: list[Activations], gradients: Sequence[Tensor], live: slice
+    model: Network, run: list[Activations], gradients: Sequence[Tensor], layout: Layout
 ) -> Iterator[tuple[int, Tensor]]:
     """Yield the first of some readers with the same sources, and their gradients [reader, row, d_model]."""
-    shape = model.shape
-    at_logits, at_qkvs, at_mlps = gradients[0], gradients[1::2], gradients[2::2]
+    shape, live = model.shape, slice(layout.n_live)
+    at_logits, at_heads, at_mlps = gradients[0], gradients[1::2], gradients[2::2]
     yield reader_of(shape.logits), at_logits[None, live]
-    for number, layer in enumerate(model.layers):
-        stream, at_qkv = run[number].attention_in[live], at_qkvs[number][:, live]
-        readers = [Reader(head, part) for head in range(shape.n_heads) for part in HEAD_PARTS]
-        by_head = at_qkv.unflatten(0, (len(HEAD_PARTS), -1)).transpose(0, 1).flatten(0, 1)
-        yield reader_of(shape.head(number, 0)), layer.attention.input_gradients(stream, by_head, readers)
-        if shape.mlps:
+    for number, seen in enumerate(run):
+        if heads := shape.heads(number):
+            yield reader_of(heads[0]), seen.attention.reader_gradients(seen, at_heads[number], layout)
+        if shape.has_mlp(number):
             yield reader_of(shape.mlp(number)), at_mlps[number][None, live]
 
 
@@ -104,7 +106,8 @@ def _changes(
     runs = (clean_layers or dense.forward(model, clean, layout), patched.layers)
     for number, (layer, ours, theirs) in enumerate(zip(model.layers, *runs, strict=True)):
         mlp = shape.mlp(number)
-        changes[shape.head(number, 0) : mlp] = layer.attention.head_outputs((ours.z - theirs.z)[:, live])
-        if shape.mlps:
+        if heads := shape.heads(number):
+            changes[heads.start : mlp] = layer.attention.head_outputs((ours.z - theirs.z)[:, live])
+        if shape.has_mlp(number):
             changes[mlp] = (ours.mlp_out - theirs.mlp_out)[live]
     return changes

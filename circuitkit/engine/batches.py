@@ -26,7 +26,8 @@ def default_budget(model: Network) -> int:
         free, _ = torch.cuda.mem_get_info(model.device)
         idle = torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(model.device)
         return (free + idle) // 2
-    return memory.cpu_budget(3 * len(model.layers) * model.layers[0].mlp.down.weight.nbytes)
+    mlp_bytes = 3 * len(model.layers) * model.d_model * model.sizes.d_mlp * model.bytes_a_weight
+    return memory.cpu_budget(min(mlp_bytes, model.n_bytes))
 
 
 def max_tokens(model: Network) -> int:
@@ -64,7 +65,11 @@ def stream_batches(
     """
     room = budget or default_budget(model)
     lengths = [max(len(example.clean), len(example.corrupt)) for example in examples]
-    order = sorted(range(len(examples)), key=lambda i: (lengths[i], examples[i].group, examples[i].clean))
+    kinds = [(model.is_long(len(x.clean)), model.is_long(len(x.corrupt))) for x in examples]
+    order = sorted(
+        range(len(examples)), key=lambda i: (kinds[i], lengths[i], examples[i].group, examples[i].clean)
+    )
+    ends = {kinds[number]: place + 1 for place, number in enumerate(order)}  # of each kind's run
 
     def capacity(length: int) -> int:
         by_memory = room // memory.example_bytes(model.sizes, length, floats_a_row)
@@ -72,7 +77,7 @@ def stream_batches(
 
     n_done, limit = 0, len(order)
     while n_done < len(order):
-        n_left = len(order) - n_done
+        n_left = ends[kinds[order[n_done]]] - n_done
         size = min(n_left, limit, capacity(lengths[order[n_done]]))
         while size > capacity(lengths[order[n_done + size - 1]]):
             size -= 1

@@ -6,9 +6,10 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from circuitkit.engine.components import Activations
 from circuitkit.engine.edits import Edit, Hook, Live, Step
 from circuitkit.engine.layout import Layout
-from circuitkit.engine.network import Activations, Network
+from circuitkit.engine.network import Network
 from circuitkit.prompts.example import Example
 
 K = TypeVar("K")
@@ -18,7 +19,7 @@ _RECORDED = (Hook.QKV, Hook.Z, Hook.Z_NORMED, Hook.MLP_OUT)
 def through_layer(model: Network, number: int, stream: Tensor, step: Step, wired: bool = False) -> Tensor:
     """Run one layer, with the edits of the stream before and after it."""
     before = step.edited(Hook.EMBEDDED, stream, lambda: stream)
-    after = (model.wired_layer if wired else model.run_layer)(number, before, step)
+    after = model.run_layer(number, before, step, wired)
     return step.edited(Hook.STREAM, after, lambda: after)
 
 
@@ -27,7 +28,7 @@ def forward(
 ) -> Iterator[Activations]:
     """Run every row. Each layer is computed when it is asked for, and autograd can follow it.
 
-    With `wired`, the components are called one by one, so that each reader's input has a gradient.
+    `wired` is as in `Network.run_layer`.
     """
     stream, rows = model.with_positions(embedded, layout), layout.all_rows()
     for number, layer in enumerate(model.layers):

@@ -13,7 +13,7 @@ from circuitkit.circuits.positions import EVERYWHERE, Where
 from circuitkit.engine.layout import Layout, RowSet
 
 if TYPE_CHECKING:
-    from circuitkit.engine.network import Activations
+    from circuitkit.engine.components import Activations
 
 
 class Hook(Enum):

@@ -20,7 +20,7 @@ from circuitkit.prompts.example import Example
 class Observed(NamedTuple):
     """These are means over the examples, by node."""
 
-    attention: dict[int, Tensor]  # of heads: [query, key]
+    attention: dict[int, Tensor]  # of heads that have a pattern: [query, key]
     effects: dict[int, Tensor]  # empty unless each example has both answers
 
 
@@ -62,8 +62,8 @@ def _sums(
                 outputs[node] = seen.mlp_out[layout.last]
                 continue
             head = shape.nodes[node].head
-            pattern = attention.pattern(seen.qkv, head, at, layout)
-            patterns[node] = pattern.gather(2, at[:, None].expand(-1, len(positions), -1)).sum(0)
+            if (pattern := attention.pattern(seen, head, at, layout)) is not None:
+                patterns[node] = pattern.gather(2, at[:, None].expand(-1, len(positions), -1)).sum(0)
             z = seen.z[head, layout.last] - constant[head]
             outputs[node] = attention.with_gain(z @ attention.w_out[head].to(z.dtype))
     if not has_answers:
@@ -93,10 +93,13 @@ def _answer_direction(model: Network, batch: Sequence[Example], last: Tensor) ->
 
 def weight_norms(model: Network) -> list[float]:
     """Return the Frobenius norm of each head's four matrices, and of each MLP's, in the nodes' order."""
-    matrices = []
-    for layer in model.layers:
-        matrices += [
-            [w_out, *layer.attention.projections(head)] for head, w_out in enumerate(layer.attention.w_out)
-        ]
-        matrices += [layer.mlp.matrices()] * model.shape.mlps
-    return [math.hypot(*(float(matrix.float().norm()) for matrix in own)) for own in matrices]
+
+    def norm(matrices: list[Tensor]) -> float:
+        return math.hypot(*(float(matrix.float().norm()) for matrix in matrices))
+
+    norms = []
+    for number, layer in enumerate(model.layers):
+        heads = layer.attention
+        norms += [norm([w_out, *heads.projections(head)]) for head, w_out in enumerate(heads.w_out)]
+        norms += [norm(layer.mlp.matrices())] if model.shape.has_mlp(number) else []
+    return norms

@@ -60,12 +60,14 @@ def _setting_of(example: Example) -> Hashable:
     return (setting, example.original.counterparts) if example.original else setting
 
 
-def _share_rows(examples: Sequence[Example], paired: bool, apart: bool) -> tuple[list[_Row], list[list[int]]]:
+def _share_rows(
+    examples: Sequence[Example], paired: bool, apart: bool, all_live: bool
+) -> tuple[list[_Row], list[list[int]]]:
     """Return the distinct rows, and for each example the numbers of its own."""
     numbers: dict[_Token, int] = {}
     rows, grid = list[_Row](), list[list[int]]()
     for owner, example in enumerate(examples):
-        before, is_live, own = _setting_of(example), not paired, []
+        before, is_live, own = _setting_of(example), all_live or not paired, []
         is_unequal = paired and bool(example.counterparts)
         for position, clean in enumerate(example.clean):
             partner = example.counterparts[position] if is_unequal else position
@@ -84,14 +86,20 @@ def _share_rows(examples: Sequence[Example], paired: bool, apart: bool) -> tuple
 
 class Layout:
     def __init__(
-        self, examples: Sequence[Example], device: torch.device, paired: bool = False, apart: bool = False
+        self,
+        examples: Sequence[Example],
+        device: torch.device,
+        paired: bool = False,
+        apart: bool = False,
+        all_live: bool = False,
     ) -> None:
         """`paired` also lays out the corrupt prompts, which must be aligned with the clean ones.
 
         With `apart`, examples share no live row, and each one's are a run: `live_counts` has the lengths.
+        With `all_live`, a pair's two runs may differ even before its prompts do.
         """
         self.examples, self.device = examples, device
-        rows, grid = _share_rows(examples, paired, apart)
+        rows, grid = _share_rows(examples, paired, apart, all_live)
         width, table = max(map(len, grid)), torch.tensor(rows)
         order = table[:, -1].logical_not().argsort(stable=True)  # the live rows first
         table = table[order, :-1]

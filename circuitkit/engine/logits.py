@@ -1,6 +1,6 @@
 """Logits at every position, as [example, position, vocab]. Padding repeats an example's last position."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from circuitkit.engine import dense
 from circuitkit.engine.batches import map_batches
 from circuitkit.engine.gated.circuits import GatedRunner
 from circuitkit.engine.layout import Layout
-from circuitkit.engine.matmuls import exact_matmuls
 from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.units.splitter import Splitter, units_in
@@ -25,22 +24,31 @@ def circuit_logits(
     replacer: Replacer,
     splitter: Splitter | None = None,
 ) -> Tensor:
-    width = max(len(example.clean) for example in examples)
     runner = GatedRunner(splitter or Splitter(model, units_in([circuit])), [replacer.live(circuit)])
 
-    def final_streams(some: list[Example]) -> Tensor:
-        layout = replacer.lay_out(some, model.device)
-        padding = layout.grid[:, -1:].expand(-1, width - layout.grid.shape[1])
-        return runner.every_stream(layout, replacer)[torch.cat([layout.grid, padding], dim=1)]
+    def final_stream(some: list[Example]) -> tuple[Layout, Tensor]:
+        return (layout := replacer.lay_out(some, model)), runner.every_stream(layout, replacer)
 
-    streams = torch.empty(len(examples), width, model.d_model, dtype=model.dtype, device=model.device)
-    for numbers, part in map_batches(model, examples, final_streams, runner.floats_a_row):
-        streams[numbers] = part
-    return model.logits(streams)
+    return _padded_logits(model, examples, final_stream, runner.floats_a_row)
 
 
 @torch.no_grad()
 def clean_logits(model: Network, examples: Sequence[Example]) -> Tensor:
-    layout = Layout(examples, model.device)
-    with exact_matmuls():
-        return model.logits(dense.final_stream(model, layout))[layout.grid]
+    def final_stream(some: list[Example]) -> tuple[Layout, Tensor]:
+        return (layout := Layout(some, model.device)), dense.final_stream(model, layout)
+
+    return _padded_logits(model, examples, final_stream, 0)
+
+
+def _padded_logits(
+    model: Network,
+    examples: Sequence[Example],
+    final_stream: Callable[[list[Example]], tuple[Layout, Tensor]],
+    floats_a_row: int,
+) -> Tensor:
+    width = max(len(example.clean) for example in examples)
+    streams = torch.empty(len(examples), width, model.d_model, dtype=model.dtype, device=model.device)
+    for numbers, (layout, stream) in map_batches(model, examples, final_stream, floats_a_row):
+        padding = layout.grid[:, -1:].expand(-1, width - layout.grid.shape[1])
+        streams[numbers] = stream[torch.cat([layout.grid, padding], dim=1)]
+    return model.logits(streams)

@@ -17,7 +17,10 @@ Groups = dict[str, tuple[int, int]]  # a group -> its first slot, and how many p
 
 @dataclass(frozen=True)
 class Means:
-    """A table with a slot for each position of each group, and after them one for the whole group."""
+    """A table with a slot for each position of each group, and after them one for the whole group.
+
+    Its values are on the model's own scale, at which one rate suits all constants that are trained from them.
+    """
 
     table: Tensor  # [slot, width]: the embedding, then for each layer z, raw z if it differs, and the MLP
     groups: Groups
@@ -43,8 +46,10 @@ class Means:
 
 def widths(model: Network) -> list[int]:
     """Return the widths of the parts of a slot."""
-    heads = [model.shape.n_heads * model.sizes.d_head] * (2 if model.coupled else 1)
-    return [model.d_model, *[*heads, model.d_model] * len(model.layers)]
+    parts = [model.d_model]
+    for heads in (layer.attention for layer in model.layers):
+        parts += [*[heads.n_heads * heads.d_head] * (2 if model.coupled else 1), model.d_model]
+    return parts
 
 
 class MeanSums:
@@ -81,10 +86,11 @@ class MeanSums:
         tally.index_put_((slot, row), tally.new_ones(()), accumulate=True)
         adder = tally.to(model.device)
         embedded = model.embed(layout.clean)
-        parts = [adder @ embedded]
-        for seen in dense.forward(model, embedded, layout):
+        parts = [adder @ embedded * model.scale(0)]
+        for layer, seen in enumerate(dense.forward(model, embedded, layout)):
             heads = (seen.z, seen.raw_z) if model.coupled else (seen.z,)
-            parts += [*(adder @ z.transpose(0, 1).flatten(1) for z in heads), adder @ seen.mlp_out]
+            parts += [*(adder @ z.transpose(0, 1).flatten(1) for z in heads)]
+            parts.append(adder @ seen.mlp_out * model.scale(layer))
         return slots, torch.cat([*parts, adder.sum(1, keepdim=True)], dim=1).cpu()
 
     def means(self) -> Means:

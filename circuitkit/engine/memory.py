@@ -6,6 +6,7 @@ Each `..._floats` is what some work holds for one row, that is, one token. Nothi
 from typing import NamedTuple
 
 from circuitkit.circuits.shape import Shape
+from circuitkit.circuits.units import MlpWidths
 from circuitkit.files import MB
 
 CPU_BUDGET = 400 * MB
@@ -24,6 +25,11 @@ class Sizes(NamedTuple):
     @property
     def head_width(self) -> int:
         return self.shape.n_heads * self.d_head
+
+
+def widest_mlp(d_mlp: MlpWidths, d_model: int) -> int:
+    """A token's share of a mixture is taken for a dense MLP of the usual width."""
+    return d_mlp if isinstance(d_mlp, int) else max(units.n_neurons or 4 * d_model for units in d_mlp)
 
 
 def cpu_budget(mlp_bytes: int) -> int:

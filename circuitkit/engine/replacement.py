@@ -10,10 +10,11 @@ from torch import Tensor
 
 from circuitkit.circuits.circuit import Circuit, complement
 from circuitkit.engine import dense
+from circuitkit.engine.components import Activations
 from circuitkit.engine.edits import Edit, Hook
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.means import Means, widths
-from circuitkit.engine.network import Activations, Network
+from circuitkit.engine.network import Network
 from circuitkit.interventions import INTERVENTIONS, Intervention
 from circuitkit.prompts.example import Example
 
@@ -57,11 +58,12 @@ class Replacer:
             raise ValueError(f"The intervention {self.name!r} needs a donor for each example.")
         return [example.with_donor(donor) for donor in example.donors]
 
-    def lay_out(self, examples: Sequence[Example], device: torch.device, apart: bool = False) -> Layout:
+    def lay_out(self, examples: Sequence[Example], model: Network, apart: bool = False) -> Layout:
         """Its `clean` is the prompt that the model runs on."""
         how = self.intervention
         examples = [example.swapped() for example in examples] if how.on_corrupt else examples
-        return Layout(examples, device, paired=how.paired or how.donors, apart=apart)
+        all_live = any(model.is_long(len(x.clean)) != model.is_long(len(x.corrupt)) for x in examples)
+        return Layout(examples, model.device, how.paired or how.donors, apart, all_live)
 
     def live(self, circuit: Circuit) -> Circuit:
         """Return what is computed, and not replaced."""
@@ -125,15 +127,12 @@ class Sources:
         embedded, *columns = self._means.table[:, : sum(widths(model))].split(widths(model), dim=1)
         n_columns = len(columns) // len(model.layers)
 
-        def by_head(column: Tensor) -> Tensor:
-            return column[slots].unflatten(1, (-1, model.sizes.d_head)).transpose(0, 1).contiguous()
-
         def outputs(layer: int) -> Outputs:
-            *heads, mlp_out = columns[layer * n_columns : (layer + 1) * n_columns]
-            z = by_head(heads[0])
-            return Outputs(by_head(heads[1]) if model.coupled else z, z, mlp_out[slots])
+            *of_heads, mlp_out = columns[layer * n_columns : (layer + 1) * n_columns]
+            z, *raw_z = (model.layers[layer].attention.by_head(x[slots]).contiguous() for x in of_heads)
+            return Outputs(raw_z[0] if raw_z else z, z, mlp_out[slots] / model.scale(layer))
 
-        return self.given(embedded[slots], outputs, of_units)
+        return self.given(embedded[slots] / model.scale(0), outputs, of_units)
 
     def given(
         self, embedded: Tensor, outputs: Callable[[int], Outputs], of_units: OfUnits | None = None
@@ -146,6 +145,4 @@ class Sources:
 
         hooks = list(enumerate((Hook.Z, Hook.Z_NORMED, Hook.MLP_OUT)))
         edits = [edit(layer, hook, field) for layer in range(len(self.model.layers)) for field, hook in hooks]
-        return Replacement(
-            embedded, dense.forward(self.model, embedded, self.layout, edits, wired=True), of_units
-        )
+        return Replacement(embedded, dense.forward(self.model, embedded, self.layout, edits), of_units)

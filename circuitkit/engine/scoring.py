@@ -137,7 +137,7 @@ class Scoring:
 
     def _prepared(self, parts: list[Example]) -> tuple[Read, object]:
         def prepare() -> tuple[Read, object]:
-            layout = self._replacer.lay_out(parts, self._model.device)
+            layout = self._replacer.lay_out(parts, self._model)
             return reader(self._model, self._metric, parts), self._runner.prepare(layout, self._replacer)
 
         if not self._warm:

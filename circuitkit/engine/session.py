@@ -17,7 +17,7 @@ from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.scoring import Scoring, Work
 from circuitkit.engine.units.attribution import unit_scores
-from circuitkit.engine.units.coders import Coder, Load, no_dictionaries
+from circuitkit.engine.units.coders import Load, coder_of, no_dictionaries
 from circuitkit.engine.units.splitter import Splitter, units_in
 from circuitkit.engine.warm import BatchCache
 from circuitkit.interventions import PATCHING
@@ -76,7 +76,7 @@ class Session:
         parts, owners = parts_of(examples)
         with self.model.by_relevance() if by_relevance else nullcontext(self.model) as model:
             if catalog.sites:
-                coders = [Coder(model, site, self.load) for site in catalog.sites]
+                coders = [coder_of(model, site, self.load) for site in catalog.sites]
                 scores = unit_scores(model, parts, self.metric, points, coders, catalog.wheres, self.budget).T
             else:
                 scores = part_scores(model, parts, self.metric, points, catalog, self.budget)

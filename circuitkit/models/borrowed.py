@@ -15,8 +15,9 @@ from circuitkit.engine.matmuls import exact_matmuls
 from circuitkit.engine.network import Network
 from circuitkit.errors import InputError
 from circuitkit.models import probe
-from circuitkit.models.bridging import bridged, sharing_weights
+from circuitkit.models.bridging import bridged
 from circuitkit.models.card import Card, Processing, token_facts
+from circuitkit.models.configs import check_causal, context_of
 from circuitkit.models.families import _native, backend_for, family_of, why_not_fast
 from circuitkit.prompts.tokens import Tokens
 
@@ -45,7 +46,7 @@ def borrow(model: Any, tokenizer: Any = None, backend: str = "auto") -> Borrowed
         tokenizer or getattr(model, "tokenizer", None),
     )
     if hasattr(wrapped, "peft_config"):
-        raise InputError("this is a PEFT model. Pass its `merge_and_unload()`.")
+        raise InputError("this is a PEFT model. Pass its `merge_and_unload()`, or the adapter's folder.")
     if not (hasattr(wrapped, "tok_embed") or hasattr(wrapped, "lm_head")):
         raise InputError(
             f"a {type(model).__name__} is not a TransformerLens model, or a causal language model of Hugging "
@@ -65,12 +66,10 @@ def borrow(model: Any, tokenizer: Any = None, backend: str = "auto") -> Borrowed
     if backend_for(backend, lacking) == "fast":
         assert weights
         network = _checked(weights, model, context, modules)
-    elif hasattr(wrapped, "tok_embed") or (wrapped is not model and wrapped.training):
-        raise InputError(
-            "the general back end takes Hugging Face's models, and bridges of them in `eval()` mode."
-        )
+    elif hasattr(wrapped, "tok_embed"):
+        raise InputError("the general back end takes Hugging Face's models, and bridges of them.")
     else:
-        network = bridged(model if wrapped is not model else sharing_weights(model))
+        network = bridged(wrapped)
     facts = token_facts(tokenizer, network.sizes.vocab, context)
     if wrapped is not model and tokenizer.init_kwargs.get("bos_token") is None:
         facts["bos"] = None  # TransformerLens lends the EOS token to a tokenizer that has no BOS
@@ -78,8 +77,10 @@ def borrow(model: Any, tokenizer: Any = None, backend: str = "auto") -> Borrowed
     if getattr(model, "_weights_processed", False):
         processing = Processing.FOLDED_AND_CENTRED if network.final_norm.centre else Processing.FOLDED
     counts = {"head_width": sizes.head_width}
-    card = Card(sizes.shape, sizes.d_model, sizes.d_mlp, Tokens(**facts), counts, lacking, processing)
-    return Borrowed(network, card, weights or (wrapped.config.to_json_string(), *wrapped.parameters()))
+    card = Card(sizes.shape, sizes.d_model, network.d_mlp, Tokens(**facts), counts, lacking, processing)
+    return Borrowed(
+        network, card, weights or (wrapped.config.to_json_string(), *wrapped.state_dict().values())
+    )
 
 
 def _read(model: Any) -> tuple[Weights | None, int, str | None]:
@@ -88,7 +89,8 @@ def _read(model: Any) -> tuple[Weights | None, int, str | None]:
         weights, context = _native.read(model), model.cfg.n_ctx
     else:
         text = _text_part(model)
-        context = text.config.max_position_embeddings
+        context = context_of(text.config)
+        check_causal(text.config)
         if lacking := why_not_fast(text.config):
             return None, context, lacking
         weights = family_of(text.config.model_type).read(text)

@@ -31,7 +31,7 @@ class Checkpoint:
         self._pickled = lru_cache(maxsize=1)(_unpickle)
         self.shapes: dict[str, list[int]] = {}
         self._files: dict[str, Path] = {}
-        for path in _files(model):
+        for path in _files(model.weights):
             with _reading(path):
                 if path.suffix == ".bin":
                     shapes = {name: list(tensor.shape) for name, tensor in self._pickled(path).items()}

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import sys
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -128,7 +128,7 @@ def _trained_positions(metadata: Any) -> list[int] | None:
 def load(dictionary: Dictionary, device: "torch.device", dtype: "torch.dtype") -> "Autoencoder":
     """Put it on the device. Nothing here keeps it there: it is freed when its caller drops it."""
     from circuitkit.engine.edits import Hook
-    from circuitkit.engine.units.coders import Autoencoder
+    from circuitkit.engine.units.coders import Autoencoder, rows_of
 
     if (facts := facts_of(dictionary)).identity != dictionary.identity:
         raise InputError(f"the dictionary {dictionary} has changed since the run began. Run the study again.")
@@ -151,7 +151,7 @@ def load(dictionary: Dictionary, device: "torch.device", dtype: "torch.dtype") -
 
     return Autoencoder(
         encode,
-        directions,
+        partial(rows_of, directions),
         sae.b_dec,
         Hook[facts.reads],
         Hook[facts.writes],

@@ -21,6 +21,7 @@ Warn = Callable[[str], None]
 
 def with_units(graph: G, model_names: Sequence[str], card: Card, warn: Warn) -> G:
     """The graph then knows how many units each site has, and what is in each dictionary."""
+    graph = graph.spelled_for(card.shape)
     if graph.mlps_assumed and not card.shape.mlps:
         graph = replace(graph, background=())
     is_of_one_kind = graph.scores_edges or isinstance(graph.scores, ScoreTable)

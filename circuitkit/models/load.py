@@ -27,6 +27,14 @@ def resolve_device(name: str | None) -> torch.device:
     return device
 
 
+def processor_name(device: torch.device) -> str:
+    return (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else torch.backends.cpu.get_cpu_capability()
+    )
+
+
 def load(model: Located, dtype: str, device: torch.device) -> Weights:
     """Only the first load of these weights on this device imports transformers."""
     with at(f"model {model.source}"):
@@ -50,13 +58,10 @@ def load(model: Located, dtype: str, device: torch.device) -> Weights:
             probe.check(weights(), tokens, expected)
             return True
 
-        name = (
-            torch.cuda.get_device_name(device)
-            if device.type == "cuda"
-            else torch.backends.cpu.get_cpu_capability()
-        )
         versions = [torch.__version__, ENGINE_VERSION, probe.VERSION]
-        remembered(["checked", model.identity, checkpoint.layout, dtype, name, versions], check)
+        remembered(
+            ["checked", model.identity, checkpoint.layout, dtype, processor_name(device), versions], check
+        )
         return weights()
 
 

@@ -3,14 +3,15 @@
 import json
 import logging
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from circuitkit.errors import InputError, shown
-from circuitkit.files import digest
+from circuitkit.errors import InputError, at, shown
+from circuitkit.files import digest, parse_json
 from circuitkit.memo import file_hash
 
 log = logging.getLogger(__name__)
@@ -18,18 +19,22 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = (1.0, 5.0, 20.0)
 _MODEL_FILES = (".safetensors", ".bin", ".model")
 _SETTINGS = ("config.json", "merges.txt", "vocab.json", "token", "special_tokens", "added_tokens", ".index.")
-_ADAPTER = (
-    "{} is a PEFT adapter, not a whole model. Merge it onto its base with `merge_and_unload()`, save that "
-    "with its tokenizer in a folder of its own, and name that folder."
-)
+ADAPTER = "adapter_config.json"
 
 
 @dataclass(frozen=True)
 class Located:
     source: str  # a folder's absolute path, or a hub repository
     commit: str | None  # None for a folder
-    identity: str  # the commit, or a hash of the folder's files
+    identity: str  # the commit or a hash of the folder's files, with the two fields below
+    base: "Located | None" = None  # if it is a PEFT adapter
+    trusts_code: bool = False  # whether code that comes with the model may run
     copy_of: str | None = None  # for a bundle's copy of a folder, the identity of the folder that was run
+
+    @property
+    def weights(self) -> "Located":
+        """Return what has its config and its checkpoint."""
+        return self.base or self
 
     @property
     def revision(self) -> str:
@@ -37,20 +42,48 @@ class Located:
         return self.copy_of or self.identity
 
 
-def locate(name: str, revision: str | None, folder: Path) -> Located:
+def locate(name: str, revision: str | None, folder: Path, trusts_code: bool = False) -> Located:
     """`name` is a folder (relative to `folder`), a hub name or a TransformerLens alias."""
+    return _located(*_settings_file(name, revision, folder), folder, trusts_code)
+
+
+def _settings_file(name: str, revision: str | None, folder: Path) -> tuple[str, str | None, Path]:
+    """Return the model's source and commit, and its config or its adapter's."""
     path = (folder / Path(name).expanduser()).resolve()
-    if (path / "config.json").is_file() and not (path / "adapter_config.json").is_file():
+    if settings := next((path / file for file in (ADAPTER, "config.json") if (path / file).is_file()), None):
         if revision is not None:
             raise InputError(f"model {shown(name)} is a folder, which has no revisions. Remove `revision`.")
-        return Located(str(path), None, _folder_identity(path))
-    if (path / "adapter_config.json").is_file():
-        raise InputError(_ADAPTER.format(path))
+        return str(path), None, settings
     if name.startswith((".", "/", "~")):
         raise InputError(f"there is no model in {path}: it has no config.json. Check the path.")
-    repository = repository_of(name)
-    commit = _config_file(repository, revision).parent.name
-    return Located(repository, commit, commit)
+    settings = _config_file(repository := repository_of(name), revision)
+    return repository, settings.parent.name, settings
+
+
+def _located(source: str, commit: str | None, settings: Path, folder: Path, trusts_code: bool) -> Located:
+    base = None
+    if settings.name == ADAPTER:
+        with at(f"the adapter {source}"):
+            named = parse_json(settings.read_text("utf-8"))
+            if not (
+                isinstance(named, dict)
+                and isinstance(name := named.get("base_model_name_or_path"), str)
+                and name
+            ):
+                raise InputError(f"{ADAPTER} names no base model. Set its `base_model_name_or_path`.")
+            place = _settings_file(name, named.get("revision"), folder)
+            if place[2].name == ADAPTER:
+                raise InputError(
+                    f"its base, {shown(name)}, is an adapter too. Merge that one onto its own base."
+                )
+            base = _located(*place, folder, trusts_code)
+    return _identified(Located(source, commit, "", base, trusts_code))
+
+
+def _identified(model: Located) -> Located:
+    own = model.commit or _folder_identity(Path(model.source), model.trusts_code)
+    others = [_identified(model.base).identity] if model.base else ["with its own code"] * model.trusts_code
+    return replace(model, identity=digest(own, *others) if others else own)
 
 
 def model_file(model: Located, name: str, download: bool = True) -> Path | None:
@@ -99,20 +132,18 @@ def _download(repository: str, name: str, revision: str | None, **options: Any) 
 
 def check_unchanged(model: Located) -> None:
     """Check, after a folder has been read, that what was read is what was hashed."""
-    if model.commit is None and _folder_identity(Path(model.source)) != model.identity:
+    if _identified(model).identity != model.identity:
         raise InputError(f"the files in {model.source} changed while the study ran. Run it again.")
 
 
-def _files_of(folder: Path) -> list[Path]:
-    """Return the files that decide what a model computes."""
+def _folder_identity(folder: Path, with_code: bool) -> str:
+    """Hash the files that decide what a model computes."""
+    suffixes = (*_MODEL_FILES, *[".py"] * with_code)
     files = (path for path in sorted(folder.iterdir()) if path.is_file())
-    return [
-        path for path in files if path.suffix in _MODEL_FILES or any(part in path.name for part in _SETTINGS)
-    ]
-
-
-def _folder_identity(folder: Path) -> str:
-    return digest({path.name: file_hash(path) for path in _files_of(folder)})
+    chosen = (
+        path for path in files if path.suffix in suffixes or any(part in path.name for part in _SETTINGS)
+    )
+    return digest({path.name: file_hash(path) for path in chosen})
 
 
 def repository_of(name: str) -> str:
@@ -136,9 +167,13 @@ def _config_file(repository: str, revision: str | None) -> Path:
     """
     from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 
+    absent = (OSError, EntryNotFoundError, HFValidationError)
     try:
         return _download(repository, "config.json", revision, etag_timeout=3)
-    except (OSError, EntryNotFoundError, HFValidationError) as error:
+    except absent as error:
+        with suppress(*absent):
+            if not isinstance(error, ConnectionError):
+                return _download(repository, ADAPTER, revision, etag_timeout=3)
         wanted = shown(repository) + (f" at revision {shown(revision)}" if revision else "")
         raise InputError(
             f"model {wanted} is neither a folder with a config.json, nor downloaded, nor to be had from the "

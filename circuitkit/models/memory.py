@@ -8,6 +8,7 @@ from circuitkit.errors import InputError
 from circuitkit.files import MB
 from circuitkit.machine import memory_limit
 from circuitkit.models.card import Card
+from circuitkit.models.placement import Placement
 
 LIBRARIES, PACKED_BELOW = 600 * MB, 384 * MB
 LOADING = 400 * MB  # what passes through main memory on its way to a GPU, or through the probe
@@ -41,19 +42,28 @@ class MemoryNeeds(NamedTuple):
 
 
 def needs(
-    card: Card, dtype: str, memory_mb: int | None, length: int, slots: int, gradients: bool
+    card: Card,
+    dtype: str,
+    memory_mb: int | None,
+    length: int,
+    slots: int,
+    gradients: bool,
+    placement: Placement | None = None,
 ) -> MemoryNeeds:
     """Estimate the memory for prompts of up to `length` tokens, and a table of means with so many `slots`."""
     size, shape, counts = 4 if dtype == "float32" else 2, card.shape, card.sizes
     mlp_bytes = size * counts["mlps"]
     packed = mlp_bytes if mlp_bytes < PACKED_BELOW else 0
     weights = size * counts["matrices"] + max(size, counts["saved_bytes"]) * counts["others"] + packed
-    d_head = counts["head_width"] // shape.n_heads
-    d_mlp = counts["mlps"] // (2 * shape.n_layers * card.d_model)  # half as much again for a gated MLP
+    if placement:
+        weights = placement.n_bytes[placement.main]
+    d_head, d_mlp = counts["head_width"] // shape.n_heads, memory.widest_mlp(card.d_mlp, card.d_model)
     sizes = Sizes(shape, card.d_model, d_head, d_mlp, card.tokens.vocab)
     floats = memory.gradient_floats(sizes, length) if gradients else memory.least_floats(sizes)
     one_prompt = max(memory.example_bytes(sizes, length, floats), memory.means_bytes(sizes, slots))
-    return MemoryNeeds(weights, memory_mb * MB if memory_mb else memory.cpu_budget(mlp_bytes), one_prompt)
+    return MemoryNeeds(
+        weights, memory_mb * MB if memory_mb else memory.cpu_budget(min(mlp_bytes, weights)), one_prompt
+    )
 
 
 def with_tables(need: MemoryNeeds, card: Card, n_scores: int, n_features: int) -> MemoryNeeds:
@@ -104,6 +114,6 @@ def check_main_memory(label: str, need: MemoryNeeds, on_gpus: bool, n_workers: i
 
 def _too_large(label: str, need: MemoryNeeds, holder: str, have: int) -> InputError:
     return InputError(
-        f"{label} needs about {need}, and {holder} has {have // MB:,} MB. Use `dtype: bfloat16`, a lower "
-        "`memory_mb`, fewer workers or more memory."
+        f"{label} needs about {need}, and {holder} has {have // MB:,} MB. Use `dtype: bfloat16`, "
+        "`device_map: auto`, a lower `memory_mb`, fewer workers or more memory."
     )

@@ -1,6 +1,5 @@
 """Checking, before any number is reported, that the engine computes the same function as the model."""
 
-from collections import deque
 from typing import NamedTuple
 
 import torch
@@ -35,21 +34,19 @@ def probe_tokens(vocab: int, context: int) -> tuple[int, ...]:
     return tuple((257 + 37 * i * i) % min(vocab, 2000) for i in range(min(LENGTH, context)))
 
 
-def check(model: Network, tokens: tuple[int, ...], expected: Tensor, wired: bool = False) -> None:
-    """Compare the full circuit with `expected` [position, vocab], the model's own logits.
-
-    With `wired`, the components are called one by one, as for a circuit of edges, and must add up to the
-    same.
-    """
+def check(model: Network, tokens: tuple[int, ...], expected: Tensor) -> None:
+    """Compare the full circuit with `expected` [position, vocab], the model's own logits."""
     layout = Layout([Example(tokens, tokens)], model.device)
     with torch.no_grad(), exact_matmuls():
-        [last] = deque(dense.forward(model, model.embed(layout.clean), layout, wired=wired), maxlen=1)
-        ours = model.logits(last.out[layout.grid[0]])
+        ours = model.logits(dense.final_stream(model, layout)[layout.grid[0]])
+    check_logits(ours, expected, half=model.bytes_a_weight < 4)
+
+
+def check_logits(ours: Tensor, expected: Tensor, half: bool) -> None:
     ours, expected = ours.cpu().double(), expected.cpu().double()  # in that order: Apple's MPS has no float64
     if not expected.isfinite().all():
         raise InputError("the model's own logits are not finite on a probe. Check its weights.")
     error = _error(ours, expected)
-    half = model.layers[0].attention.w_out.dtype.itemsize < 4
     allowed = HALF_PRECISION_TOLERANCE if half else TOLERANCE
     if not (error.probability <= allowed.probability and error.logits <= allowed.logits):
         raise InputError(

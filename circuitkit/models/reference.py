@@ -1,35 +1,55 @@
 """Hugging Face's own model, with no weights: to match a checkpoint against, and to check the engine by."""
 
-import inspect
 import re
-import sys
 from collections import defaultdict
+from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 
 from circuitkit.errors import InputError
-from circuitkit.models.checkpoint import Checkpoint, tensor_reader
+from circuitkit.models.checkpoint import Checkpoint
 from circuitkit.models.configs import empty_model, read_config
 from circuitkit.models.locate import Located
 from circuitkit.models.skeleton import ModuleData, describe_module
 
 # What older checkpoints saved of tables and masks that the model works out for itself.
 _HARMLESS = re.compile(r".*(\.(attn|attention)\.(bias|masked_bias)|inv_freq|causal_mask|(cos|sin)_cached)")
-_OTHER_PARTS = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_OTHER_PARTS = re.compile(r"(model\.)?(\w*(vision|audio)\w*|visual|multi_modal_projector|mtp)\.")
 _OLD_NAMES = {"embed_out.": "lm_head.", "language_model.": "", "model.language_model.": "model."}
+
+
+def check_complete(missing: Collection[str], unused: Iterable[str]) -> None:
+    """Refuse a checkpoint that lacks some of the model's tensors, or has layers that the model lacks."""
+    if missing:
+        raise InputError(
+            f"its checkpoint lacks {len(missing)} tensors, such as `{min(missing)}`, which would be drawn "
+            "at random. Use a complete causal language model."
+        )
+    of_layers = (key for key in unused if re.search(r"\.\d+\.|lm_head", key))
+    if extra := [key for key in of_layers if not (_HARMLESS.fullmatch(key) or is_of_other_part(key))]:
+        raise InputError(
+            f"its checkpoint has {len(extra)} tensors that its config leaves unused, such as `{min(extra)}`. "
+            "Correct config.json, or save the model again without them."
+        )
+
+
+def is_of_other_part(key: str) -> bool:
+    """Say whether a tensor is of a part for images, for sound or for guessing further tokens."""
+    return bool(_OTHER_PARTS.match(key))
+
+
+def wrong_shape(key: str, saved: Iterable[int], wanted: Iterable[int]) -> InputError:
+    return InputError(
+        f"`{key}` has the shape {[*saved]}, and its config asks for {[*wanted]}. Correct config.json."
+    )
 
 
 class Reference:
     def __init__(self, model: Located, checkpoint: Checkpoint) -> None:
         self._model, self._checkpoint = empty_model(read_config(model), buffers=True), checkpoint
         self.keys = self._match()
-
-    @property
-    def source_code(self) -> str:
-        """Return the text of transformers' module for this model."""
-        return inspect.getsource(sys.modules[type(self._model).__module__])
 
     def data(self) -> ModuleData:
         config = self._model.config
@@ -52,44 +72,20 @@ class Reference:
             ]
             if name := next((name for name in spellings if name in parameters), None):
                 keys[name] = key
-            elif re.search(r"\.\d+\.|lm_head", key) and not (
-                _HARMLESS.fullmatch(key) or _OTHER_PARTS.match(key)
-            ):
+            else:
                 unused.append(key)
         tied: dict[int, list[str]] = defaultdict(list)
         for name, parameter in parameters.items():
             tied[id(parameter)] += [keys[name]] if name in keys else []
-        if missing := sorted(name for name, parameter in parameters.items() if not tied[id(parameter)]):
-            raise InputError(
-                f"its checkpoint lacks {len(missing)} tensors, such as `{missing[0]}`, which would be drawn "
-                "at random. Use a complete causal language model."
-            )
-        if unused:
-            raise InputError(
-                f"its checkpoint has {len(unused)} tensors that its config leaves unused, such as "
-                f"`{min(unused)}`. "
-                "Correct config.json, or save the model again without them."
-            )
+        check_complete([name for name, parameter in parameters.items() if not tied[id(parameter)]], unused)
         for name, parameter in parameters.items():
             first = tied[id(parameter)][0]
             if name not in keys or (keys[name] != first and self._checkpoint.are_equal(first, keys[name])):
                 keys[name] = first
         for name, key in sorted(keys.items()):
             if shapes[key] != (wanted := list(parameters[name].shape)):
-                raise InputError(
-                    f"`{key}` has the shape {shapes[key]}, and its config asks for {wanted}. Correct "
-                    "config.json."
-                )
+                raise wrong_shape(key, shapes[key], wanted)
         return keys
-
-    def filled(self, dtype: torch.dtype, device: torch.device) -> Any:
-        """Return the model with its weights, each in the precision that the fast back end gives it."""
-        read = tensor_reader(self._checkpoint, dtype, device)
-        tensors = {key: torch.nn.Parameter(read(key), requires_grad=False) for key in set(self.keys.values())}
-        for name, key in self.keys.items():
-            owner, _, own = name.rpartition(".")
-            setattr(self._model.get_submodule(owner), own, tensors[key])
-        return self._model.to(device)
 
     @torch.no_grad()
     def logits(self, tokens: tuple[int, ...]) -> torch.Tensor:

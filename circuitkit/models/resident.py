@@ -5,17 +5,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from circuitkit.engine.network import Network
 from circuitkit.engine.warm import evict
 from circuitkit.models.bridging import load_bridged
 from circuitkit.models.dictionary_files import forget_opened
 from circuitkit.models.load import load, resolve_device
-from circuitkit.models.locate import Located
+from circuitkit.models.placement import Loading
 
+_Key = tuple[object, ...]
 _lock = threading.Lock()
-_loaded: dict[tuple[str, str, str, torch.device], Network] = {}
+_loaded: dict[_Key, Network] = {}
 _lent: dict[str, Network] = {}
 
 
@@ -29,14 +28,18 @@ def lent(identity: str, network: Network) -> Iterator[None]:
         _lent.pop(identity, None)
 
 
-def is_resident(model: Located, dtype: str, backend: str, device: str | None) -> bool:
-    return model.identity in _lent or (model.identity, dtype, backend, resolve_device(device)) in _loaded
+def is_resident(model: Loading, device: str | None) -> bool:
+    return model.located.identity in _lent or _key(model, device) in _loaded
 
 
-def resident(model: Located, dtype: str, backend: str, device: str | None) -> Network:
-    if model.identity in _lent:
-        return _lent[model.identity]
-    key = (model.identity, dtype, backend, place := resolve_device(device))
+def _key(model: Loading, device: str | None) -> _Key:
+    return (model.located.identity, *model[1:], resolve_device(device))
+
+
+def resident(model: Loading, device: str | None) -> Network:
+    if model.located.identity in _lent:
+        return _lent[model.located.identity]
+    key = _key(model, device)
     with _lock:
         if key not in _loaded:
             evict()  # warm batches hold on to their model
@@ -45,5 +48,7 @@ def resident(model: Located, dtype: str, backend: str, device: str | None) -> Ne
                 was_bridged = "general" in _loaded.popitem()[0]
                 if was_bridged:  # its modules refer to each other
                     gc.collect()
-            _loaded[key] = (load if backend == "fast" else load_bridged)(model, dtype, place)
+            arguments = model.located, model.dtype, resolve_device(device)
+            is_fast = model.backend == "fast"
+            _loaded[key] = load(*arguments) if is_fast else load_bridged(*arguments, model.placement(device))
         return _loaded[key]

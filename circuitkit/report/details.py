@@ -11,6 +11,7 @@ from duckdb import DuckDBPyConnection
 from circuitkit.circuits.graph import Graph
 from circuitkit.report.graphs.picture import Picture
 from circuitkit.report.summary import KEY, MAP_CELLS, ScoredCircuit, Summary, ViewRow, names_of, setting_of
+from circuitkit.store.circuits import shape_in
 from circuitkit.store.store import rows
 
 N_FEATURED, N_WORST, N_RUNS, N_BINS, MAX_VALUES = 3, 5, 400, 40, 16
@@ -67,8 +68,9 @@ _QUERIES = {
         "circuit",
     ),
     "circuit": (
-        f"""SELECT {KEY}, nodes, edges, tags['background_names'] AS background, tags['node_groups'] AS groups
-        FROM _circuits""",
+        f"""SELECT {KEY}, nodes, edges, tags['background_names'] AS background, tags['node_groups'] AS groups,
+            _shapes.* EXCLUDE (study, model)
+        FROM _circuits LEFT JOIN _shapes USING (study, model)""",
         "circuit",
     ),
     "edges": ("FROM _scored_edges", "circuit"),
@@ -170,7 +172,9 @@ class Featured:
             scores = {edge: fmean(effects) for edge, effects in by_edge.items()}
         nodes, groups = None if row["edges"] else self.nodes, json.loads(row["groups"] or "{}")
         background = (row["background"] or "").split()
-        graph = Graph(nodes, row["edges"] or None, scores, groups=groups, background=background)
+        graph = Graph(
+            nodes, row["edges"] or None, scores, shape=shape_in(row), groups=groups, background=background
+        )
         return Picture.of(graph, {node["name"]: node["score"] for node in self.rows["node_scores"]})
 
 

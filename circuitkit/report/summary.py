@@ -12,6 +12,7 @@ from duckdb import DuckDBPyConnection
 from circuitkit.audit import AUDIT
 from circuitkit.circuits.background import covered
 from circuitkit.circuits.names import stage_of
+from circuitkit.circuits.shape import LayerShape
 from circuitkit.data.tasks import TASKS
 from circuitkit.errors import InputError, choices, shown
 from circuitkit.interventions import INTERVENTIONS, NOISING, PATCHING, in_order
@@ -135,6 +136,7 @@ class ScoredCircuit:
     areas: dict[str, ViewRow] = field(default_factory=dict)
     edits: dict[str, ViewRow] = field(default_factory=dict)
     error_nodes: dict[str, ViewRow] = field(default_factory=dict)
+    rerouting: dict[str, ViewRow] = field(default_factory=dict)
     dictionaries: list[ViewRow] = field(default_factory=list)
     alternatives: dict[str, ViewRow] = field(default_factory=dict)
     audit: dict[str, list[ViewRow]] = field(default_factory=lambda: defaultdict(list))
@@ -176,6 +178,7 @@ class Summary:
     unmarked: list[ViewRow]  # the areas of scored graphs that mark no circuit
     strongest: list[ViewRow]  # the leading cells of each map
     heads: list[ViewRow]  # what `attention: true` has found of each node
+    routing: list[ViewRow]  # each expert's share of the tokens
     across_models: list[ViewRow]  # paired differences in F from the first model
     verdict_counts: list[ViewRow]  # of all circuits, by ablation and verdict
     other_examples: dict[Setting, dict[str, ExampleSet]]  # those of the maps and of the attention weights
@@ -253,6 +256,7 @@ def summarize(database: DuckDBPyConnection, choice: ReportFilter) -> Summary:
         unmarked=rows(database, unmarked) if "curve" in roles else [],
         strongest=rows(database, _STRONGEST) if "map" in roles else [],
         heads=heads,
+        routing=rows(database, "FROM routing") if "routing" in roles else [],
         across_models=rows(database, _ACROSS_MODELS) if any(run["models"][1:] for run in runs) else [],
         verdict_counts=rows(database, counts),
         other_examples=others,
@@ -269,7 +273,8 @@ def _add_contents(database: DuckDBPyConnection, entries: list[ScoredCircuit], ru
         background = covered((row["background"] or "").split(), nodes)
         entry.claimed = sorted(nodes - background, key=lambda node: (stage_of(node), len(node), node))
         entry.background = sorted(background)
-        entry.in_model = {"head": model["n_layers"] * model["n_heads"], "MLP": model["n_layers"]}
+        layers = model["irregular"] or [LayerShape(model["n_heads"])] * model["n_layers"]
+        entry.in_model = {"head": sum(layer[0] for layer in layers), "MLP": sum(layer[2] for layer in layers)}
         entry.examples = ExampleSet.of(row) if row["n_examples"] else None
 
 
@@ -289,6 +294,7 @@ def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[
         "edits": bool(edited),
         "alternatives": "avoided" in roles,
         "error_nodes": "errors" in roles,
+        "rerouting": "rerouting" in roles,
         "audit": bool(roles & AUDIT.keys()),
     }
     for view in (view for view, wanted in views.items() if wanted):

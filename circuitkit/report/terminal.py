@@ -13,7 +13,7 @@ from rich.text import Text
 from circuitkit.report.summary import Summary, setting_of
 from circuitkit.report.tables import overview
 from circuitkit.report.tables.table import Cell, Table
-from circuitkit.report.words import audit, findings, judgements, mechanisms, names, notes
+from circuitkit.report.words import audit, findings, judgements, mechanisms, names, notes, routing
 from circuitkit.report.words.numbers import number
 
 _COLOURS = {"strong": "green", "moderate": "yellow", "low": "red", "unjudged": "magenta"}
@@ -73,7 +73,7 @@ def show(summary: Summary, screen: Console) -> None:
     headline, *others = findings.finding(summary)
     _paragraphs(screen, [headline], "bold")
     _paragraphs(screen, others)
-    for part in (_the_model, _scores, _comparisons, _audits, _mechanisms, _problems):
+    for part in (_the_model, _scores, _comparisons, _audits, _mechanisms, _routing, _problems):
         part(summary, screen)
     for run in summary.runs:
         say(screen, findings.cache(run), "dim")
@@ -159,6 +159,15 @@ def _mechanisms(summary: Summary, screen: Console) -> None:
         lines = [f"{head['node']}: {mechanisms.head_line(head, [])}" for head in heads[:MAX_HEADS]]
         more = f"The page and the views `attention` and `direct_effects` have all {len(heads)} nodes."
         _paragraphs(screen, [*lines, more * (len(heads) > MAX_HEADS)])
+
+
+def _routing(summary: Summary, screen: Console) -> None:
+    for setting, experts in routing.by_setting(summary).items():
+        say(screen, routing.title(summary, setting), "bold")
+        _paragraphs(screen, routing.sentences(experts))
+        if table := overview.of_rerouting(summary, setting):
+            _paragraphs(screen, [routing.REROUTING])
+            show_table(screen, table)
 
 
 def _problems(summary: Summary, screen: Console) -> None:

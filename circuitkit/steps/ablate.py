@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy
 import pyarrow
@@ -19,9 +18,6 @@ from circuitkit.steps.job import SAVE_SECONDS, Done, Job
 from circuitkit.steps.reuse import Reuse, known_values
 from circuitkit.store import results, schemas
 from circuitkit.store.folder import Folder
-
-if TYPE_CHECKING:
-    from circuitkit.engine.replacement import Replacer
 
 
 @dataclass(frozen=True)
@@ -94,27 +90,11 @@ class _Scorer:
 
     def __init__(self, job: Ablate, folder: Folder, warm: BatchCache | None) -> None:
         self.session, self._job, self._folder, context = job.session(), job, folder, job.context
-        self._replacer = self._replacer_with(job.means)
+        self._replacer = job.replacer(self.session, folder, job.means)
         self._splitter = self.session.splitter(job.circuits.values(), job.mean_set)
-        model = (
-            context.located.identity,
-            context.dtype,
-            context.backend,
-            context.process_weights,
-            context.device,
-        )
+        model = (context.loading, context.process_weights, context.device)
         subject = (model, context.metric, job.name, job.means, job.parent, job.blocks)
         self._warm = warm.only(subject, job.room(self.session)) if warm else None
-
-    def _replacer_with(self, file: str | None) -> "Replacer":
-        from circuitkit.engine.means import Means
-        from circuitkit.engine.replacement import Replacer
-
-        means = None
-        if file:
-            table, facts = self._folder.read_array("cache/means", file)
-            means = Means.stored(table, facts["groups"], self.session.model.device)
-        return Replacer(self._job.name, means, self._job.context.process_weights)
 
     def first_values(self, examples: Sequence[Example], keys: Sequence[str], seconds: float) -> Floats:
         """Return [result, example], for as many of the results as take about so long, and at least one."""
@@ -123,7 +103,9 @@ class _Scorer:
         job, circuits = self._job, [self._job.circuits[key] for key in keys]
         if job.constants:
             advance(len(examples))
-            return self.session.score(examples, circuits[:1], self._replacer_with(job.constants[keys[0]]))
+            return self.session.score(
+                examples, circuits[:1], job.replacer(self.session, self._folder, job.constants[keys[0]])
+            )
         session = self.session
         work = Work(examples, circuits, self._replacer, self._splitter, job.parent, self._warm)
         scoring = Scoring(session.model, session.metric, work)

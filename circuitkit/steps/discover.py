@@ -100,7 +100,7 @@ class ReachTarget(Job):
     def do(self, folder: Folder) -> Done:
         session, graph = self.session(), from_data(folder.read_json("graphs", self.graph))
         graph = replace(
-            graph, background=self.background, dictionaries=self.dictionaries, d_mlp=session.model.sizes.d_mlp
+            graph, background=self.background, dictionaries=self.dictionaries, d_mlp=session.model.d_mlp
         )
         most = len(graph.ranked())
         baselines, checkpoint = session.baselines(self.examples), digest(self.key, "sizes")

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, ClassVar
 from circuitkit.files import digest
 from circuitkit.metrics.spec import MetricSpec
 from circuitkit.models import dictionaries
-from circuitkit.models.locate import Located
 from circuitkit.models.memory import room_to_hold
+from circuitkit.models.placement import Loading
 from circuitkit.store.folder import Folder
 from circuitkit.store.metrics import note_read
 
 if TYPE_CHECKING:
+    from circuitkit.engine.replacement import Replacer
     from circuitkit.engine.session import Session
 
 SAVE_SECONDS = 25.0  # about the most work that a kill loses
@@ -24,9 +25,7 @@ class Context:
     run_id: str
     model: str
     task: str
-    located: Located
-    dtype: str
-    backend: str  # fast or general
+    loading: Loading
     process_weights: bool
     metric: MetricSpec
     device: str | None
@@ -82,13 +81,24 @@ class Job:
         from circuitkit.models.resident import resident
 
         context = self.context
-        model = resident(context.located, context.dtype, context.backend, context.device)
+        model = resident(context.loading, context.device)
         note = (
             partial(note_read, Folder(context.store), context.metric.key[1])
             if context.metric.source
             else None
         )
         return Session(model, metric_function(context.metric, note), context.budget, dictionaries.load)
+
+    def replacer(self, session: "Session", folder: Folder, means_file: str | None) -> "Replacer":
+        """Return the intervention that the job is named after, with its means or constants."""
+        from circuitkit.engine.means import Means
+        from circuitkit.engine.replacement import Replacer
+
+        means = None
+        if means_file:
+            table, facts = folder.read_array("cache/means", means_file)
+            means = Means.stored(table, facts["groups"], session.model.device)
+        return Replacer(self.name, means, self.context.process_weights)
 
 
 def in_shares(keys: list[str], size: int) -> list[list[str]]:

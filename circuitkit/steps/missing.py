@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from circuitkit.models.memory import MemoryNeeds, needs, with_tables
 from circuitkit.prompts.example import Example
-from circuitkit.steps import graphs, heads, performance, units
+from circuitkit.steps import graphs, heads, performance, routing, units
 from circuitkit.steps.audit import audits_of, stored_values
 from circuitkit.steps.job import Job
 from circuitkit.steps.run import Run
@@ -54,6 +54,7 @@ class RequestedResults:
         self.audits = audits_of(run, list(candidates))
         self.observations = heads.planned(run, model, self._first)
         self.unit_observations = units.planned(run, list(candidates))
+        self.routings = list(routing.planned(run, model, self._first))
         self.settings: list[Setting] = []  # that anything is scored on
         self._listed: set[str] = set()  # the keys that some round has lacked
 
@@ -67,12 +68,14 @@ class RequestedResults:
             *(result for audit in self.audits for result in audit.wanted),
             *facts,
             *of_units,
+            *(fact for one in self.routings for fact in routing.facts(self._run, one)),
         ]
 
     @property
     def observing(self) -> list[Job]:
-        """Return the jobs that look at heads and units."""
+        """Return the jobs that look at heads, units and routing."""
         jobs: list[Job] = [*self.observations.values(), *self.unit_observations.values()]
+        jobs += [one.job for one in self.routings]
         return list({job.key: job for job in jobs}.values())
 
     def rounds(self) -> Iterator[Round]:
@@ -190,7 +193,15 @@ def memory_needed(run: Run, model: Model) -> MemoryNeeds:
             n_slots = max(n_slots, len(setting.means.groups) * longest)
     gradients = any(discovery.entry.method.gradients for discovery in discoveries)
     length = max(len(example.clean) for example in examples)
-    need = needs(model.card, model.entry.dtype, run.study.memory_mb, length, n_slots, gradients)
+    need = needs(
+        model.card,
+        model.entry.dtype,
+        run.study.memory_mb,
+        length,
+        n_slots,
+        gradients,
+        model.loading.placement(run.device),
+    )
     by_site = [discovery.dictionaries for discovery in discoveries]
     by_site += [dict(c.graph.dictionaries) for c in run.plan.candidates if c.setting.model is model]
     widths = {one.identity: one.width for some in by_site for one in some.values()}

@@ -68,7 +68,13 @@ def tables(run: Run, by_model: Sequence[RequestedResults]) -> Fields:
 def _described(setting: Setting) -> Fields:
     model = setting.model
     names = {"model": model.label, "task": setting.task.label, "metric": setting.task.metric.name}
-    return names | {"prompts": setting.texts_key, "d_model": model.card.d_model} | asdict(model.card.shape)
+    shape = model.card.shape
+    graph = {
+        "irregular": shape.irregular_as_data(),
+        "all_nodes": shape.logits - 1,
+        "all_edges": shape.n_edges,
+    }
+    return names | {"prompts": setting.texts_key, "d_model": model.card.d_model} | asdict(shape) | graph
 
 
 def _keep_predictions(run: Run, setting: Setting, uses: set[str]) -> str | None:

@@ -66,10 +66,15 @@ def planned(run: Run, candidates: Sequence[Candidate]) -> dict[Candidate, Observ
         if not isinstance(claim := candidate.claim, UnitClaim):
             continue
         leading = filter(None, map(claim.unit, claim.leading(candidate.graph.scores)))
-        units, setting = [unit for unit in leading if unit.number != ERROR], candidate.setting
+        units, setting = (
+            [unit for unit in leading if unit.number != ERROR and not unit.site.is_mixture],
+            candidate.setting,
+        )
         sites = [
             (site.name, site.dictionary and site.dictionary.identity) for site in claim.space.dictionary_sites
         ]
+        if not (units or sites):
+            continue
         key = digest(setting.keys.examples, "units", sites, [unit.name for unit in units])
         size, context = int(not run.has("graphs", key)), run.context(setting.model, setting.task)
         jobs[candidate] = ObserveUnits(

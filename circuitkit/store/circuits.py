@@ -58,7 +58,7 @@ def stored_circuit(
             listed if row["edges"] is None else None,
             None if row["edges"] is None else listed,
             {edge["edge"]: edge["score"] for edge in scored},
-            shape=row["n_layers"] and Shape(row["n_layers"], row["n_heads"], row["parallel"], row["mlps"]),
+            shape=shape_in(row),
             d_model=row["d_model"],
             groups=facts.node_groups or {},
             name=name,
@@ -68,6 +68,13 @@ def stored_circuit(
         )
 
     return read(location, find, [run] if run else [])
+
+
+def shape_in(row: Mapping[str, Any]) -> Shape | None:
+    """Read a row of the view `_shapes`."""
+    if row["irregular"]:
+        return Shape.of(row["irregular"], row["parallel"])
+    return row["n_layers"] and Shape(row["n_layers"], row["n_heads"], row["parallel"], row["mlps"])
 
 
 def _content(row: dict[str, Any]) -> str:

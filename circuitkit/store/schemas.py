@@ -56,11 +56,13 @@ RUNS = {
     **dict.fromkeys(("examples_computed", "values_computed", "values_cached", "pid"), "BIGINT"),
     **dict.fromkeys(("versions", "resolved"), "JSON"),
     "models": "STRUCT(model VARCHAR, source VARCHAR, revision VARCHAR, dtype VARCHAR, "
-    "process_weights BOOLEAN, prepend_bos BOOLEAN, n_layers INTEGER, n_heads INTEGER)[]",
+    "process_weights BOOLEAN, prepend_bos BOOLEAN, n_layers INTEGER, n_heads INTEGER, "
+    "irregular INTEGER[][])[]",
     "warnings": "VARCHAR[]",
     "failures": f"STRUCT({_NAMED}, intervention VARCHAR, cause VARCHAR)[]",
     "alerts": f"STRUCT(expectation VARCHAR, {_NAMED}, intervention VARCHAR, value DOUBLE)[]",
     "settings": "STRUCT(model VARCHAR, task VARCHAR, metric VARCHAR, prompts VARCHAR, predictions VARCHAR, "
-    "n_layers INTEGER, n_heads INTEGER, d_model INTEGER, parallel BOOLEAN, mlps BOOLEAN)[]",
+    "n_layers INTEGER, n_heads INTEGER, d_model INTEGER, parallel BOOLEAN, mlps BOOLEAN, "
+    "irregular INTEGER[][], all_nodes BIGINT, all_edges BIGINT)[]",
     "scored": f"STRUCT({_NAMED}, attributions VARCHAR)[]",
 }

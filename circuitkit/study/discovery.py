@@ -186,6 +186,12 @@ def plan_entry(
             "rounding is larger than most of those. Load the model in float32, or use the method `eap-ig`."
         )
     catalog = _catalog(request, entry, model, task, encoder, rows, warn)
+    if method.needs_plain_layers and not model.card.has_plain_layers:
+        raise InputError(
+            f"`{method.name}` has rules only for attention and dense MLPs, and {model.label} has other "
+            "layers. Use the method `eap-ig`."
+        )
+    entry = _with_other_mlps(entry, catalog)
     _check_sizes(entry, model, catalog)
     if not method.trains:
         examples = aligned(encoder.examples(rows), encoder, "discovery")
@@ -217,16 +223,25 @@ def _catalog(
         site: one.starting_at(request.folder) for site, one in dictionaries_of(entry.dictionaries).items()
     }
     space = UnitSpace.of(card.shape, card.d_mlp, checked(given, model.names, card, warn))
-    if level == "neuron" and not card.shape.mlps:
-        raise InputError(f"{model.label} has no MLPs, and so no neurons. Use another level.")
+    if level in ("neuron", "expert") and not space.sites_of(level):
+        raise InputError(f"{model.label} has no MLPs that are made of {level}s. Use another level.")
     if entry.positions:  # every row has a say, since the circuit is scored on others
         examples = encoder.examples(
             range(len(encoder.table.rows)) if isinstance(task.prompts, Table) else rows
         )
         places = places_in(Setting(model, task, encoder, examples, [], None, request.study.seed, 0))
-    return Catalog(
-        card.shape, level, space.neuron_sites if level == "neuron" else space.dictionary_sites, places
-    )
+    return Catalog(card.shape, level, space.sites_of(level), places)
+
+
+def _with_other_mlps(entry: CircuitEntry, catalog: Catalog) -> CircuitEntry:
+    """By default, a search among neurons or experts keeps the MLPs that have none, as it keeps the heads."""
+    shape, searched = catalog.shape, {site.layer for site in catalog.sites}
+    if catalog.level not in ("neuron", "expert") or "background" in entry.model_fields_set:
+        return entry
+    others = [
+        f"m{layer}" for layer in range(shape.n_layers) if shape.has_mlp(layer) and layer not in searched
+    ]
+    return entry.model_copy(update={"background": [*entry.kept_beside, *others]}) if others else entry
 
 
 def _check_sizes(entry: CircuitEntry, model: Model, catalog: Catalog) -> None:
@@ -281,7 +296,9 @@ def with_other_circuit(
         if (circuit := graph.fit(card.shape, card.d_model)).positions and entry.start:
             raise InputError("a search takes whole edges, and no positions. Remove each `@position`.")
         if circuit.units and not discovery.catalog.sites:
-            raise InputError("it has neurons or features, and this entry finds none. Use whole nodes.")
+            raise InputError(
+                "it has neurons, experts or features, and this entry finds none. Use whole nodes."
+            )
         if discovery.trained_on:
             discovery.trained_on.positions.check(circuit.positions)
     return replace(discovery, other=graph, seen=discovery.seen | graph.found_on)

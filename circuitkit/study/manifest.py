@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
+from circuitkit.circuits.shape import Kind, members
 from circuitkit.facts import Facts
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
@@ -120,7 +121,8 @@ def _mlps(result: WantedResult) -> str | None:
         return None
     if result.candidate.graph.mlps_assumed:
         return "assumed"
-    keeps_one = any(circuit.nodes >> shape.mlp(layer) & 1 for layer in range(shape.n_layers))
+    keeps_one = any(shape.nodes[node].kind is Kind.MLP for node in members(circuit.nodes))
+    keeps_one |= bool(circuit.units and any(not site.dictionary for site in circuit.units.listed))
     return None if keeps_one or not circuit.n_nodes else "none"
 
 

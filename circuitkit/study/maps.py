@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from circuitkit.analyses.analysis import Variant
-from circuitkit.circuits.circuit import by_reader, unpruned
-from circuitkit.circuits.names import edge_names, is_edge
-from circuitkit.circuits.positions import Position
+from circuitkit.circuits.circuit import Circuit, by_reader, of_nodes, unpruned
+from circuitkit.circuits.names import edge_names, is_edge, with_single_readers
+from circuitkit.circuits.positions import Position, Where
 from circuitkit.circuits.shape import Shape
 from circuitkit.circuits.sites import Site
+from circuitkit.circuits.units import Units, UnitSpace
 from circuitkit.errors import InputError, at, shown
 from circuitkit.facts import Facts
 from circuitkit.interventions import SPLICES
@@ -21,7 +22,7 @@ from circuitkit.study.wanted import WantedResult, no_candidate, wanted_result
 
 @dataclass(frozen=True)
 class MapCell(Facts):
-    map: str  # heads, mlps, stream or paths
+    map: str  # heads, mlps, experts, stream or paths
     position: str | None = None
     token: str | None = None  # the first example's at that position
     one_token: bool | None = None  # whether every example has that token there
@@ -34,6 +35,8 @@ def check_maps(study: Study, setting: Setting, warn: Warn) -> None:
         aligned(setting.examples, setting.encoder, "a map")
     if "mlps" in study.maps and not shape.mlps:
         raise InputError(f"`maps` has `mlps`, and {setting.model.label} has none. Remove it.")
+    if "experts" in study.maps and not UnitSpace(shape, setting.model.card.d_mlp).sites_of("expert"):
+        raise InputError(f"`maps` has `experts`, and {setting.model.label} has none. Remove it.")
     if study.maps or study.attention:
         setting.positions.check(set(setting.positions.named.values()))
     if study.attention and not all(example.correct and example.incorrect for example in setting.examples):
@@ -60,12 +63,22 @@ def _site_variants(study: Study, setting: Setting) -> Iterator[Variant]:
             for kind, site in _sites(card.shape, layer, position):
                 if kind in study.maps:
                     yield Variant("map", site.name, site, MapCell(kind, name, token, one_token))
+        if "experts" in study.maps and name in setting.positions.named:  # there are too many for every token
+            for expert, circuit in _experts(UnitSpace(card.shape, card.d_mlp), position):
+                yield Variant("map", expert, circuit, MapCell("experts", name, token, one_token))
+
+
+def _experts(space: UnitSpace, position: Position) -> Iterator[tuple[str, Circuit]]:
+    for site in space.sites_of("expert"):
+        for number in site.numbers:
+            units = Units.of(space, [(site, Where(frozenset([position])), [number])])
+            yield site.unit_name(number), of_nodes(space.shape, {}, units)
 
 
 def _sites(shape: Shape, layer: int, position: Position) -> Iterator[tuple[str, Site]]:
     for node in shape.heads(layer):
         yield "heads", Site.of_node(shape, node, position)
-    if shape.mlps:
+    if shape.has_mlp(layer):
         yield "mlps", Site.of_node(shape, shape.mlp(layer), position)
     yield "stream", Site.of_stream(shape, layer, position)
 
@@ -87,5 +100,7 @@ def _readers(study: Study, shape: Shape) -> list[int]:
             raise InputError(
                 f"{shown(text)} is not a reader. Write one such as `a9.h9<q>`, `m3` or `logits`."
             )
-        readers += [shape.edge(edge)[1] for edge in edge_names(f"input->{text}")]
+        readers += [
+            shape.edge(edge)[1] for edge in with_single_readers(edge_names(f"input->{text}"), shape).values()
+        ]
     return list(dict.fromkeys(readers))

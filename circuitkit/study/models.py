@@ -12,6 +12,7 @@ from circuitkit.models.chat import render, rendered
 from circuitkit.models.families import backend_for
 from circuitkit.models.fitting import Warn, with_units
 from circuitkit.models.locate import Located, locate
+from circuitkit.models.placement import Loading
 from circuitkit.prompts.chat import Render
 from circuitkit.study.request import Request
 from circuitkit.study.schema import ModelEntry
@@ -41,6 +42,10 @@ class Model:
         return with_units(graph, self.names, self.card, warn)
 
     @property
+    def loading(self) -> Loading:
+        return Loading(self.located, self.entry.dtype, self.backend, self.entry.limits)
+
+    @property
     def norms_key(self) -> str:
         return digest(self.key, "weight norms")
 
@@ -62,12 +67,16 @@ def plan_models(request: Request) -> list[Model]:
         if lent := request.models.get(entry.name):
             located, card, template = lent.located, lent.card, partial(render, lent.tokenizer, arguments)
         else:
-            located = request.located.get(label) or locate(entry.name, revision, request.folder)
+            located = request.located.get(label) or locate(
+                entry.name, revision, request.folder, entry.trust_remote_code
+            )
             with at(f"model {name}"):
                 card, template = describe(located), partial(rendered, located, arguments)
         known_as = (lent.name,) if lent else (entry.name, located.source)
         with at(f"model {name}"):
-            backend = backend_for(entry.backend, card.why_not_fast)
+            backend = backend_for(
+                entry.backend, card.why_not_fast if entry.limits is None else "`device_map`"
+            )
         models[label] = Model(
             label, located, entry, card, known_as, backend, template if entry.chat else None
         )

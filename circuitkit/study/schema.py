@@ -1,11 +1,13 @@
 """The keys of a study. One schema serves study files, the command line and Python."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
+    ByteSize,
     Field,
     StrictBool,
     StrictInt,
@@ -22,12 +24,13 @@ from circuitkit.discovery.options import Options, Selection
 from circuitkit.errors import InputError, shown
 from circuitkit.interventions import INTERVENTIONS, USUAL
 from circuitkit.interventions.intervention import DRAWS
+from circuitkit.models.placement import MAIN, Limits
 from circuitkit.prompts.columns import check_mapping
 from circuitkit.prompts.table import column_name
 from circuitkit.sections import Count, Many, Section, Text, Word, one_of, word
 from circuitkit.statistics import DEGENERATE_BELOW
 
-MAPS = ("stream", "heads", "mlps")
+MAPS = ("stream", "heads", "mlps", "experts")
 InterventionName = Annotated[Word[str], one_of("intervention", INTERVENTIONS)]
 
 
@@ -57,6 +60,20 @@ def _chat(value: Any) -> Any:
         ) from None
 
 
+def _memory_limits(value: Any) -> Any:
+    """Read one size, or one for each place, as transformers takes them: {0: 40GB, cpu: 100GiB}."""
+    limits = {}
+    for key, size in (value if isinstance(value, Mapping) else {MAIN: value}).items():
+        place = re.sub(r"^(cuda:)?(?=[0-9]+$)", "cuda:", word(str(key)))
+        if place in limits or not re.fullmatch(rf"cuda:[0-9]{{1,3}}|cpu|disk|{MAIN}", place):
+            raise InputError(f"{shown(key)} is no place, or is there twice. Use a GPU's number, cpu or disk.")
+        try:
+            limits[place] = int(TypeAdapter(ByteSize).validate_python(size))
+        except ValidationError:
+            raise InputError(f"{shown(size)} is not a size. Write one such as 10GB or 500MiB.") from None
+    return limits
+
+
 class ModelEntry(Section):
     short = "name"
     name: Text
@@ -66,6 +83,14 @@ class ModelEntry(Section):
     process_weights: bool = True
     prepend_bos: bool = True
     chat: Annotated[bool | dict[str, bool | int | str], BeforeValidator(_chat)] = False
+    device_map: Word[Literal["auto"]] | None = None
+    max_memory: Annotated[dict[str, int], BeforeValidator(_memory_limits)] = {}
+    trust_remote_code: bool = False
+
+    @property
+    def limits(self) -> Limits | None:
+        """Return the bytes of weights that each place may have, or None if the model is on one device."""
+        return tuple(self.max_memory.items()) if self.device_map or self.max_memory else None
 
     @property
     def bos(self) -> bool | None:

@@ -15,6 +15,7 @@ from circuitkit.engine import memory
 from circuitkit.engine.gated import edges
 from circuitkit.engine.gated.batch import GatedBatch
 from circuitkit.engine.gated.circuits import node_gates, whole_gate
+from circuitkit.engine.gated.lockstep import finished
 from circuitkit.engine.gated.nodes import NodeEdits, site_gates
 from circuitkit.engine.layout import indices
 from circuitkit.engine.units.splitter import Splitter
@@ -69,7 +70,7 @@ class Gates:
                 batch, entries[wired], gates[indices(wired, device)], columns[wired], len(numbers)
             )
             every = 1 - listed if self._whole else held + listed
-            return edges.final_stream(wiring, batch, every, prunes=not self._whole)
+            return finished(edges.run(wiring, batch, every, prunes=not self._whole))
 
         return final_stream, wiring.circuit.n_nodes
 
@@ -103,8 +104,8 @@ class Gates:
                     listed = listed + batch.layout.marks(places)
                 whole = whole_gate(model, site, nodes, every)
                 sites[site] = site_gates(site, indices(numbers, model.device), listed, whole, is_splice)
-            return NodeEdits(
-                batch, batch.layout.rows(EVERYWHERE), nodes, every, self.splitter, sites
-            ).final_stream()
+            return finished(
+                NodeEdits(batch, batch.layout.rows(EVERYWHERE), nodes, every, self.splitter, sites).run()
+            )
 
         return final_stream, 0

@@ -78,7 +78,7 @@ def loss_and_gradients(
 
     @torch.enable_grad()
     def work(parts: list[Example]) -> list[Tensor]:
-        batch = GatedBatch.of(model, replacer.lay_out(parts, model.device), replacer)
+        batch = GatedBatch.of(model, replacer.lay_out(parts, model), replacer)
         value = reader(model, loss, parts)(final_stream(batch)[batch.layout.last]).sum() / len(examples)
         return [value.detach(), *torch.autograd.grad(value, leaves, materialize_grads=True)]
 

@@ -178,7 +178,7 @@ def new_mask(
     loss: Metric = signed(session.metric, 1 if lower_is_better != destroys else -1)
     if aim.objective == "kl":
         loss = Divergence(model, examples, session.budget, corrupt=destroys)
-    space = UnitSpace(model.shape, model.sizes.d_mlp, tuple(site for site in sites if site.dictionary))
+    space = UnitSpace(model.shape, model.d_mlp, tuple(site for site in sites if site.dictionary))
     background = Background.of(aim.background, model.shape, how.is_splice, space)
     wanted = {site: numpy.arange(site.width) for site in sites}
     gates = Gates(Splitter(model, wanted, session.load, mean_set, session.budget), aim.catalog, background)

@@ -5,14 +5,13 @@ from functools import cache
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from circuitkit import Graph, InputError
+from circuitkit import Graph
 from circuitkit.circuits.catalog import Catalog
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
 from circuitkit.metrics.functions import logit_diff
-from circuitkit.models.bridging import bridged, sharing_weights
+from circuitkit.models.bridging import bridged
 from tests.support.circuits import random_graph
 from tests.support.everything import everything
 from tests.support.models import CONFIGS, OTHER_CONFIGS, random_examples, random_model, tiny
@@ -21,7 +20,7 @@ from tests.support.models import CONFIGS, OTHER_CONFIGS, random_examples, random
 @cache
 def general(name):
     model = tiny(name)[0] if name in CONFIGS else random_model(name).double()
-    return model, bridged(sharing_weights(model))
+    return model, bridged(model)
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(CONFIGS)))
@@ -88,24 +87,3 @@ def test_a_family_with_no_code_of_its_own(name):
     assert session.score(
         examples[:1], [Graph(edges=[]).fit(shape, network.d_model)], Replacer("patching")
     ) == pytest.approx(corrupt, abs=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings", "message"),
-    [
-        (
-            "opt",
-            {"ffn_dim": 40, "word_embed_proj_dim": 24, "do_layer_norm_before": False},
-            "cannot run it|differ",
-        ),
-        (
-            "mamba2",
-            {"num_heads": 4, "head_dim": 12, "n_groups": 1, "state_size": 4, "max_position_embeddings": 64},
-            "not attention",
-        ),
-    ],
-)
-def test_a_model_whose_parts_are_wired_otherwise_is_refused(kind, settings, message):
-    sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 24, "vocab_size": 61}
-    with pytest.raises(InputError, match=message):
-        bridged(AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | settings)).eval())

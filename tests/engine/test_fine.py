@@ -124,7 +124,7 @@ def test_a_card_knows_how_many_neurons_there_are(name):
 
 def catalog_of(weights, level, dictionaries, places=PLACES):
     space = UnitSpace.of(weights.shape, weights.sizes.d_mlp, dictionaries if level == "feature" else {})
-    sites = space.neuron_sites if level == "neuron" else space.dictionary_sites
+    sites = space.sites_of(level)
     return Catalog(weights.shape, level, sites, places), space
 
 

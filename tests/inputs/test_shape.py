@@ -22,7 +22,7 @@ def test_the_published_numbers_of_edges(shape, n_edges):
 
 @given(shapes)
 def test_names_alone_give_the_same_edges(shape):
-    assert edges_among(shape.names(nodes=True), shape.parallel) == set(shape.names(nodes=False))
+    assert edges_among(shape.names(nodes=True), shape) == set(shape.names(nodes=False))
     assert [shape.edge(name) for name in shape.names(nodes=False)] == list(shape.all_edges())
     assert all(
         node_of(reader) == number for number, node in enumerate(shape.nodes) for reader in node.readers

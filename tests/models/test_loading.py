@@ -148,7 +148,7 @@ FAULTS = {
     r"Git LFS pointer": lambda f: (f / "model.safetensors").write_text(
         "version https://git-lfs.github.com/spec/v1\n"
     ),
-    r"PEFT adapter": lambda f: (f / "config.json").rename(f / "adapter_config.json"),
+    r"names no base model": lambda f: (f / "config.json").rename(f / "adapter_config.json"),
 }
 
 

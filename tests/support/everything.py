@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -19,7 +20,7 @@ from circuitkit.engine.logits import circuit_logits
 from circuitkit.engine.means import Means, MeanSums, compute_means
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
-from circuitkit.engine.units.coders import Autoencoder
+from circuitkit.engine.units.coders import Autoencoder, rows_of
 from circuitkit.engine.units.observation import observe_units
 from circuitkit.engine.warm import BatchCache
 from circuitkit.interventions import USUAL
@@ -38,7 +39,9 @@ def small_dictionary(dictionary, device, dtype):
     def encode(x, numbers):
         return (x @ (matrix if numbers is None else matrix[numbers]).T).relu()
 
-    return Autoencoder(encode, matrix, matrix[0], Hook.STREAM, Hook.STREAM, True, False, True, range(1, 99))
+    return Autoencoder(
+        encode, partial(rows_of, matrix), matrix[0], Hook.STREAM, Hook.STREAM, True, False, True, range(1, 99)
+    )
 
 
 def fine_and_trained(session, examples, rng):
@@ -120,7 +123,7 @@ def everything(weights, examples, seed=0):
     found += [session.score(examples, [circuit], warm=warm) for circuit in circuits]
     found += fine_and_trained(session, examples, rng)
     if weights.shape.mlps:
-        neurons = Catalog(weights.shape, "neuron", UnitSpace(weights.shape, weights.sizes.d_mlp).neuron_sites)
+        neurons = Catalog(weights.shape, "neuron", UnitSpace(weights.shape, weights.sizes.d_mlp).mlp_sites)
         found += [
             session.attributions(examples, [1], neurons, by_relevance) for by_relevance in (False, True)
         ]

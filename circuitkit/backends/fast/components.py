@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from circuitkit.engine import network
+from circuitkit.engine.components import Activations, Attention, DenseMlp, Reader
 from circuitkit.engine.layout import Layout, RowSet, indices
 from circuitkit.engine.matmuls import ACTIVATIONS, Linear, batched, linear
 from circuitkit.engine.norms import Norm, inverse_divisor, normalize
@@ -28,7 +28,7 @@ class Rotary:
 
 
 @dataclass(frozen=True)
-class FastAttention(network.Attention):
+class FastAttention(Attention):
     norm: Norm
     w_qkv: Tensor  # [head + 2 * kv_head, d_head, d_model]: queries, then keys, then values
     b_qkv: Tensor  # [head + 2 * kv_head, d_head]
@@ -67,7 +67,7 @@ class FastAttention(network.Attention):
         shared = qkv[n_heads:]
         return torch.cat([qkv[:n_heads], shared.repeat_interleave(2 * n_heads // len(shared), dim=0)])
 
-    def project_each(self, inputs: Tensor, readers: Sequence[network.Reader]) -> Tensor:
+    def project_each(self, inputs: Tensor, readers: Sequence[Reader]) -> Tensor:
         matrices = [self.projection(part, head) for head, part in readers]
         which, normed = (
             indices(matrices, inputs.device),
@@ -79,7 +79,7 @@ class FastAttention(network.Attention):
         each = zip(normed, readers, matrices, strict=True)
         return out * torch.stack([self.wide_scales(x, [reader.part])[:, n] for x, reader, n in each])
 
-    def input_gradients(self, stream: Tensor, gradients: Tensor, readers: Sequence[network.Reader]) -> Tensor:
+    def input_gradients(self, stream: Tensor, gradients: Tensor, readers: Sequence[Reader]) -> Tensor:
         """A projection is linear, so nothing but the norm has to run forwards, and that only once."""
         if self.wide_norms:
             return super().input_gradients(stream, gradients, readers)
@@ -121,8 +121,8 @@ class FastAttention(network.Attention):
             z = self._weights(q, k, visible) @ v
         return z.flatten(1, 2).index_select(1, rows.pick)
 
-    def pattern(self, qkv: Tensor, head: int, at: Tensor, layout: Layout) -> Tensor:
-        q, k, _ = qkv.chunk(3)
+    def pattern(self, run: Activations, head: int, at: Tensor, layout: Layout) -> Tensor:
+        q, k, _ = run.qkv.chunk(3)
         return self._weights(*self._positioned(q[head, layout.grid.gather(1, at)], k[head, layout.grid], at))
 
     def _positioned(self, q: Tensor, k: Tensor, at: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -140,7 +140,7 @@ class FastAttention(network.Attention):
 
 
 @dataclass(frozen=True)
-class FastMlp(network.Mlp):
+class FastMlp(DenseMlp):
     norm: Norm
     up: Linear
     down: Linear

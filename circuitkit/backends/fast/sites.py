@@ -15,9 +15,9 @@ from circuitkit.circuits.positions import END
 from circuitkit.circuits.sites import Site
 from circuitkit.engine import dense, memory
 from circuitkit.engine.batches import max_tokens
+from circuitkit.engine.components import Activations
 from circuitkit.engine.edits import Step
 from circuitkit.engine.layout import Layout, RowSet
-from circuitkit.engine.network import Activations
 from circuitkit.engine.replacement import Replacer
 
 if TYPE_CHECKING:

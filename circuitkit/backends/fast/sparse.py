@@ -25,9 +25,9 @@ from circuitkit.backends.fast.program import (
 from circuitkit.backends.fast.slots import INPUT_SLOT, STREAM_SLOT
 from circuitkit.backends.fast.trace import SharedOutputs, Trace
 from circuitkit.circuits.positions import Where
+from circuitkit.engine.components import Activations
 from circuitkit.engine.layout import Layout, RowSet
 from circuitkit.engine.matmuls import batched
-from circuitkit.engine.network import Activations
 from circuitkit.engine.norms import normalize
 from circuitkit.engine.replacement import Replacer
 

@@ -21,9 +21,9 @@ from circuitkit.circuits.needed import positions, stages
 from circuitkit.circuits.positions import END, EVERYWHERE
 from circuitkit.circuits.shape import members, reader_of, set_of
 from circuitkit.engine.batches import max_tokens
+from circuitkit.engine.components import Activations
 from circuitkit.engine.layout import RowSet
 from circuitkit.engine.memory import KEPT_SUMS
-from circuitkit.engine.network import Activations
 
 if TYPE_CHECKING:
     from circuitkit.backends.fast.weights import Weights

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from circuitkit.backends.fast.components import FastAttention, FastMlp, soft_cap
 from circuitkit.backends.fast.runners import choose_runner
+from circuitkit.circuits.shape import Shape
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.matmuls import ONLY_AVX2, Linear, exact_matmuls, linear, pack
 from circuitkit.engine.network import Network
@@ -37,7 +38,13 @@ class Weights(Network):
     embedding_scale: float = 1.0
     parallel: bool = False
     soft_cap: float | None = None
-    attention_only: bool = False
+    attention_only: bool = False  # if so, its MLPs write nothing, and are no nodes
+
+    @cached_property
+    def shape(self) -> Shape:
+        return Shape(
+            len(self.layers), self.layers[0].attention.n_heads, self.parallel, not self.attention_only
+        )
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding[tokens].to(self.dtype) * self.embedding_scale

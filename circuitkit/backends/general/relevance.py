@@ -5,36 +5,40 @@ from typing import Any
 
 from torch import Tensor
 
-from circuitkit.backends.general.components import ModelContext, child, measured_norm
+from circuitkit.backends.general.blocks import Stack
 from circuitkit.backends.general.hooks import Change
+from circuitkit.backends.general.measuring import Precision, measured_norm
+from circuitkit.backends.general.modules import LayerModules
 from circuitkit.engine.norms import normalize
 
 
-def relevance_rules(bridge: Any, context: ModelContext) -> Iterator[Change]:
-    """The `context` holds its divisors."""
-    yield from _of_norm(bridge.ln_final, context)
-    for block in bridge.blocks:
-        norms = [child(block, name) for name in ("ln1", "ln2", "ln1_post", "ln2_post")]
-        for norm in filter(None, (*norms, child(block.attn, "q_norm"), child(block.attn, "k_norm"))):
-            yield from _of_norm(norm, context)
-        yield from _of_mlp(block.mlp)
+def relevance_rules(stack: Stack) -> Iterator[Change]:
+    """The model's layers must all be attention and dense MLPs."""
+    yield from _of_norm(stack.modules.ln_final, stack.precision)
+    for number, own in enumerate(layer.modules for layer in stack.modules.layers):
+        stack.offload.fetch(number)
+        for norm in filter(None, (own.ln1, own.ln2, own.ln1_post, own.ln2_post, own.q_norm, own.k_norm)):
+            yield from _of_norm(norm, stack.precision)
+        yield from _of_mlp(own)
 
 
-def _of_norm(module: Any, context: ModelContext) -> list[Change]:
-    norm, seen = measured_norm(module, context), list[Tensor]()
+def _of_norm(module: Any, precision: Precision) -> list[Change]:
+    norm, seen = measured_norm(module, precision, held=True), list[Tensor]()
     return [(module.hook_in, _noting(seen)), (module.hook_out, lambda out: normalize(seen.pop(), norm))]
 
 
-def _of_mlp(module: Any) -> list[Change]:
+def _of_mlp(own: LayerModules) -> list[Change]:
     """A neuron is taken for a constant times its input. In a gated MLP, its two inputs get half each."""
-    inputs, seen = list(filter(None, (child(module, name) for name in ("gate", "in")))), list[Tensor]()
+    seen: list[Tensor] = []
 
     def linearised(neurons: Tensor) -> Tensor:
-        own = [seen.pop().view_as(neurons) for _ in inputs]
-        changes = [(x - x.detach()) / x.detach().where(x != 0, 1) for x in own]
+        inputs = [half.view_as(neurons) for x in seen for half in x.split(neurons.shape[-1], dim=-1)]
+        seen.clear()
+        changes = [(x - x.detach()) / x.detach().where(x != 0, 1) for x in inputs]
         return neurons.detach() * (1 + sum(changes) / len(changes))
 
-    return [*((part.hook_out, _noting(seen)) for part in inputs), (module.out.hook_in, linearised)]
+    noting = [(module.hook_out, _noting(seen)) for module in (own.gate, own.up) if module]
+    return [*noting, (own.down.hook_in, linearised)]
 
 
 def _noting(seen: list[Tensor]) -> Any:

@@ -1,4 +1,4 @@
-"""A claim that has neurons or features. Each unit is numbered as one more node, after the logits."""
+"""A claim that has neurons, experts or features. Each unit is numbered as one more node, after the logits."""
 
 import random
 from bisect import bisect_right
@@ -47,7 +47,7 @@ class UnitClaim(Claim[Placed]):
 
     @cached_property
     def _sites(self) -> list[UnitSite]:
-        return [*self.space.neuron_sites, *self.space.dictionary_sites]
+        return [*self.space.mlp_sites, *self.space.dictionary_sites]
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -95,11 +95,11 @@ class UnitClaim(Claim[Placed]):
     @cached_property
     def possible(self) -> Sequence[Placed]:
         """Return every part of the kinds that it claims."""
-        has_neurons = any(unit and not unit.site.dictionary for unit in map(self.unit, self.places))
+        kinds = {unit.site.kind for unit in map(self.unit, self.places) if unit}
         runs = [
             numpy.arange(start, start + len(site.numbers))
             for site, start in zip(self._sites, self._starts, strict=False)
-            if self._is_free(site) and (site.dictionary or has_neurons)
+            if self._is_free(site) and (site.dictionary or site.kind in kinds)
         ]
         nodes = [part.node for part in self._of_nodes.possible if self._of_nodes.parts]
         every = numpy.concatenate([numpy.array(nodes, numpy.int64), *runs])
@@ -163,20 +163,24 @@ class UnitClaim(Claim[Placed]):
         return self.keeping([part for part in self.parts if part.node not in gone])
 
     def drawn(self, rng: random.Random, kept: Sequence[Placed] = (), apart: bool = False) -> list[Placed]:
-        """A unit's stand-in is of the same site. An error has none, and stays, unless they are `apart`."""
+        """A unit's stand-in is of the same site.
+
+        An error or a shared expert has none, and stays, unless they are `apart`.
+        """
         taken = {*dict(self.parts if apart else kept), *map(self._node, self.background.units)}
         staying, places = set(kept), defaultdict(list)
         chosen = self._of_nodes.drawn(rng, self._split(kept)[0], apart)
         for part in self.parts:
             if not (unit := self.unit(part.node)):
                 continue
-            if part in staying or (unit.number == ERROR and not apart):
+            if part in staying or (unit.number not in range(unit.site.n_alike) and not apart):
                 chosen.append(part)
             else:
                 places[unit.site].append(part.where)
         for site, wheres in places.items():
             first = self._node(Unit(site, 0))
-            tried = rng.sample(range(first, first + site.width), min(site.width, len(wheres) + len(taken)))
+            n_tried = min(site.n_alike, len(wheres) + len(taken))
+            tried = rng.sample(range(first, first + site.n_alike), n_tried)
             chosen += map(Placed, (node for node in tried if node not in taken), wheres)
         return chosen
 

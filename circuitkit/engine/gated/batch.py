@@ -1,6 +1,6 @@
 """What the circuits on one batch share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from circuitkit.circuits.units import UnitSite
 from circuitkit.engine import dense
-from circuitkit.engine.layout import Layout
-from circuitkit.engine.network import Activations, Network
+from circuitkit.engine.components import Activations
+from circuitkit.engine.layout import Layout, RowSet
+from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import OfUnits, Replacer
 from circuitkit.engine.units.splitter import UnitReplacement
 
@@ -22,6 +23,8 @@ class GatedBatch:
     base: Sequence[Activations]  # the replacement run
     of_units: OfUnits | None
     kept_units: dict[UnitSite, UnitReplacement] = field(default_factory=dict)  # for the next circuit
+    # It is told the layer, the rows and the input of each MLP that a circuit computes.
+    watch: Callable[[int, RowSet, Tensor], None] | None = None
 
     @classmethod
     def of(cls, model: Network, layout: Layout, replacer: Replacer) -> "GatedBatch":

@@ -16,11 +16,15 @@ from circuitkit.engine import dense, memory
 from circuitkit.engine.edits import Edit, Hook, Step
 from circuitkit.engine.gated import edges
 from circuitkit.engine.gated.batch import GatedBatch
+from circuitkit.engine.gated.lockstep import Pass, finished, in_lockstep
 from circuitkit.engine.gated.nodes import NodeEdits, site_gates
-from circuitkit.engine.layout import Layout, indices
+from circuitkit.engine.layout import Layout, RowSet, indices
 from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.units.splitter import SiteGates, Splitter
+
+# In lockstep, so many circuits go together, as long as they hold no more than so many whole runs do.
+MOST_AT_ONCE, MOST_RUNS = 32, 8
 
 
 class GatedCircuit:
@@ -37,36 +41,37 @@ class GatedCircuit:
 
     def final_stream(self, batch: GatedBatch) -> Tensor:
         """Return what the logits read [live row, d_model]."""
-        model, circuit, layout = self.model, self.circuit, batch.layout
-        if self.wiring:
-            places = [circuit.edge_places.get(edge, EVERYWHERE) for edge in circuit.edge_list()]
-            return edges.final_stream(self.wiring, batch, layout.marks(places).to(model.dtype))
-        nodes, gates = node_gates(model, circuit, layout)
-        sites = {}
-        if units := circuit.units:
-            for site in units.listed:
-                sites[site] = self._site_gates(units, site, layout, whole_gate(model, site, nodes, gates))
-        return NodeEdits(batch, layout.rows(EVERYWHERE), nodes, gates, self.splitter, sites).final_stream()
+        return finished(self.run(batch))
 
-    def final_stream_from_own_run(self, batch: GatedBatch, first: int, where: Where) -> Tensor:
-        """Return what the logits read [live row, d_model], if nothing is replaced before the layer `first`,
-        or outside `where`.
-        """
+    def run(self, batch: GatedBatch) -> Pass:
+        circuit, layout = self.circuit, batch.layout
+        if not self.wiring:
+            return self._edits(batch, layout.rows(EVERYWHERE)).run()
+        places = [circuit.edge_places.get(edge, EVERYWHERE) for edge in circuit.edge_list()]
+        return edges.run(self.wiring, batch, layout.marks(places).to(self.model.dtype))
+
+    def run_from_own(self, batch: GatedBatch, first: int, where: Where) -> Pass:
+        """Start from the unmodified run, if nothing is replaced before layer `first` or outside `where`."""
         layout, own, rows = batch.layout, batch.own, batch.layout.rows_from(where)
-        nodes, gates = node_gates(self.model, self.circuit, layout)
-        of_nodes, stream = (
-            NodeEdits(batch, rows, nodes, gates[rows.at], self.splitter, {}),
-            own[first].attention_in[rows.at],
-        )
+        of_nodes, stream = self._edits(batch, rows), own[first].attention_in[rows.at]
         for layer in range(first, len(own)):
+            yield layer
             if not isinstance(self.circuit, Site):
                 edits = list(of_nodes.of_layer(layer))
+            elif layer == first:
+                edits = [Edit(layer, Hook.STREAM, lambda live: batch.base[first].out[rows.at], where)]
             else:
-                edits = [Edit(layer, Hook.STREAM, lambda live: batch.base[first].out[rows.at], where)] * (
-                    layer == first
-                )
+                edits = []
             stream = dense.through_layer(self.model, layer, stream, Step(layout, rows, edits, own[layer]))
         return own[-1].out[: layout.n_live].index_copy(0, rows.numbers, stream)
+
+    def _edits(self, batch: GatedBatch, rows: RowSet) -> NodeEdits:
+        model, layout, sites = self.model, batch.layout, {}
+        nodes, gates = node_gates(model, self.circuit, layout)
+        if units := self.circuit.units:
+            for site in units.listed:
+                sites[site] = self._site_gates(units, site, layout, whole_gate(model, site, nodes, gates))
+        return NodeEdits(batch, rows, nodes, gates[rows.at], self.splitter, sites)
 
     def _site_gates(self, units: Units, site: UnitSite, layout: Layout, whole: Tensor | None) -> SiteGates:
         numbers, device = units.numbers(site), self.model.device
@@ -91,7 +96,7 @@ def node_gates(model: Network, circuit: Circuit, layout: Layout) -> tuple[int, T
 
 
 def whole_gate(model: Network, site: UnitSite, nodes: int, gates: Tensor) -> Tensor | None:
-    """Return the gate [live row, 1] of the MLP of a site of neurons, if that is computed whole."""
+    """Return the gate [live row, 1] of the MLP of a site of neurons or experts, if that is computed whole."""
     mlp = model.shape.mlp(site.layer)
     return None if site.dictionary or not nodes >> mlp & 1 else gates[:, mlp, None]
 
@@ -101,17 +106,18 @@ def first_change(circuit: Circuit) -> tuple[int, Where] | None:
     if isinstance(circuit, Site):
         return circuit.layer, circuit.where
     shape = circuit.shape
-    if circuit.edges is not None or circuit.units:
+    if circuit.edges is not None or (circuit.units and not circuit.units.removed):
         return None
     replaced = {node: ~where for node, where in circuit.places.items()}
     replaced |= {node: EVERYWHERE for node in range(1, shape.logits) if not circuit.nodes >> node & 1}
-    first = min((shape.nodes[node].layer for node in replaced), default=shape.n_layers - 1)
-    where = reduce(Where.covering, replaced.values(), NOWHERE)
+    of_units = [site.layer for site in circuit.units.listed] if circuit.units else []
+    first = min([*(shape.nodes[node].layer for node in replaced), *of_units], default=shape.n_layers - 1)
+    where = reduce(Where.covering, replaced.values(), EVERYWHERE if of_units else NOWHERE)
     return None if first == 0 and (where == EVERYWHERE or where.inverted) else (first, where)
 
 
 class GatedRunner:
-    """It scores any circuit on any back end, one at a time."""
+    """It scores any circuit on any back end: one at a time or, on an offloaded model, in lockstep."""
 
     def __init__(self, splitter: Splitter, circuits: Sequence[Circuit]) -> None:
         self.splitter, self.circuits, sizes = splitter, circuits, splitter.model.sizes
@@ -119,18 +125,24 @@ class GatedRunner:
         is_shared = len(circuits) > 1 or isinstance(circuits[0], Site)
         self._starts = [first_change(circuit) if is_shared else None for circuit in circuits]
         n_wired = max(0 if circuit.edges is None else circuit.n_nodes for circuit in circuits)
+        n_edges = max(0 if circuit.edges is None else circuit.n_edges for circuit in circuits)
+        a_circuit = memory.pool_floats(sizes, n_wired + 2, 0) + 2 * n_edges + sizes.shape.logits
+        fitting = max(1, MOST_RUNS * memory.run_floats(sizes) // a_circuit)
+        self._at_once = min(len(circuits), MOST_AT_ONCE, fitting) if splitter.model.is_offloaded else 1
         self.floats_a_row = (1 + any(self._starts)) * memory.run_floats(sizes) + splitter.floats_a_row
-        self.floats_a_row += memory.pool_floats(sizes, n_wired, 6 * sizes.shape.n_heads * bool(n_wired))
-        self.floats_a_row += 2 * max(0 if circuit.edges is None else circuit.n_edges for circuit in circuits)
+        self.floats_a_row += memory.pool_floats(sizes, 0, 6 * sizes.shape.n_heads * bool(n_wired))
+        self.floats_a_row += self._at_once * a_circuit
 
     def prepare(self, layout: Layout, replacer: Replacer) -> GatedBatch:
         return GatedBatch.of(self.splitter.model, layout, replacer)
 
     def last_streams(self, batch: GatedBatch, n_circuits: int) -> Iterator[Tensor]:
-        for circuit, start in zip(self.circuits[:n_circuits], self._starts, strict=False):
-            gated = GatedCircuit(self.splitter, circuit)
-            stream = gated.final_stream_from_own_run(batch, *start) if start else gated.final_stream(batch)
-            yield stream[None, batch.layout.last]
+        for first in range(0, n_circuits, self._at_once):
+            passes = []
+            for number in range(first, min(first + self._at_once, n_circuits)):
+                gated, start = GatedCircuit(self.splitter, self.circuits[number]), self._starts[number]
+                passes.append(gated.run_from_own(batch, *start) if start else gated.run(batch))
+            yield torch.stack([stream[batch.layout.last] for stream in in_lockstep(passes)])
 
     def every_stream(self, layout: Layout, replacer: Replacer) -> Tensor:
         """Return the last stream [row, d_model] of its one circuit, at every token."""

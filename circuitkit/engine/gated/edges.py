@@ -12,11 +12,14 @@ from torch import Tensor
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.needed import positions, stages
 from circuitkit.circuits.positions import END, EVERYWHERE, Where
-from circuitkit.circuits.shape import HEAD_PARTS, INPUT, Kind, members, node_of
+from circuitkit.circuits.shape import INPUT, Kind, members, node_of
+from circuitkit.engine.components import Reader
+from circuitkit.engine.edits import Step
 from circuitkit.engine.gated.batch import GatedBatch
+from circuitkit.engine.gated.lockstep import Pass
 from circuitkit.engine.gated.pool import Pool
 from circuitkit.engine.layout import indices
-from circuitkit.engine.network import Network, Reader
+from circuitkit.engine.network import Network
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,8 @@ def _matrix(stage: Stage, gates: Tensor) -> Tensor:
     return flat.unflatten(-1, (len(stage.readers), stage.slots.start))
 
 
-def final_stream(wiring: Wiring, batch: GatedBatch, gates: Tensor, prunes: bool = False) -> Tensor:
-    """Return [live row, d_model]: what the logits read. `gates` is [live row, edge].
+def run(wiring: Wiring, batch: GatedBatch, gates: Tensor, prunes: bool = False) -> Pass:
+    """Compute [live row, d_model]: what the logits read. `gates` is [live row, edge].
 
     If it `prunes`, a node that no open gate feeds gives its replacement. The gates into it still have a
     gradient, so that it can come back.
@@ -85,16 +88,20 @@ def final_stream(wiring: Wiring, batch: GatedBatch, gates: Tensor, prunes: bool 
     if prunes:
         fed = wiring.fed(gates.detach().amax(0))
     for stage in wiring.stages[:-1]:
+        yield stage.layer
         base, changes = batch.base[stage.layer], pool.read(_matrix(stage, gates))
         is_fed, rows = fed[None, stage.slots, None], layout.rows(stage.where)
         if stage.kind is Kind.HEAD:
             change = _heads(batch, stage, changes + base.attention_in[live, None], is_fed)
         else:
-            out = batch.model.layers[stage.layer].mlp.output(changes[rows.at].sum(1) + base.mlp_in[rows.at])
-            change = (out - base.mlp_out[rows.at])[:, None]
+            read = changes[rows.at].sum(1) + base.mlp_in[rows.at]
+            if batch.watch:
+                batch.watch(stage.layer, rows, read)
+            change = (batch.model.layers[stage.layer].mlp.output(read) - base.mlp_out[rows.at])[:, None]
         if stage.where != EVERYWHERE:
             change = change.new_zeros(layout.n_live, *change.shape[1:]).index_copy(0, rows.numbers, change)
         pool.write(change, stage.slots, is_fed)
+        del changes  # other circuits may take their turn now
     return batch.base[-1].out[live] + pool.read(_matrix(wiring.stages[-1], gates)).sum(1)
 
 
@@ -107,11 +114,7 @@ def _heads(batch: GatedBatch, stage: Stage, inputs: Tensor, fed: Tensor) -> Tens
     numbers = [shape.nodes[node].head for node in stage.nodes]
     readers = [Reader(*shape.head_and_part(reader)) for reader in stage.readers]
     heads = indices(numbers, layout.device)
-    entries = indices([part * len(numbers) + numbers.index(head) for head, part in readers], layout.device)
-
-    qkv = base.qkv.unflatten(0, (len(HEAD_PARTS), -1))[:, heads].flatten(0, 1)
-    qkv[entries, : layout.n_live] = attention.project_each(inputs.transpose(0, 1), readers)
-    z = attention.attend(qkv, numbers, rows, layout)
+    z = attention.z_of_readers(inputs.transpose(0, 1), readers, numbers, Step(layout, rows, others=base))
     if attention.post_norm:
         replaced = base.raw_z[:, rows.at]
         z = z * attention.inverse_divisor(

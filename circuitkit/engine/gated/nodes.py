@@ -14,6 +14,7 @@ from circuitkit.circuits.units import ERROR, UnitSite
 from circuitkit.engine import dense
 from circuitkit.engine.edits import Edit, Hook, Live, Step
 from circuitkit.engine.gated.batch import GatedBatch
+from circuitkit.engine.gated.lockstep import Pass
 from circuitkit.engine.layout import RowSet
 from circuitkit.engine.units.splitter import SiteGates, Splitter, UnitSources
 from circuitkit.errors import InputError
@@ -28,8 +29,8 @@ class NodeEdits:
     splitter: Splitter
     sites: Mapping[UnitSite, SiteGates]
 
-    def final_stream(self) -> Tensor:
-        """Return [live row, d_model]: what the logits read.
+    def run(self) -> Pass:
+        """Compute [live row, d_model]: what the logits read.
 
         The layers before the first live part are skipped.
         """
@@ -38,6 +39,7 @@ class NodeEdits:
         first = min([*layers, *(site.layer for site in self.sites)], default=shape.n_layers - 1)
         stream = base[first].attention_in[self.rows.at] + self.gates[:, INPUT, None] * self.batch.input_change
         for layer in range(first, shape.n_layers):
+            yield layer
             step = Step(self.batch.layout, self.rows, list(self.of_layer(layer)), base[layer])
             stream = dense.through_layer(self.batch.model, layer, stream, step)
         return stream
@@ -45,10 +47,22 @@ class NodeEdits:
     def of_layer(self, layer: int) -> Iterator[Edit]:
         sites = {self.splitter.coders[site].parts.writes: site for site in self.sites if site.layer == layer}
         yield from self._of_heads(layer, sites.pop(Hook.Z, None))
-        if self.batch.model.shape.mlps:
+        if self.batch.model.shape.has_mlp(layer):
+            yield from self._watching(layer)
             yield self._of_mlp(layer, sites.pop(Hook.MLP_RAW, None))
         for hook, site in sites.items():
             yield Edit(layer, hook, self._splitting(site))
+
+    def _watching(self, layer: int) -> Iterator[Edit]:
+        """The edit comes before the MLP's own, so it is reached only if the MLP is computed."""
+
+        def tell(live: Live) -> Tensor:
+            assert self.batch.watch
+            self.batch.watch(layer, self.rows, live.read)
+            return live.value
+
+        if self.batch.watch:
+            yield Edit(layer, Hook.MLP_OUT, tell)
 
     def _towards(self, replaced: Tensor, gates: Tensor) -> Callable[[Live], Tensor]:
         return lambda live: torch.lerp(replaced[..., self.rows.at, :], live.value, gates)
@@ -60,9 +74,7 @@ class NodeEdits:
         def split(live: Live) -> Tensor:
             assert site
             side_by_side = live.value.transpose(0, 1).flatten(1)
-            return (
-                self._split(site, side_by_side, side_by_side).unflatten(1, (len(heads), -1)).transpose(0, 1)
-            )
+            return base.attention.by_head(self._split(site, side_by_side, side_by_side))
 
         if not self.nodes & set_of(heads):
             yield Edit(
@@ -79,7 +91,7 @@ class NodeEdits:
             yield Edit(layer, Hook.Z, self._towards(base.z, gates))
 
     def _of_mlp(self, layer: int, site: UnitSite | None) -> Edit:
-        """If the MLP is not computed whole, only its listed neurons are."""
+        """If the MLP is not computed whole, only its listed neurons or experts are."""
         node, replaced = self.batch.model.shape.mlp(layer), self.batch.base[layer].mlp_out
         is_whole = self.nodes >> node & 1
         if site:
@@ -102,7 +114,9 @@ class NodeEdits:
     def _split(self, site: UnitSite, read: Tensor, value: Tensor | None) -> Tensor:
         batch, gates = self.batch, self.sites[site]
         if batch.of_units is None:
-            raise InputError("this intervention has no replacement for neurons or features. Use another.")
+            raise InputError(
+                "this intervention has no replacement for neurons, experts or features. Use another."
+            )
         sources = UnitSources(
             self.splitter, site, gates, batch.layout, batch.base[site.layer], batch.kept_units
         )

@@ -10,8 +10,6 @@ from circuitkit.circuits.positions import Where
 from circuitkit.engine import dense, memory
 from circuitkit.engine.batches import map_batches
 from circuitkit.engine.edits import Edit, Hook, Live
-from circuitkit.engine.layout import Layout
-from circuitkit.engine.matmuls import Linear, linear
 from circuitkit.engine.metric import Metric, reader
 from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
@@ -32,7 +30,7 @@ def unit_scores(
     """Return [unit, place], summed over the examples. A dictionary's error comes before its features."""
     total = torch.zeros(sum(len(coder.site.numbers) for coder in coders), len(places), dtype=torch.float64)
     floats = memory.gated_floats(model.sizes, max(len(example.clean) for example in examples), 0)
-    floats += 5 * max(coder.site.width for coder in coders)
+    floats += 5 * max(coder.n_values for coder in coders)
     work = partial(_batch_scores, model, metric, points, coders, places)
     for _, part in map_batches(model, examples, work, floats, budget):
         total += part
@@ -48,7 +46,7 @@ def _batch_scores(
     places: Sequence[Where],
     examples: list[Example],
 ) -> Tensor:
-    layout = Layout(examples, model.device, paired=True)
+    layout = Replacer(PATCHING.name).lay_out(examples, model)
     live, patched = slice(layout.n_live), Replacer(PATCHING.name).run(model, layout)
     read, clean = reader(model, metric, examples), model.embed(layout.clean)
     gradients = [torch.zeros((), device=model.device)] * len(coders)
@@ -70,7 +68,7 @@ def _batch_scores(
         (ours, our_value), (theirs, their_value) = (
             coder.seen_in(x[coder.site.layer], live) for x in (run, corrupt)
         )
-        effects = (coder.units(ours) - coder.units(theirs)) * linear(gradient, Linear(coder.parts.directions))
+        effects = coder.effects(coder.units(ours) - coder.units(theirs), gradient)
         if coder.site.dictionary:
             whole = ((our_value - their_value) * gradient).sum(1, keepdim=True)
             scores.append((whole - effects.sum(1, keepdim=True)).T @ marks)

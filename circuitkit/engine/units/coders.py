@@ -1,16 +1,19 @@
 """How the value at a site is split into units."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from circuitkit.circuits.units import Dictionary, UnitSite
+from circuitkit.engine.components import Activations, DenseMlp, Mixture
 from circuitkit.engine.edits import Hook
 from circuitkit.engine.layout import Layout, indices
 from circuitkit.engine.matmuls import Linear, linear
-from circuitkit.engine.network import Activations, Mlp, Network
+from circuitkit.engine.network import Network
 from circuitkit.engine.norms import normalize
 from circuitkit.errors import InputError
 
@@ -23,7 +26,7 @@ class Autoencoder:
     """A dictionary, as the engine takes it."""
 
     encode: Encode
-    directions: Tensor  # [feature, out]
+    directions: Callable[[Tensor | None], Tensor]  # [feature, out], of these features or of all
     bias: Tensor  # [out]
     reads: Hook
     writes: Hook
@@ -40,22 +43,51 @@ def no_dictionaries(dictionary: Dictionary, device: torch.device, dtype: torch.d
     raise ValueError("This session has no way to load a dictionary.")
 
 
+def rows_of(matrix: Tensor, numbers: Tensor | None) -> Tensor:
+    return matrix if numbers is None else matrix[numbers]
+
+
+def coder_of(model: Network, site: UnitSite, load: Load) -> "Coder":
+    mlp = model.layers[site.layer].mlp
+    if site.dictionary:
+        return Coder(model, site, load(site.dictionary, model.device, model.dtype))
+    if isinstance(mlp, Mixture):
+        return ExpertCoder(model, site, _of_experts(model, site, mlp))
+    assert isinstance(mlp, DenseMlp)
+    return Coder(model, site, _of_neurons(model, mlp))
+
+
 class Coder:
-    def __init__(self, model: Network, site: UnitSite, load: Load) -> None:
-        self.model, self.site, self.layer = model, site, model.layers[site.layer]
-        if site.dictionary:
-            self.parts = load(site.dictionary, model.device, model.dtype)
-        else:
-            self.parts = _of_neurons(model, self.layer.mlp)
-        if site.width != len(self.parts.directions):
-            raise InputError(
-                f"`{site.name}` has {len(self.parts.directions):,} units, and not {site.width:,}."
-            )
-        if self.parts.is_before_norm and (model.coupled or self.layer.mlp.multiplier != 1):
+    """A unit's value is a number, which multiplies the unit's direction."""
+
+    def __init__(self, model: Network, site: UnitSite, parts: Autoencoder) -> None:
+        self.model, self.site, self.layer, self.parts = model, site, model.layers[site.layer], parts
+        if self.parts.is_before_norm and (
+            model.coupled or self.layer.attention.multiplier != 1 or self.layer.mlp.multiplier != 1
+        ):
             raise InputError(
                 f"the dictionary at `{site.name}` was trained before this model's norm or multiplier on "
                 "that output, and the site is after it. Use one that was trained on the stream."
             )
+        if site.dictionary and model.scale(site.layer) != 1:
+            raise InputError(
+                f"this model rescales its whole stream after each layer, which the dictionary at "
+                f"`{site.name}` cannot follow here. Use neurons or experts."
+            )
+
+    @property
+    def unit_shape(self) -> tuple[int, ...]:
+        """Return the shape of one unit's value at one token."""
+        return ()
+
+    @property
+    def unit_size(self) -> int:
+        return math.prod(self.unit_shape)
+
+    @property
+    def n_values(self) -> int:
+        """Count the values of all its units at one token."""
+        return self.site.width * self.unit_size
 
     def covered(self, layout: Layout) -> Tensor | None:
         """Return [row, 1]: whether the row's token and position are ones that the dictionary was trained on.
@@ -84,11 +116,15 @@ class Coder:
             value = run.raw_z[:, rows].transpose(0, 1).flatten(1)
         elif writes is Hook.ATTENTION_OUT:
             value = attention.output(run.z[:, rows])
-        elif writes is Hook.MLP_RAW and (mlp.post_norm or mlp.multiplier != 1):
+        elif writes is Hook.MLP_RAW and not mlp.raw_is_output:
             value = mlp.raw(run.mlp_in[rows])
         else:
             value = (run.out if writes is Hook.STREAM else run.mlp_out)[rows]
-        return value if self.parts.reads is writes else run.mlp_in[rows], value
+        return self.read_in(run, value, rows), value
+
+    def read_in(self, run: Activations, value: Tensor, rows: slice) -> Tensor:
+        """An autoencoder reads the value itself, and all else what the MLP reads."""
+        return value if self.parts.reads is self.parts.writes else run.mlp_in[rows]
 
     def units(self, read: Tensor, numbers: Tensor | None = None) -> Tensor:
         """Return the units' activations [row, unit].
@@ -116,18 +152,61 @@ class Coder:
 
     def decoded(self, units: Tensor, numbers: Tensor | None = None) -> Tensor:
         """Map [row, unit] to [row, out], without the bias."""
-        directions = self.parts.directions
         if numbers is None and not units.requires_grad:  # most features are 0 on all of a batch's rows
             numbers = units.any(0).nonzero()[:, 0]
             units = units[:, numbers]
-        if numbers is not None and len(numbers) < len(directions):
-            directions = directions[numbers]
-        if not len(directions):
-            return units.new_zeros(len(units), directions.shape[1])
+        if not units.shape[1]:
+            return units.new_zeros(len(units), len(self.parts.bias))
+        directions = self.parts.directions(numbers if units.shape[1] < self.site.width else None)
         return linear(units, Linear(directions.T)).to(units.dtype)
 
+    def gated(self, units: Tensor, gates: Tensor) -> Tensor:
+        return units * gates
 
-def _of_neurons(model: Network, mlp: Mlp) -> Autoencoder:
-    bias = torch.zeros_like(model.final_norm.weight) if mlp.down.bias is None else mlp.down.bias
-    hooks = Hook.MLP_IN, Hook.MLP_RAW
-    return Autoencoder(mlp.neurons, mlp.down.weight.T, bias, *hooks, False, False, mlp.computes_neurons_apart)
+    def effects(self, changes: Tensor, gradient: Tensor) -> Tensor:
+        """Return [row, unit]: each unit's change times the gradient [row, out] at the site."""
+        return changes * linear(gradient, Linear(self.parts.directions(None)))
+
+
+class ExpertCoder(Coder):
+    """An expert's value is a vector: its weighted output. So its `units` are [row, expert, d_model].
+
+    Its `directions` [expert, 2] say which half of the mixture's raw value each expert adds to.
+    """
+
+    @property
+    def unit_shape(self) -> tuple[int, ...]:
+        return (self.model.d_model,)
+
+    def decoded(self, units: Tensor, numbers: Tensor | None = None) -> Tensor:
+        return (self.parts.directions(numbers).T @ units).flatten(1)
+
+    def gated(self, units: Tensor, gates: Tensor) -> Tensor:
+        return units * gates[..., None]
+
+    def effects(self, changes: Tensor, gradient: Tensor) -> Tensor:
+        return (changes @ gradient.unflatten(1, (2, -1)).mT * self.parts.directions(None)).sum(2)
+
+
+def _of_neurons(model: Network, mlp: DenseMlp) -> Autoencoder:
+    down, hooks = mlp.down, (Hook.MLP_IN, Hook.MLP_RAW)
+    bias = torch.zeros_like(model.final_norm.weight) if down.bias is None else down.bias
+    return Autoencoder(
+        mlp.neurons,
+        lambda numbers: rows_of(mlp.down.weight.T, numbers),
+        bias,
+        *hooks,
+        False,
+        False,
+        mlp.computes_neurons_apart,
+    )
+
+
+def _of_experts(model: Network, site: UnitSite, mlp: Mixture) -> Autoencoder:
+    like = model.final_norm.weight
+    is_shared = torch.arange(site.width, device=like.device) >= site.n_alike
+    halves = torch.stack([~is_shared, is_shared], dim=1).to(like.dtype)
+    bias = like.new_zeros(2 * len(like))
+    return Autoencoder(
+        mlp.experts, partial(rows_of, halves), bias, Hook.MLP_IN, Hook.MLP_RAW, False, False, True
+    )

@@ -33,7 +33,9 @@ class UnitMeans:
         self._groups = defaultdict(list)
         for prompt in prompts:
             self._groups[prompt.group].append(prompt)
-        self._width = sum(2 * len(coder.parts.bias) + len(numbers) for coder, numbers in wanted.items())
+        self._width = sum(
+            2 * len(coder.parts.bias) + len(numbers) * coder.unit_size for coder, numbers in wanted.items()
+        )
         a_group = model.dtype.itemsize * self._width * self._n_slots(prompts)
         self.of_group = lru_cache(max(1, budget // 4 // a_group))(self._of_group)
 
@@ -47,7 +49,7 @@ class UnitMeans:
     def _of_group(self, group: str) -> dict[UnitSite, Tensor]:
         """Each is [slot, column]: the site's value, its units decoded, and then the wanted units."""
         prompts, totals = self._groups[group], dict[UnitSite, Tensor]()
-        n_slots, widest = self._n_slots(prompts), max(coder.site.width for coder in self.wanted)
+        n_slots, widest = self._n_slots(prompts), max(coder.n_values for coder in self.wanted)
         work = partial(self._sums, n_slots)
         for _, sums in map_batches(self.model, prompts, work, 4 * widest, self._budget // 2):
             totals = {site: part.add_(totals.get(site, 0)) for site, part in sums.items()}
@@ -70,9 +72,14 @@ class UnitMeans:
                     read, value = coder.seen_in(run)
                     covered = coder.covered(layout)
                     own = adder if covered is None else adder * covered.T
-                    units = own @ coder.units(read)
+                    units = torch.tensordot(own, coder.units(read), dims=1)
                     sums[coder.site] = torch.cat(
-                        [own.sum(1, keepdim=True), own @ value, coder.decoded(units), units[:, numbers]],
+                        [
+                            own.sum(1, keepdim=True),
+                            own @ value,
+                            coder.decoded(units),
+                            units[:, numbers].flatten(1),
+                        ],
                         dim=1,
                     )
         return sums
@@ -80,7 +87,8 @@ class UnitMeans:
     def at(self, coder: Coder, layout: Layout, numbers: Tensor) -> list[Tensor]:
         """For each live row, return the site's value, its units decoded, and these units."""
         width, device = len(coder.parts.bias), layout.device
-        own = 2 * width + torch.searchsorted(self.wanted[coder], numbers)
+        starts = 2 * width + coder.unit_size * torch.searchsorted(self.wanted[coder], numbers)
+        own = (starts[:, None] + torch.arange(coder.unit_size, device=device)).flatten()
         columns = torch.cat([torch.arange(2 * width, device=device), own])
         places = zip(layout.owner[: layout.n_live].tolist(), layout.position.tolist(), strict=False)
         cells = defaultdict(list)  # by group: each row, and its slot
@@ -98,4 +106,5 @@ class UnitMeans:
                     f"the dictionary at `{coder.site.name}` has no mean at some position: the mean set has "
                     "only tokens there that it was not trained on. Add prompts to the mean set."
                 )
-        return list(means.split([width, width, len(numbers)], dim=1))
+        value, decoded, units = means.split([width, width, len(own)], dim=1)
+        return [value, decoded, units.unflatten(1, (len(numbers), *coder.unit_shape))]

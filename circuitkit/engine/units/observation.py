@@ -55,7 +55,11 @@ class _Seen(NamedTuple):
 def observe_units(
     splitter: Splitter, examples: Sequence[Example], units: Sequence[Unit], budget: int | None
 ) -> tuple[dict[Unit, UnitFacts], dict[UnitSite, Fit]]:
-    numbers = {site: [unit.number for unit in units if unit.site == site] for site in splitter.coders}
+    numbers = {
+        site: [unit.number for unit in units if unit.site == site]
+        for site in splitter.coders
+        if not site.is_mixture
+    }
     tokens, by_site = list[tuple[int, int, int]](), defaultdict(list)
     work = partial(_batch, splitter, numbers)
     for batch, seen in map_batches(splitter.model, examples, work, splitter.floats_a_row, budget):
@@ -86,7 +90,7 @@ def _batch(
     rows = torch.cat([own[e.start : len(e.clean)] for e, own in zip(batch, layout.grid, strict=True)])
     for layer, run in enumerate(dense.clean_run(model, layout)):
         for site, coder in splitter.coders.items():
-            if site.layer != layer:
+            if site.layer != layer or site not in numbers:
                 continue
             read, value = coder.seen_in(run)
             covered = coder.covered(layout)
@@ -111,7 +115,7 @@ def _peaks(values: Tensor, tokens: Sequence[tuple[int, int, int]]) -> list[Peak]
 def _promoted(coder: Coder, number: int, sign: int) -> list[int]:
     """Return the tokens whose logits its direction raises most, straight through the last norm."""
     model, attention, mlp = coder.model, coder.layer.attention, coder.layer.mlp
-    direction = sign * coder.parts.directions[number].to(model.dtype)
+    direction = sign * coder.parts.directions(indices([number], model.device))[0].to(model.dtype)
     if coder.parts.writes is Hook.Z:
         direction = attention.with_gain(direction @ attention.w_out.flatten(0, 1).to(model.dtype))
     elif coder.parts.writes is Hook.MLP_RAW and mlp.post_norm:

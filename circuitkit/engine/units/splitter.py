@@ -11,9 +11,10 @@ from torch import Tensor
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.units import ERROR, Numbers, UnitSite
 from circuitkit.engine.batches import default_budget
+from circuitkit.engine.components import Activations
 from circuitkit.engine.layout import Layout, indices
-from circuitkit.engine.network import Activations, Network
-from circuitkit.engine.units.coders import Coder, Load, no_dictionaries
+from circuitkit.engine.network import Network
+from circuitkit.engine.units.coders import Load, coder_of, no_dictionaries
 from circuitkit.engine.units.means import UnitMeans
 from circuitkit.prompts.example import Example
 
@@ -46,19 +47,21 @@ class Splitter:
     ) -> None:
         """`wanted` has every unit that may be given a gate."""
         self.model, self._mean_set, self.budget = model, mean_set, budget or default_budget(model)
-        self.coders = {site: Coder(model, site, load) for site in wanted}
+        self.coders = {site: coder_of(model, site, load) for site in wanted}
         self.wanted = {self.coders[site]: indices(x[x != ERROR], model.device) for site, x in wanted.items()}
         self._means: dict[bool, UnitMeans] = {}  # by whether they are positional
 
     @property
     def floats_a_row(self) -> int:
         """Count one site's units for a moment, and what a batch keeps of each site's replacement."""
-        widest = max((site.width for site in self.coders), default=0)
-        return 4 * widest + sum(len(numbers) + self.model.d_model for numbers in self.wanted.values())
+        widest = max((coder.n_values for coder in self.coders.values()), default=0)
+        return 4 * widest + sum(
+            len(numbers) + len(coder.parts.bias) for coder, numbers in self.wanted.items()
+        )
 
     @property
     def floats_with_gradients(self) -> int:
-        return self.floats_a_row + 6 * sum(site.width for site in self.coders)
+        return self.floats_a_row + 6 * sum(coder.n_values for coder in self.coders.values())
 
     def mixed(
         self, site: UnitSite, gates: SiteGates, read: Tensor, value: Tensor | None, replaced: UnitReplacement
@@ -78,7 +81,9 @@ class Splitter:
             mixed = mixed + (gates.error - others) * error_change
         if len(gates.numbers):
             units = coder.units(read, gates.numbers) if every is None else every[:, gates.numbers]
-            mixed = mixed + coder.decoded((gates.units - others) * (units - replaced.units), gates.numbers)
+            mixed = mixed + coder.decoded(
+                coder.gated(units - replaced.units, gates.units - others), gates.numbers
+            )
         return mixed.expand(len(read), -1)
 
     def means(self, positional: bool) -> UnitMeans:
@@ -100,7 +105,7 @@ class Splitter:
         prompts = [replace(prompt, group="") for prompt in prompts]
         means, parts = UnitMeans(self.model, every, prompts, False, self.budget).of_group(""), []
         for site, coder in self.coders.items():
-            value, decoded, units = means[site].split([*[len(coder.parts.bias)] * 2, site.width], dim=1)
+            value, decoded, units = means[site].split([*[len(coder.parts.bias)] * 2, coder.n_values], dim=1)
             parts += [units, value - decoded - coder.parts.bias]
         return parts
 
@@ -117,17 +122,22 @@ class UnitSources(NamedTuple):
 
     def of_run(self) -> UnitReplacement:
         coder, numbers = self.splitter.coders[self.site], self.gates.numbers
-        if self.site not in self.kept:
-            read, value = coder.seen_in(self.base, slice(self.layout.n_live))
-            if coder.parts.is_elementwise and self.gates.error is None:
-                return UnitReplacement(
-                    value, None, coder.units(read, numbers) if len(numbers) else value[:, :0]
-                )
+        live, kept = slice(self.layout.n_live), self.kept.get(self.site)
+        if (
+            coder.parts.is_elementwise
+            and self.gates.error is None
+            and not (kept and kept.decoded is not None)
+        ):
+            if not kept:
+                value = coder.seen_in(self.base, live)[1]
+                kept = self.kept[self.site] = UnitReplacement(value, None, value[:, :0])
+            read = coder.read_in(self.base, kept.value, live)
+            return kept._replace(units=coder.units(read, numbers)) if len(numbers) else kept
+        if not kept or kept.decoded is None:
+            read, value = coder.seen_in(self.base, live)
             every = coder.units(read)
-            self.kept[self.site] = UnitReplacement(
-                value, coder.decoded(every), every[:, self.splitter.wanted[coder]]
-            )
-        kept = self.kept[self.site]
+            kept = UnitReplacement(value, coder.decoded(every), every[:, self.splitter.wanted[coder]])
+            self.kept[self.site] = kept
         return kept._replace(units=kept.units[:, torch.searchsorted(self.splitter.wanted[coder], numbers)])
 
     def means(self, positional: bool) -> UnitReplacement:
@@ -137,9 +147,10 @@ class UnitSources(NamedTuple):
     def constants(self, table: Tensor | None) -> UnitReplacement:
         """`table` [1, width] has each site's units and then its error. With None, they are all 0."""
         coders, coder = self.splitter.coders, self.splitter.coders[self.site]
-        sizes = [size for site, one in coders.items() for size in (site.width, len(one.parts.bias))]
+        sizes = [size for one in coders.values() for size in (one.n_values, len(one.parts.bias))]
         table = self.base.out.new_zeros(1, sum(sizes)) if table is None else table
         units, error = table.split(sizes, dim=1)[2 * list(coders).index(self.site) :][:2]
+        units = units.unflatten(1, (-1, *coder.unit_shape))
         decoded = coder.decoded(units)
         value = decoded + coder.parts.bias + error * bool(self.site.dictionary)
         return UnitReplacement(value, decoded, units[:, self.gates.numbers])

@@ -22,15 +22,16 @@ def family_of(model_type: str) -> ModuleType:
 
 
 def why_not_fast(config: Any) -> str | None:
-    """Return what the fast back end lacks for a model, or None. One that neither can run is refused."""
-    from circuitkit.models.families._parts import unknown_activation, unsupported_anywhere
+    """Return what the fast back end lacks for a model, or None."""
+    from circuitkit.models.families._parts import unknown_activation, unsupported_in_any_family
 
-    if features := list(unsupported_anywhere(config)):
-        raise InputError(f"the engine does not handle {', '.join(features)}. Use a model without that.")
     if config.model_type not in supported():
         return f"models of type {config.model_type!r}"
     of_family = getattr(family_of(config.model_type), "unsupported", lambda _: ())
-    return ", ".join([*unknown_activation(config), *of_family(config)]) or None
+    return (
+        ", ".join([*unsupported_in_any_family(config), *unknown_activation(config), *of_family(config)])
+        or None
+    )
 
 
 def backend_for(asked: str, lacking: str | None) -> str:

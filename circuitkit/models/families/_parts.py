@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from circuitkit.backends.fast.components import FastAttention, Rotary
+from circuitkit.backends.general.modules import bare
 from circuitkit.engine.matmuls import Linear
 from circuitkit.engine.norms import Norm
+from circuitkit.models.configs import rotary_settings
 
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -44,25 +46,12 @@ def unknown_activation(config: Any) -> Iterator[str]:
         yield f"the activation {_activation_name(config)!r}"
 
 
-def unsupported_anywhere(config: Any) -> Iterator[str]:
-    """Yield what neither back end handles. Both let prompts share a batch, and share their first tokens."""
-    if getattr(config, "use_bidirectional_attention", False):
-        yield "bidirectional attention"
-    if any(getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts")):
-        yield "mixtures of experts"
+def unsupported_in_any_family(config: Any) -> Iterator[str]:
     if getattr(config, "quantization_config", None):
-        yield "quantized weights"
-    rope = getattr(config, "rope_parameters", None) or {}
-    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        yield "quantised weights"
+    for settings in rotary_settings(config):
         if settings.get("rope_type", "default") not in _FIXED_ROTARY:
             yield f"rotary scaling of type {settings['rope_type']!r}"
-
-
-def bare(module: Any) -> Any:
-    """Return the Hugging Face module inside any TransformerLens wrapper."""
-    while (inner := module._modules.get("_original_component")) is not None:
-        module = inner
-    return module
 
 
 def linear(module: Any) -> Linear:

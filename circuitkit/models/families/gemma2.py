@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from circuitkit.backends.fast.weights import FastLayer, Weights
+from circuitkit.backends.general.modules import bare
 from circuitkit.models.families import _parts as parts
 from circuitkit.models.families import llama
 
@@ -17,7 +18,7 @@ def unsupported(config: Any) -> Iterator[str]:
 
 
 def _with_soft_cap(layer: FastLayer, module: Any) -> FastLayer:
-    cap = parts.bare(module.self_attn).attn_logit_softcapping
+    cap = bare(module.self_attn).attn_logit_softcapping
     return replace(layer, attention=replace(layer.attention, soft_cap=cap))
 
 
@@ -33,6 +34,6 @@ def read(model: Any, adjust: llama.Adjust = _with_soft_cap) -> Weights:
 
     return replace(
         llama.read(model, with_post_norms, NORM_OFFSET),
-        embedding_scale=float(parts.bare(model.model.embed_tokens).embed_scale),
+        embedding_scale=float(bare(model.model.embed_tokens).embed_scale),
         soft_cap=model.config.final_logit_softcapping,
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 from circuitkit.backends.fast.components import FastMlp
 from circuitkit.backends.fast.weights import FastLayer, Weights
+from circuitkit.backends.general.modules import bare
 from circuitkit.models.families import _parts as parts
 
 
@@ -16,16 +17,16 @@ def unsupported(config: Any) -> Iterator[str]:
 def read(model: Any, layer: Callable[[Any, Any], FastLayer] | None = None) -> Weights:
     body = model.transformer
     return Weights(
-        parts.bare(body.wte).weight.detach(),
-        tuple((layer or _layer)(parts.bare(module), model.config) for module in body.h),
+        bare(body.wte).weight.detach(),
+        tuple((layer or _layer)(bare(module), model.config) for module in body.h),
         parts.layer_norm(body.ln_f),
         parts.linear(model.lm_head),
-        position_embedding=parts.bare(body.wpe).weight.detach(),
+        position_embedding=bare(body.wpe).weight.detach(),
     )
 
 
 def _layer(module: Any, config: Any) -> FastLayer:
-    heads, mlp = parts.bare(module.attn), parts.bare(module.mlp)
+    heads, mlp = bare(module.attn), bare(module.mlp)
     qkv = parts.split_qkv(module.attn) or [parts.linear(heads.c_attn)]
     norm, out = parts.layer_norm(module.ln_1), parts.linear(heads.c_proj)
     return FastLayer(

@@ -4,6 +4,7 @@ from typing import Any
 
 from circuitkit.backends.fast.components import FastMlp
 from circuitkit.backends.fast.weights import FastLayer, Weights
+from circuitkit.backends.general.modules import bare
 from circuitkit.models.families import _parts as parts
 from circuitkit.models.families import gpt2
 
@@ -13,7 +14,7 @@ def read(model: Any) -> Weights:
 
 
 def _layer(module: Any, config: Any) -> FastLayer:
-    heads, mlp = parts.bare(parts.bare(module.attn).attention), parts.bare(module.mlp)
+    heads, mlp = bare(bare(module.attn).attention), bare(module.mlp)
     qkv = [parts.linear(projection) for projection in (heads.q_proj, heads.k_proj, heads.v_proj)]
     norm, out = parts.layer_norm(module.ln_1), parts.linear(heads.out_proj)
     window = config.window_size if heads.attention_type == "local" else None

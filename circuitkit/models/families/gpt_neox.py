@@ -4,6 +4,7 @@ from typing import Any
 
 from circuitkit.backends.fast.components import FastMlp, Rotary
 from circuitkit.backends.fast.weights import FastLayer, Weights
+from circuitkit.backends.general.modules import bare
 from circuitkit.engine.matmuls import Linear
 from circuitkit.models.families import _parts as parts
 
@@ -12,8 +13,8 @@ def read(model: Any) -> Weights:
     body, config = model.gpt_neox, model.config
     rotary = parts.rotary(body.rotary_emb)
     return Weights(
-        parts.bare(body.embed_in).weight.detach(),
-        tuple(_layer(parts.bare(module), config, rotary) for module in body.layers),
+        bare(body.embed_in).weight.detach(),
+        tuple(_layer(bare(module), config, rotary) for module in body.layers),
         parts.layer_norm(body.final_layer_norm),
         parts.linear(model.lm_head),
         parallel=config.use_parallel_residual,
@@ -21,7 +22,7 @@ def read(model: Any) -> Weights:
 
 
 def _layer(module: Any, config: Any, rotary: Rotary) -> FastLayer:
-    heads, mlp, n_heads = parts.bare(module.attention), parts.bare(module.mlp), config.num_attention_heads
+    heads, mlp, n_heads = bare(module.attention), bare(module.mlp), config.num_attention_heads
     qkv = parts.split_qkv(module.attention) or [_by_kind(parts.linear(heads.query_key_value), n_heads)]
     norm, out = parts.layer_norm(module.input_layernorm), parts.linear(heads.dense)
     up, down = parts.linear(mlp.dense_h_to_4h), parts.linear(mlp.dense_4h_to_h)

@@ -6,6 +6,7 @@ import torch
 
 from circuitkit.backends.fast.components import FastMlp, Rotary
 from circuitkit.backends.fast.weights import FastLayer, Weights
+from circuitkit.backends.general.modules import bare
 from circuitkit.models.families import _parts as parts
 
 PARALLEL = True
@@ -14,8 +15,8 @@ PARALLEL = True
 def read(model: Any) -> Weights:
     body = model.transformer
     return Weights(
-        parts.bare(body.wte).weight.detach(),
-        tuple(_layer(parts.bare(module), model.config) for module in body.h),
+        bare(body.wte).weight.detach(),
+        tuple(_layer(bare(module), model.config) for module in body.h),
         parts.layer_norm(body.ln_f),
         parts.linear(model.lm_head),
         parallel=PARALLEL,
@@ -23,7 +24,7 @@ def read(model: Any) -> Weights:
 
 
 def _layer(module: Any, config: Any) -> FastLayer:
-    heads, mlp, norm = parts.bare(module.attn), parts.bare(module.mlp), parts.layer_norm(module.ln_1)
+    heads, mlp, norm = bare(module.attn), bare(module.mlp), parts.layer_norm(module.ln_1)
     n_heads, width = config.num_attention_heads, heads.rotary_dim or heads.head_dim
     q, k = (parts.pairs_apart(parts.linear(part), n_heads, width) for part in (heads.q_proj, heads.k_proj))
     rotary = Rotary(10000 ** -(torch.arange(0, width, 2, device=q.weight.device) / width))

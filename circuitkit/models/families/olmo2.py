@@ -5,6 +5,7 @@ from typing import Any
 
 from circuitkit.backends.fast.components import FastMlp
 from circuitkit.backends.fast.weights import FastLayer, Weights
+from circuitkit.backends.general.modules import bare
 from circuitkit.models.families import _parts as parts
 from circuitkit.models.families import llama
 
@@ -15,11 +16,11 @@ def unsupported(config: Any) -> Iterator[str]:
 
 
 def read(model: Any) -> Weights:
-    return llama.assemble(model, [_layer(parts.bare(module), model) for module in model.model.layers])
+    return llama.assemble(model, [_layer(bare(module), model) for module in model.model.layers])
 
 
 def _layer(module: Any, model: Any) -> FastLayer:
-    config, heads, mlp = model.config, parts.bare(module.self_attn), parts.bare(module.mlp)
+    config, heads, mlp = model.config, bare(module.self_attn), bare(module.mlp)
     norms = (heads.q_norm, heads.k_norm, module.post_attention_layernorm, module.post_feedforward_layernorm)
     q_norm, k_norm, after_heads, after_mlp = (parts.rms_norm(norm, config.rms_norm_eps) for norm in norms)
     qkv = [parts.linear(projection) for projection in (heads.q_proj, heads.k_proj, heads.v_proj)]

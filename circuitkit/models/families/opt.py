@@ -5,6 +5,7 @@ from typing import Any
 
 from circuitkit.backends.fast.components import FastMlp
 from circuitkit.backends.fast.weights import FastLayer, Weights
+from circuitkit.backends.general.modules import bare
 from circuitkit.models.families import _parts as parts
 
 
@@ -19,10 +20,10 @@ def unsupported(config: Any) -> Iterator[str]:
 
 def read(model: Any) -> Weights:
     body = model.model.decoder
-    positions = parts.bare(body.embed_positions)
+    positions = bare(body.embed_positions)
     return Weights(
-        parts.bare(body.embed_tokens).weight.detach(),
-        tuple(_layer(parts.bare(module), model.config) for module in body.layers),
+        bare(body.embed_tokens).weight.detach(),
+        tuple(_layer(bare(module), model.config) for module in body.layers),
         parts.layer_norm(body.final_layer_norm),
         parts.linear(model.lm_head),
         position_embedding=positions.weight.detach()[positions.offset :],
@@ -30,7 +31,7 @@ def read(model: Any) -> Weights:
 
 
 def _layer(module: Any, config: Any) -> FastLayer:
-    heads, (up, down) = parts.bare(module.self_attn), map(parts.linear, (module.fc1, module.fc2))
+    heads, (up, down) = bare(module.self_attn), map(parts.linear, (module.fc1, module.fc2))
     qkv = [parts.linear(projection) for projection in (heads.q_proj, heads.k_proj, heads.v_proj)]
     norm, out = parts.layer_norm(module.self_attn_layer_norm), parts.linear(heads.out_proj)
     return FastLayer(

@@ -4,17 +4,18 @@ from typing import Any
 
 from circuitkit.backends.fast.components import FastMlp
 from circuitkit.backends.fast.weights import FastLayer, Weights
+from circuitkit.backends.general.modules import bare
 from circuitkit.engine.matmuls import Linear
 from circuitkit.models.families import _parts as parts
 from circuitkit.models.families import llama
 
 
 def read(model: Any) -> Weights:
-    return llama.assemble(model, [_layer(parts.bare(module), model) for module in model.model.layers])
+    return llama.assemble(model, [_layer(bare(module), model) for module in model.model.layers])
 
 
 def _layer(module: Any, model: Any) -> FastLayer:
-    config, heads, mlp = model.config, parts.bare(module.self_attn), parts.bare(module.mlp)
+    config, heads, mlp = model.config, bare(module.self_attn), bare(module.mlp)
     first, second = (
         parts.rms_norm(x, config.rms_norm_eps)
         for x in (module.input_layernorm, module.post_attention_layernorm)

@@ -11,7 +11,12 @@ from circuitkit.report.summary import ViewRow
 from circuitkit.report.words.mechanisms import cell_meaning, cell_reading
 
 Column = Callable[[ViewRow], str]
-_HEADINGS = {"heads": "Heads", "stream": "The residual stream after each layer", "mlps": "MLPs"}
+_HEADINGS = {
+    "heads": "Heads",
+    "stream": "The residual stream after each layer",
+    "mlps": "MLPs",
+    "experts": "Experts",
+}
 
 
 class _Slice(NamedTuple):
@@ -42,10 +47,11 @@ def _slices(rows: list[ViewRow]) -> Iterator[_Slice]:
         return
     named = [row for row in rows if not row["position"].isdecimal()]
     by_token = [row for row in rows if row["position"].isdecimal()]
-    if kind == "heads":
+    if kind in ("heads", "experts"):
+        part, column = ("head", _head_label) if kind == "heads" else ("expert", _expert_label)
         for position in dict.fromkeys(row["position"] for row in reversed(named)):
             own = [row for row in named if row["position"] == position]
-            yield _Slice(f"heads-{position}", f"Each head at {label(position, 20)}", own, _head_label, "head")
+            yield _Slice(f"{kind}-{position}", f"Each {part} at {label(position, 20)}", own, column, part)
         yield _Slice(
             "heads-by-token",
             "Each layer's strongest head",
@@ -93,6 +99,10 @@ def _head_label(row: ViewRow) -> str:
     return "MLP" if row["node"].startswith("m") else row["node"].partition(".h")[2] or "0"
 
 
+def _expert_label(row: ViewRow) -> str:
+    return row["node"].partition(".")[2].removeprefix("e")
+
+
 def _position_label(row: ViewRow) -> str:
     """A token that differs between prompts is the first one's, in brackets."""
     token = _token_label(row["token"])
@@ -114,3 +124,21 @@ def pattern_panel(stem: str, head: ViewRow) -> Panel:
         tokens, tokens, cells, "to this token", "from this token", "share of its attention", None
     )
     return heat_map.panel(f"{stem}-attention-{head['node']}", f"{head['node']} on example {head['example']}")
+
+
+def routing_panels(experts: Sequence[ViewRow], taken: set[str]) -> Iterator[Panel]:
+    places = [tuple(map(int, re.findall("[0-9]+", row["expert"]))) for row in experts]
+    layers, columns = (
+        sorted({layer for layer, _ in places}, reverse=True),
+        range(1 + max(n for _, n in places)),
+    )
+    for share, tokens in (("share", "tokens"), ("end_share", "last tokens")):
+        cells = {
+            (layers.index(layer), number): HeatCell(
+                row[share], f"{row['expert']} is sent {row[share]:.1%} of the {tokens}."
+            )
+            for (layer, number), row in zip(places, experts, strict=True)
+        }
+        names = list(map(str, layers)), list(map(str, columns))
+        heat_map = HeatMap(*names, cells, "expert", "layer", f"share of the {tokens} that it is sent", None)
+        yield heat_map.panel(file_stem(f"routing-{tokens}", taken), f"Where the clean prompts' {tokens} go")

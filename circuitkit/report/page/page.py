@@ -13,7 +13,7 @@ from markupsafe import Markup, escape
 from circuitkit.report.details import Details
 from circuitkit.report.figures.canvas import THEMED, Panel, file_stem
 from circuitkit.report.figures.circuit_plots import CircuitPanels, circuit_panels
-from circuitkit.report.figures.map_plots import map_panels
+from circuitkit.report.figures.map_plots import map_panels, routing_panels
 from circuitkit.report.figures.overview_plots import (
     curve_panels,
     score_panels,
@@ -26,10 +26,32 @@ from circuitkit.report.summary import Names, Setting, setting_of
 from circuitkit.report.tables import overview
 from circuitkit.report.tables.latex import as_latex
 from circuitkit.report.tables.table import as_csv
-from circuitkit.report.words import audit, findings, judgements, mechanisms, methods, names, notes, numbers
+from circuitkit.report.words import (
+    audit,
+    findings,
+    judgements,
+    mechanisms,
+    methods,
+    names,
+    notes,
+    numbers,
+    routing,
+)
 
 FOLDER = Path(__file__).parent
-_MODULES = (audit, explorer, findings, judgements, listings, mechanisms, names, notes, numbers, overview)
+_MODULES = (
+    audit,
+    explorer,
+    findings,
+    judgements,
+    listings,
+    mechanisms,
+    names,
+    notes,
+    numbers,
+    overview,
+    routing,
+)
 
 
 @dataclass(frozen=True)
@@ -39,13 +61,15 @@ class Page:
     verdicts: list[Panel]
     curves: list[Panel]
     maps: dict[Setting, dict[str, list[Panel]]]  # by heading
+    routing: dict[Setting, list[Panel]]
     circuits: dict[Names, CircuitPanels]  # for each featured circuit
 
     @property
     def panels(self) -> list[Panel]:
         maps = (panel for kinds in self.maps.values() for panels in kinds.values() for panel in panels)
         own = (panel for panels in self.circuits.values() for panel in panels.all)
-        return [*self.scores, *self.verdicts, *self.curves, *maps, *own]
+        of_routing = (panel for panels in self.routing.values() for panel in panels)
+        return [*self.scores, *self.verdicts, *self.curves, *maps, *of_routing, *own]
 
     def html(self, whole: bool) -> str:
         """Return a whole document, or the part that a notebook embeds."""
@@ -113,4 +137,15 @@ def draw(details: Details) -> Page:
         for setting in dict.fromkeys(map(setting_of, details.maps))
     }
     curves = [*curve_panels(details.curves), *training_panels(details.training)]
-    return Page(details, list(score_panels(details)), list(verdict_panels(details)), curves, maps, circuits)
+    of_routing = {
+        key: list(routing_panels(x, taken)) for key, x in routing.by_setting(details.summary).items()
+    }
+    return Page(
+        details,
+        list(score_panels(details)),
+        list(verdict_panels(details)),
+        curves,
+        maps,
+        of_routing,
+        circuits,
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from circuitkit.interventions import ABLATIONS, in_order
-from circuitkit.report.summary import Names, ScoredCircuit, Summary, ViewRow
+from circuitkit.report.summary import Names, ScoredCircuit, Setting, Summary, ViewRow
 from circuitkit.report.tables import scores
 from circuitkit.report.tables.table import Cell, Table
 from circuitkit.report.words import judgements, names
@@ -148,3 +148,26 @@ def of_performance(summary: Summary) -> Table:
         for row in summary.performance
     )
     return Table.of(header, dict.fromkeys(rows))
+
+
+def of_rerouting(summary: Summary, setting: Setting) -> Table | None:
+    rows = [
+        [
+            entry.label,
+            name,
+            f"{row['rerouted']:.0%}",
+            f"{row['rerouted_a_layer']:.0%}",
+            str(row["n_examples"]),
+        ]
+        for entry in summary.entries
+        if entry.names[:3] == setting
+        for name, row in entry.rerouting.items()
+    ]
+    header = [
+        "circuit",
+        "intervention",
+        "tokens rerouted in some layer",
+        "in the mean layer",
+        "examples sampled",
+    ]
+    return Table.of(header, rows) if rows else None

@@ -18,7 +18,12 @@ MAPS = (
     "that "
     "the part works against the behaviour."
 )
-_SUBJECTS = {"stream": "places in the residual stream", "heads": "heads", "mlps": "MLPs"}
+_SUBJECTS = {
+    "stream": "places in the residual stream",
+    "heads": "heads",
+    "mlps": "MLPs",
+    "experts": "experts",
+}
 
 
 def cell_meaning(cell: ViewRow) -> str:
@@ -92,6 +97,8 @@ def head_line(head: ViewRow, kept_at: list[str]) -> str:
             clauses.append(
                 f"From `{query}`, {share if weight >= LITTLE else 'it attends to no named position'}."
             )
+    elif head["node"].startswith("a"):
+        clauses.append("It mixes tokens through a state or a convolution, so it has no attention pattern.")
     if head["effect"] is not None:
         clauses.append(f"Its direct effect on the logit difference is {head['effect']:+z.2f}.")
     return " ".join(clauses)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from circuitkit.circuits.names import is_unit
+from circuitkit.circuits.names import unit_kind
 from circuitkit.discovery import METHODS
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics.spec import BUILT_IN
@@ -17,7 +17,7 @@ _GPT2 = {
     "gpt2-large": "large",
     "gpt2-xl": "XL",
 }
-_KINDS = ("neuron", "feature", "error node", "head", "MLP")
+_KINDS = ("neuron", "expert", "feature", "error node", "head", "MLP")
 
 
 def model(label: str) -> str:
@@ -50,8 +50,8 @@ def examples(rows: ExampleSet) -> str:
 
 
 def kind_of(node: str) -> str:
-    if is_unit(node):
-        return {"n": "neuron", "f": "feature", "e": "error node"}[node.partition(".")[2][0]]
+    if kind := unit_kind(node):
+        return "error node" if ".error" in node else kind
     return "head" if node.startswith("a") else "MLP"
 
 

@@ -1,4 +1,4 @@
--- The size of a model's whole graph, as `circuits/shape.py` has it. Plain DuckDB cannot ask that file.
+-- The size of a model's whole graph, as `circuits/shape.py` has it. They are for runs that did not record it.
 
 CREATE MACRO _n_nodes(n_layers, n_heads, mlps) AS n_layers * (n_heads + mlps::INTEGER);
 

@@ -29,7 +29,10 @@ FROM named JOIN _stored_attributions USING (attributions)
 ORDER BY study, run_id, model, task, circuit, rank;
 
 CREATE VIEW _shapes AS
-SELECT DISTINCT study, model, n_layers, n_heads, d_model, parallel, mlps FROM _settings;
+SELECT DISTINCT study, model, n_layers, n_heads, d_model, parallel, mlps, irregular,
+    coalesce(all_nodes, _n_nodes(n_layers, n_heads, mlps)) AS all_nodes,
+    coalesce(all_edges, _n_edges(n_layers, n_heads, parallel, mlps)) AS all_edges
+FROM _settings;
 
 -- Each whole node of a node circuit. A layer's heads are one stage, and its MLP the next.
 -- A node has an edge from every node whose stage is below its `reach`.
@@ -38,9 +41,9 @@ SELECT DISTINCT study, model, task, circuit, node,
     CASE node WHEN 'input' THEN -1 WHEN 'logits' THEN 2 * n_layers
         ELSE 2 * regexp_extract(node, '[0-9]+')::INTEGER + starts_with(node, 'm')::INTEGER END AS stage,
     stage - (parallel AND starts_with(node, 'm'))::INTEGER AS reach,
-    if(starts_with(node, 'a'), ['<q>', '<k>', '<v>'], ['']) AS inputs
+    if(starts_with(node, 'a') AND coalesce(irregular[stage // 2 + 1][2], 1) = 1, ['<q>', '<k>', '<v>'], ['']) AS inputs
 FROM (
-    SELECT *, unnest([split_part(name, '@', 1) FOR name IN nodes IF NOT regexp_matches(name, '^[\w-]+\.[nfe]')] || ['input', 'logits']) AS node
+    SELECT *, unnest([split_part(name, '@', 1) FOR name IN nodes IF NOT regexp_matches(name, '^[\w-]+\.[nfes]')] || ['input', 'logits']) AS node
     FROM _circuits JOIN _shapes USING (study, model) WHERE kind = 'nodes'
 );
 

@@ -69,9 +69,9 @@ CREATE MACRO _iou(shared, a, b) AS shared / nullif(a + b - shared, 0);
 CREATE VIEW overlap AS
 WITH listed AS MATERIALIZED (
     SELECT study, model, task, circuit, c.n_nodes, c.n_edges, ordinal,
-        coalesce(tags['n_possible']::INTEGER, _n_nodes(n_layers, n_heads, mlps)) AS all_nodes,
+        coalesce(tags['n_possible']::INTEGER, _shapes.all_nodes) AS all_nodes,
         list_distinct([split_part(node, '@', 1) FOR node IN nodes]) AS names,
-        _n_edges(n_layers, n_heads, parallel, mlps) AS all_edges
+        all_edges
     FROM _circuits c JOIN _shapes USING (study, model)
 ), kept AS MATERIALIZED (
     SELECT DISTINCT study, model, task, circuit, split_part(edge, '@', 1) AS edge, _source_of(edge) AS source,

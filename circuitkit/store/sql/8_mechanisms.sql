@@ -42,3 +42,19 @@ CREATE VIEW error_nodes AS
 SELECT study, model, task, circuit, intervention, max(faithfulness) FILTER (variant = 'with') AS with_errors,
     max(faithfulness) FILTER (variant = 'without') AS without_errors
 FROM _scores WHERE role = 'errors' GROUP BY ALL ORDER BY study, min(ordinal);
+
+-- Where a mixture sends the clean prompts' tokens after BOS. `weight` is the mean over those that it is sent.
+CREATE VIEW routing AS
+SELECT study, model, task, layer || '.e' || (number - 1) AS expert, share, total / nullif(share, 0) AS weight, end_share
+FROM (
+    SELECT study, model, task, variant AS layer, ordinal, tags['shares']::DOUBLE[] AS shares, unnest(shares) AS share,
+        generate_subscripts(shares, 1) AS number, unnest(tags['weights']::DOUBLE[]) AS total,
+        unnest(tags['end_shares']::DOUBLE[]) AS end_share
+    FROM _wanted WHERE role = 'routing'
+)
+ORDER BY study, ordinal, number;
+
+CREATE VIEW rerouting AS
+SELECT study, model, task, circuit, intervention, tags['rerouted']::DOUBLE AS rerouted,
+    tags['rerouted_a_layer']::DOUBLE AS rerouted_a_layer, tags['n_sampled']::INTEGER AS n_examples
+FROM _wanted WHERE role = 'rerouting' ORDER BY study, ordinal;
