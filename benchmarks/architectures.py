@@ -21,7 +21,7 @@ from circuitkit.engine.session import Session
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.models.bridging import load_bridged
 from circuitkit.models.card import describe
-from circuitkit.models.configs import check_causal
+from circuitkit.models.configs import check_causal, empty_model
 from circuitkit.models.locate import locate
 from circuitkit.prompts.example import Example
 
@@ -33,6 +33,8 @@ PAIR = Example((1, 5, 9, 2, 7, 3, 8, 4), (1, 5, 6, 2, 9, 9, 8, 4), (11,), (12,))
 def outcome(model_type: str, tokenizer: Any) -> str:
     """Save a tiny random model, load it as a study would, and score the circuit of all of its edges."""
     check_causal(tiny_config(model_type, VOCAB).get_text_config())
+    if empty_model(tiny_config(model_type, VOCAB)).num_parameters() > 100_000_000:
+        raise MemoryError
     model = tiny_model(model_type, VOCAB)
     with TemporaryDirectory() as folder:
         model.save_pretrained(folder)
@@ -79,8 +81,9 @@ def main() -> None:
             result = outcome(kind, tokenizer)
         except InputError as error:
             result = "refused: " + re.sub(r".*(run it|scored on it): |\. Use another model\.", "", str(error))
-        except (ImportError, AttributeError, RuntimeError, TypeError, ValueError) as error:
-            result = f"not tried: no tiny one could be built ({type(error).__name__})"
+        except Exception as error:  # noqa: BLE001 - each config rejects a size in its own way
+            result = "not tried: no tiny one could be built"
+            print(repr(error))
         print(kind, result, flush=True)
         by_outcome[result].append(kind)
     own = {name.casefold() for name in dir(transformers)}
@@ -89,7 +92,7 @@ def main() -> None:
         for key, name in bridged.items()
         if name.endswith("ForCausalLM") and key not in own
     }
-    by_outcome["not tried: transformers has no class of this name, so it needs `trust_remote_code`"] = sorted(
+    by_outcome["not tried: the bridge has an adapter of this name, and transformers has no class"] = sorted(
         foreign
     )
     n_working = sum(len(kinds) for result, kinds in by_outcome.items() if result.startswith("works"))

@@ -13,7 +13,8 @@ import torch
 from scipy.stats import pearsonr
 
 from benchmarks.measure import print_machine, print_table
-from circuitkit import Graph, Pipeline, Score
+from circuitkit import Graph, Pipeline
+from circuitkit.api.score import Score
 
 N_WORDS, N_LAYERS, N_EXPERTS, N_SEEDS = 40, 3, 8, 5
 RELATIONS = ("colour", "city", "secret")  # the last is the task

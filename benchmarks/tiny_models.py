@@ -49,7 +49,7 @@ _OWN: dict[str, dict[str, Any]] = {
     ),
     **{name: {"layer_types": ["conv", "full_attention"] * 2} for name in ("lfm2", "lfm2_moe")},
     "gemma3n_text": {"num_kv_shared_layers": 0, "vocab_size_per_layer_input": 64},
-    "modernbert-decoder": {"pad_token_id": 0},
+    **{name: {"pad_token_id": 0} for name in ("modernbert-decoder", "emu3_text_model")},
     **dict.fromkeys(("qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text", "glm4v_text"), _THREE_AXES),
     "bamba": {"attn_layer_indices": [1, 3]},
     "falcon_h1": {"mamba_d_ssm": 64},

@@ -15,6 +15,7 @@ from circuitkit.engine.batches import map_batches
 from circuitkit.engine.components import Mixture
 from circuitkit.engine.gated.batch import GatedBatch
 from circuitkit.engine.gated.circuits import GatedCircuit, GatedRunner
+from circuitkit.engine.gated.lockstep import in_lockstep
 from circuitkit.engine.layout import Layout, RowSet
 from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
@@ -70,40 +71,49 @@ def _use_sums(model: Network, batch: list[Example]) -> dict[int, Tensor]:
 
 @torch.no_grad()
 def rerouting(
-    splitter: Splitter, examples: Sequence[Example], circuit: Circuit, replacer: Replacer
-) -> Rerouted | None:
-    """Compare the routing under an intervention with the unmodified model's on the same prompts.
+    splitter: Splitter, examples: Sequence[Example], circuits: Sequence[Circuit], replacer: Replacer
+) -> list[Rerouted | None]:
+    """Compare each circuit's routing with the unmodified model's on the same prompts.
 
-    Return None if no mixture is computed.
+    A circuit that computes no mixture gets None.
     """
-    model, live = splitter.model, replacer.live(circuit)
-    runs = [replacer.draws(example)[0] for example in examples]
-    work = partial(_changes, GatedCircuit(splitter, live, EVERYWHERE), replacer)
-    floats = 2 * GatedRunner(splitter, [live]).floats_a_row
-    counts = [part for _, part in map_batches(model, runs, work, floats, splitter.budget)]
-    if None in counts:
-        return None
-    n_tokens, anywhere, a_layer = map(sum, zip(*counts, strict=True))
-    return Rerouted(anywhere / n_tokens, a_layer / n_tokens)
+    live, runs = list(map(replacer.live, circuits)), [replacer.draws(example)[0] for example in examples]
+    work = partial(_changes, [GatedCircuit(splitter, circuit, EVERYWHERE) for circuit in live], replacer)
+    floats = 2 * GatedRunner(splitter, live).floats_a_row
+    parts = [part for _, part in map_batches(splitter.model, runs, work, floats, splitter.budget)]
+    return [
+        Rerouted(anywhere / n_tokens, a_layer / n_tokens) if n_tokens else None
+        for n_tokens, anywhere, a_layer in torch.stack(parts).sum(0).tolist()
+    ]
 
 
-def _changes(circuit: GatedCircuit, replacer: Replacer, examples: list[Example]) -> tuple[float, ...] | None:
-    """Count the tokens, those that are rerouted anywhere, and those that are in the mean layer."""
-    model = circuit.model
-    layout, mixtures, by_layer = replacer.lay_out(examples, model), _mixtures(model), []
-    batch = GatedBatch.of(model, layout, replacer)
-    own = batch.own
+def _changes(circuits: Sequence[GatedCircuit], replacer: Replacer, examples: list[Example]) -> Tensor:
+    """Return [circuit, 3]: the tokens, and how many are rerouted anywhere and in the mean layer."""
+    model = circuits[0].model
+    layout, mixtures = replacer.lay_out(examples, model), _mixtures(model)
+    batch, tally = GatedBatch.of(model, layout, replacer), _tally(layout).to(model.dtype)
+    own = {
+        layer: mixtures[layer].routing(seen.mlp_in).chosen.sort().values
+        for layer, seen in enumerate(dense.clean_run(model, layout))
+        if layer in mixtures
+    }
 
-    def compare(layer: int, rows: RowSet, read: Tensor) -> None:
+    def compare(by_layer: list[Tensor], layer: int, rows: RowSet, read: Tensor) -> None:
         if layer in mixtures:
-            ours, theirs = (
-                mixtures[layer].routing(x).chosen.sort().values for x in (read, own[layer].mlp_in[rows.at])
-            )
-            differs = torch.zeros(layout.n_rows, dtype=model.dtype, device=model.device)
-            by_layer.append(differs.index_copy(0, rows.numbers, (ours != theirs).any(1).to(model.dtype)))
+            differs = (mixtures[layer].routing(read).chosen.sort().values != own[layer][rows.at]).any(1)
+            by_layer.append(torch.zeros_like(tally).index_copy(0, rows.numbers, differs.to(tally.dtype)))
 
-    circuit.final_stream(replace(batch, watch=compare))
-    if not by_layer:
-        return None
-    tally, changed = _tally(layout).to(model.dtype), torch.stack(by_layer)
-    return float(tally.sum()), float(tally @ changed.amax(0)), float(tally @ changed.mean(0))
+    changed: list[list[Tensor]] = [[] for _ in circuits]
+    passes = [
+        x.run(replace(batch, watch=partial(compare, seen))) for x, seen in zip(circuits, changed, strict=True)
+    ]
+    for together in [passes] if model.is_offloaded else [[one] for one in passes]:
+        in_lockstep(together)
+    counts = torch.zeros(len(circuits), 3)
+    for number, by_layer in enumerate(changed):
+        if by_layer:
+            stacked = torch.stack(by_layer)
+            counts[number] = torch.stack(
+                [tally.sum(), tally @ stacked.amax(0), tally @ stacked.mean(0)]
+            ).cpu()
+    return counts

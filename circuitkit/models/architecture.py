@@ -22,8 +22,15 @@ from circuitkit.models.configs import empty_model, longest_short
 
 Paths = dict[str, str]  # from a role to the path of its module, within a layer
 
-# Text models that the bridge has only as part of a multimodal one, and another's that has the same modules.
-_SAME_AS = {"Gemma4UnifiedForCausalLM": "Gemma4ForCausalLM"}
+# Models whose layers have the same modules as another's. The bridge has no adapter for the first, and
+# those of the others need torchvision, for a part that no circuit uses.
+_SAME_AS = {
+    "Gemma4UnifiedForCausalLM": "Gemma4ForCausalLM",
+    "Glm4vForConditionalGeneration": "Glm4ForCausalLM",
+    "Qwen2_5_VLForConditionalGeneration": "Qwen2ForCausalLM",
+    "Qwen3VLForConditionalGeneration": "Qwen3ForCausalLM",
+    "Qwen3VLMoeForConditionalGeneration": "Qwen3MoeForCausalLM",
+}
 # The adapter's names for a layer's parts.
 _MIXERS = ("attn", "linear_attn", "mixer", "mamba", "conv", "time_mix")
 _MLPS = ("mlp", "moe", "mixer", "shared_mlp", "channel_mix")
@@ -59,7 +66,11 @@ def adapter_for(model: Any) -> Any:
     if not (architecture := known.get(_SAME_AS.get(name, name).casefold())):
         raise ValueError(f"TransformerLens's bridge has no adapter for {name}")
     settings = build_bridge_config_from_hf(model.config, architecture, "model", torch.float32)
-    return ArchitectureAdapterFactory.select_architecture_adapter(settings)
+    adapter = ArchitectureAdapterFactory.select_architecture_adapter(settings)
+    if name in _SAME_AS and _at(model, "model.language_model"):
+        for part in adapter.component_mapping.values():
+            part.name = part.name.replace("model.", "model.language_model.", 1)
+    return adapter
 
 
 def layers_path(model: Any) -> str:

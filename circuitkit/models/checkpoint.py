@@ -42,6 +42,10 @@ class Checkpoint:
             self._files |= dict.fromkeys(shapes, path)
 
     @property
+    def is_pickled(self) -> bool:
+        return any(path.suffix == ".bin" for path in self._files.values())
+
+    @property
     def layout(self) -> str:
         """Return a hash of its files' and tensors' names. One revision may be saved in two ways."""
         return digest({name: path.name for name, path in self._files.items()})

@@ -21,7 +21,7 @@ from circuitkit.models.placement import CPU, DISK, Placement, offload_folder
 from circuitkit.models.reference import check_complete, wrong_shape
 
 # From a multimodal checkpoint's names to those of its text model.
-_TEXT_PART = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.language_model\.": "model."}
+_TEXT_PART = {r"^language_model\.(model\.|lm_head\.)": r"\1", r"^model\.(language|text)_model\.": "model."}
 
 
 def load_pretrained(
@@ -44,14 +44,15 @@ def load_pretrained(
         "attn_implementation": "eager",
         "experts_implementation": "eager",
     }
-    with _explaining_failures():
+    with _explaining_failures(), _reading_without_maps():
         module, found = model_class(config).from_pretrained(
             **source_of(model.weights), **options, output_loading_info=True, ignore_mismatched_sizes=True
         )
     check_complete(found["missing_keys"], found["unexpected_keys"])
     if found["mismatched_keys"]:
         raise wrong_shape(*min(found["mismatched_keys"]))
-    _unmap(module)
+    if checkpoint.is_pickled:
+        _unmap(module)
     if hasattr(config, "quantization_config"):
         _keep_gradients(module)
     offload = Offload(_resting(module, placement, model) if placement and is_spread else {}, device)
@@ -82,6 +83,19 @@ def _device_map(config: Any, placement: Placement) -> dict[str, int | str]:
         places |= {prefix + name: placement.main for name in sorted(beside)}
         owner, prefix = getattr(owner, step), f"{prefix}{step}."
     return {name: spelled(place) for name, place in places.items()}
+
+
+@contextmanager
+def _reading_without_maps() -> Iterator[None]:
+    """transformers would map the whole checkpoint while it loads, which doubles the peak memory."""
+    from transformers import modeling_utils
+
+    usual = modeling_utils.safe_open
+    modeling_utils.safe_open = lambda *given, **named: usual(*given, **named | {"backend": "pread"})
+    try:
+        yield
+    finally:
+        modeling_utils.safe_open = usual
 
 
 def _unmap(module: Any) -> None:
@@ -166,6 +180,7 @@ def _explaining_failures() -> Iterator[None]:
     level, shows_bar = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
     their_logging.set_verbosity(logging.ERROR)
     their_logging.disable_progress_bar()
+    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # it warns of any offloading
     try:
         yield
     except InputError:

@@ -16,8 +16,13 @@ from circuitkit.models.skeleton import ModuleData, describe_module
 
 # What older checkpoints saved of tables and masks that the model works out for itself.
 _HARMLESS = re.compile(r".*(\.(attn|attention)\.(bias|masked_bias)|inv_freq|causal_mask|(cos|sin)_cached)")
-_OTHER_PARTS = re.compile(r"(model\.)?(\w*(vision|audio)\w*|visual|multi_modal_projector|mtp)\.")
-_OLD_NAMES = {"embed_out.": "lm_head.", "language_model.": "", "model.language_model.": "model."}
+_OTHER_PARTS = re.compile(r"(model\.)?(\w*(vision|audio)\w*|visual|multi_modal_projector|connector|mtp)\.")
+_OLD_NAMES = {
+    "embed_out.": "lm_head.",
+    "language_model.": "",
+    "model.language_model.": "model.",
+    "model.text_model.": "model.",
+}
 
 
 def check_complete(missing: Collection[str], unused: Iterable[str]) -> None:

@@ -1,8 +1,9 @@
 """For a mixture of experts: where each task's tokens go, and how far each intervention changes that."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from circuitkit.analyses.analysis import Variant
 from circuitkit.circuits.circuit import Circuit
@@ -19,7 +20,7 @@ from circuitkit.study.models import Model
 from circuitkit.study.wanted import Candidate, WantedResult, no_candidate, wanted_result
 
 # Counting takes a second run of the circuit, so it is done for a study's first circuits, on a sample.
-N_EXAMPLES, MOST_CIRCUITS = 16, 20
+N_EXAMPLES, MOST_CIRCUITS = 16, 10
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,6 @@ class ObserveRouting(Job):
         advance(self.size)
         return Done(session.device_name)
 
-    def facts(self, stored: dict[str, Any]) -> Iterator[Variant]:
-        return (Variant("routing", name, None, LayerRouting(*x)) for name, x in stored["layers"].items())
-
 
 @dataclass(frozen=True)
 class ObserveRerouting(Job):
@@ -64,35 +62,33 @@ class ObserveRerouting(Job):
 
     step = "heads"
     examples: list[Example]
-    circuit: Circuit
+    circuits: list[Circuit]
     means: str | None
     mean_set: list[Example]
 
     def do(self, folder: Folder) -> Done:
+        from circuitkit.engine.means import compute_means
         from circuitkit.engine.routing import rerouting
 
-        if self.means and not folder.has("cache/means", self.means):  # the job that computes them has failed
+        session, is_stored = self.session(), not self.means or folder.has("cache/means", self.means)
+        if not (
+            is_stored or INTERVENTIONS[self.name].means
+        ):  # its constants have failed, or were cleaned away
             return Done()
-        session = self.session()
-        splitter, replacer = (
-            session.splitter([self.circuit], self.mean_set),
-            self.replacer(session, folder, self.means),
-        )
+        replacer = self.replacer(session, folder, self.means if is_stored else None)
+        if not is_stored:
+            replacer = replace(replacer, means=compute_means(session.model, self.mean_set, session.budget))
+        splitter = session.splitter(self.circuits, self.mean_set)
         folder.write_json(
-            "graphs", self.key, {"shares": rerouting(splitter, self.examples, self.circuit, replacer)}
+            "graphs", self.key, {"shares": rerouting(splitter, self.examples, self.circuits, replacer)}
         )
         advance(self.size)
         return Done(session.device_name)
 
-    def facts(self, stored: dict[str, Any]) -> Iterator[Variant]:
-        if stored["shares"]:
-            anywhere, a_layer = stored["shares"]
-            yield Variant("rerouting", None, None, Rerouting(anywhere, a_layer, len(self.examples)))
-
 
 class Observation(NamedTuple):
     job: ObserveRouting | ObserveRerouting
-    candidate: Candidate
+    candidates: list[Candidate]  # that its facts are of
     intervention: str
 
 
@@ -102,28 +98,46 @@ def planned(run: Run, model: Model, wanted: Sequence[WantedResult]) -> Iterator[
     for setting in (setting for setting in run.plan.settings if setting.model is model):
         key, context = digest(setting.keys.examples, "routing"), run.context(model, setting.task)
         job = ObserveRouting(context, "routing", key, int(not run.has("graphs", key)), setting.examples)
-        yield Observation(job, no_candidate(setting), setting.interventions[0])
+        yield Observation(job, [no_candidate(setting)], setting.interventions[0])
     own = [result for result in wanted if result.variant.role == "circuit"]
-    first = set(list(dict.fromkeys(result.candidate.name for result in own))[:MOST_CIRCUITS])
+    first, alike = (
+        list(dict.fromkeys(result.candidate.name for result in own))[:MOST_CIRCUITS],
+        defaultdict(list),
+    )
     for result in (result for result in own if result.candidate.name in first):
-        yield Observation(_rerouting_job(run, result), result.candidate, result.intervention)
+        alike[result.setting, result.intervention, _means_file(result)].append(result)
+    for results in alike.values():
+        yield Observation(
+            _rerouting_job(run, results), [x.candidate for x in results], results[0].intervention
+        )
 
 
-def _rerouting_job(run: Run, result: WantedResult) -> ObserveRerouting:
-    setting, name, how = result.setting, result.intervention, INTERVENTIONS[result.intervention]
+def _means_file(result: WantedResult) -> str | None:
+    setting, how = result.setting, INTERVENTIONS[result.intervention]
+    if how.trained:
+        return setting.keys.constants_file(result.circuit, how.name)
+    return setting.keys.means_file(setting.positional) if how.means else None
+
+
+def _rerouting_job(run: Run, results: list[WantedResult]) -> ObserveRerouting:
+    setting, name, circuits = results[0].setting, results[0].intervention, [x.circuit for x in results]
     sample = set(setting.fewer(name, N_EXAMPLES).rows(name))
     examples = [example for block in setting.blocks(name) for example in block if example.row in sample]
-    means = setting.keys.means_file(setting.positional) if how.means else None
-    means = setting.keys.constants_file(result.circuit, name) if how.trained else means
-    key = digest(result.key, "rerouting", sorted(sample))
-    mean_set = setting.means.prompts if setting.means and how.means and result.circuit.units else []
+    key = digest([result.key for result in results], "rerouting", sorted(sample))
+    mean_set = setting.means.prompts if setting.means else []
     context, size = run.context(setting.model, setting.task), int(not run.has("graphs", key))
-    return ObserveRerouting(context, name, key, size, examples, result.circuit, means, mean_set)
+    return ObserveRerouting(context, name, key, size, examples, circuits, _means_file(results[0]), mean_set)
 
 
 def facts(run: Run, observation: Observation) -> Iterator[WantedResult]:
     """Yield the manifest's rows. There are none until the job is done."""
-    job, candidate, intervention = observation
-    if run.has("graphs", job.key):
-        for variant in job.facts(run.folder.read_json("graphs", job.key)):
-            yield wanted_result(candidate, variant, intervention)
+    job, candidates, intervention = observation
+    stored = run.folder.read_json("graphs", job.key) if run.has("graphs", job.key) else {}
+    for layer, lists in stored.get("layers", {}).items():
+        yield wanted_result(
+            candidates[0], Variant("routing", layer, None, LayerRouting(*lists)), intervention
+        )
+    for candidate, shares in zip(candidates, stored.get("shares", ()), strict=False):
+        if shares:
+            found = Rerouting(shares[0], shares[1], len(job.examples))
+            yield wanted_result(candidate, Variant("rerouting", None, None, found), intervention)

@@ -173,7 +173,7 @@ def test_routing_counts_equal_the_routers_own_choices():
         torch.cat([chosen_experts(model, example.clean, silenced) for example in examples], dim=1) != own
     )
     circuit = Graph(removed=[f"a0.h{head}" for head in range(4)]).fit(network.shape, 32)
-    found = rerouting(Session(network, logit_diff).splitter([]), examples, circuit, Replacer("zero"))
+    [found] = rerouting(Session(network, logit_diff).splitter([]), examples, [circuit], Replacer("zero"))
     assert found == pytest.approx([float(x.float().mean()) for x in (changed.any(2).any(0), changed.any(2))])
     assert 0 < found.a_layer < found.anywhere
 

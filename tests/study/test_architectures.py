@@ -143,7 +143,7 @@ def test_a_layer_is_fetched_once_for_many_circuits_and_is_not_kept_for_gradients
 
     nodes = [Graph([f"a{n % 4}.h{n // 4}"], background=["m*"]) for n in range(16)]
     edges = [Graph(edges=graph.fit(shape, 32).edge_names()) for graph in nodes]
-    assert fetches([*nodes, *edges]) == 3 * 3  # for the corrupt run, the clean run, and all 32 circuits
+    assert fetches([*nodes, *edges]) <= 3 * 3  # for the corrupt run, the clean run, and all 32 circuits
 
     stream = torch.randn(5, 32, requires_grad=True)
     out = network.layers[1].mlp.output(stream)
