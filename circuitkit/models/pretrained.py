@@ -1,6 +1,7 @@
 """Loading a model through transformers, with any adapter, and with its layers where they are to rest."""
 
 import logging
+import os
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -44,7 +46,7 @@ def load_pretrained(
         "attn_implementation": "eager",
         "experts_implementation": "eager",
     }
-    with _explaining_failures(), _reading_without_maps():
+    with _explaining_failures(), _reading_in_turn():
         module, found = model_class(config).from_pretrained(
             **source_of(model.weights), **options, output_loading_info=True, ignore_mismatched_sizes=True
         )
@@ -86,16 +88,20 @@ def _device_map(config: Any, placement: Placement) -> dict[str, int | str]:
 
 
 @contextmanager
-def _reading_without_maps() -> Iterator[None]:
-    """transformers would map the whole checkpoint while it loads, which doubles the peak memory."""
+def _reading_in_turn() -> Iterator[None]:
+    """transformers would map the whole checkpoint and read ahead, each of which doubles the peak memory."""
     from transformers import modeling_utils
 
     usual = modeling_utils.safe_open
-    modeling_utils.safe_open = lambda *given, **named: usual(*given, **named | {"backend": "pread"})
-    try:
+
+    def unmapped(*given: Any, **named: Any) -> Any:
+        return usual(*given, **named | {"backend": "pread"})
+
+    with (
+        patch.object(modeling_utils, "safe_open", unmapped),
+        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+    ):
         yield
-    finally:
-        modeling_utils.safe_open = usual
 
 
 def _unmap(module: Any) -> None:

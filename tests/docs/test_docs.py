@@ -149,7 +149,17 @@ def test_the_sql_recipes_and_views(lab, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    ["studies", "circuits", "discovery", "../published", "audit", "expectations", "mechanisms", "fine"],
+    [
+        "studies",
+        "circuits",
+        "discovery",
+        "../published",
+        "audit",
+        "expectations",
+        "mechanisms",
+        "fine",
+        "../models",
+    ],
 )
 def test_study_examples_are_valid(page):
     for text in blocks(f"docs/reference/{page}.md", "yaml"):
