@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import takewhile
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from circuitkit.circuits.background import Background, background_names, covered, numbered
 from circuitkit.circuits.circuit import Circuit, of_edges
@@ -98,10 +98,6 @@ class Graph:
         if not isinstance(self.scores, ScoreTable):
             scores = {own: self.scores[name] for name, own in with_single_readers(self.scores, shape).items()}
             object.__setattr__(self, "scores", MappingProxyType(scores))
-
-    def spelled_for(self, shape: Shape) -> Self:
-        """Return the graph with its edges named as this model names them."""
-        return replace(self, shape=shape) if shape.irregular and self.shape is None else self
 
     def __repr__(self) -> str:
         parts = {
@@ -213,7 +209,7 @@ class Graph:
                 "this one has "
                 f"{shape}, width {d_model}. Use the model that it was made for."
             )
-        own = self.spelled_for(shape)
+        own = spelled_for(self, shape)
         background = own._background(shape, as_listed)
         if own.edges is not None:
             return background.beside_named_edges(own.edges)
@@ -268,3 +264,11 @@ def _checked(scores: Mapping[str, float]) -> dict[str, float]:
 def claim_in(graph: Graph, circuit: Circuit) -> AnyClaim:
     """Return the claim of a circuit that this graph has been fitted to."""
     return claim_of(circuit, graph.background, UnitSpace.of(circuit.shape, graph.d_mlp, graph.dictionaries))
+
+
+G = TypeVar("G", bound=Graph)
+
+
+def spelled_for(graph: G, shape: Shape) -> G:
+    """Return the graph with its edges named as a model of this shape names them."""
+    return replace(graph, shape=shape) if shape.irregular and graph.shape is None else graph

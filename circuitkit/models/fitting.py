@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
 
-from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.graph import G, spelled_for
 from circuitkit.circuits.names import is_unit
 from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.circuits.units import Dictionary, UnitSpace
@@ -15,13 +14,12 @@ from circuitkit.models.card import Card, Processing
 from circuitkit.models.dictionaries import Facts, facts_of
 from circuitkit.models.locate import repository_of
 
-G = TypeVar("G", bound=Graph)
 Warn = Callable[[str], None]
 
 
 def with_units(graph: G, model_names: Sequence[str], card: Card, warn: Warn) -> G:
     """The graph then knows how many units each site has, and what is in each dictionary."""
-    graph = graph.spelled_for(card.shape)
+    graph = spelled_for(graph, card.shape)
     if graph.mlps_assumed and not card.shape.mlps:
         graph = replace(graph, background=())
     is_of_one_kind = graph.scores_edges or isinstance(graph.scores, ScoreTable)

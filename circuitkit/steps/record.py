@@ -85,7 +85,6 @@ def _description(run: Run) -> Fields:
         | model.entry.model_dump(exclude={"name", "revision"})
         | {"prepend_bos": model.entry.bos, "backend": model.backend}
         | {name: getattr(model.card.shape, name) for name in ("n_layers", "n_heads")}
-        | {"irregular": model.card.shape.irregular_as_data()}
         for model in plan.models
     ]
     return {

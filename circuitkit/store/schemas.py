@@ -56,8 +56,7 @@ RUNS = {
     **dict.fromkeys(("examples_computed", "values_computed", "values_cached", "pid"), "BIGINT"),
     **dict.fromkeys(("versions", "resolved"), "JSON"),
     "models": "STRUCT(model VARCHAR, source VARCHAR, revision VARCHAR, dtype VARCHAR, "
-    "process_weights BOOLEAN, prepend_bos BOOLEAN, n_layers INTEGER, n_heads INTEGER, "
-    "irregular INTEGER[][])[]",
+    "process_weights BOOLEAN, prepend_bos BOOLEAN, n_layers INTEGER, n_heads INTEGER)[]",
     "warnings": "VARCHAR[]",
     "failures": f"STRUCT({_NAMED}, intervention VARCHAR, cause VARCHAR)[]",
     "alerts": f"STRUCT(expectation VARCHAR, {_NAMED}, intervention VARCHAR, value DOUBLE)[]",

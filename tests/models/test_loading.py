@@ -89,13 +89,18 @@ def test_a_half_precision_checkpoint_runs_in_float32(lab):
             "'dynamic'",
         ),
         ("llama", {"hidden_act": "mish"}, "the activation 'mish'"),
-        ("gemma3", {"use_bidirectional_attention": True}, "bidirectional attention"),
     ],
 )
 def test_a_feature_that_the_engine_lacks_is_refused_by_name(lab, name, changes, message):
     save_model(lab.folder / "model", name, **changes)
     with pytest.raises(InputError, match=f"does not handle.*{message}"):
         lab.plan(model={"name": "model", "backend": "fast"})
+
+
+def test_a_model_that_reads_later_tokens_is_refused(lab):
+    save_model(lab.folder / "model", "gemma3", use_bidirectional_attention=True)
+    with pytest.raises(InputError, match="its attention is bidirectional"):
+        lab.plan(model={"name": "model"})
 
 
 def test_a_model_that_disagrees_on_the_probe_is_refused(lab, monkeypatch):
