@@ -231,7 +231,7 @@ def summarize(database: DuckDBPyConnection, choice: ReportFilter) -> Summary:
     roles = {role for (role,) in database.execute("SELECT DISTINCT role FROM _wanted").fetchall()}
     ours = "WHERE study IN (FROM studies)"
     entries = _entries(database, roles, "rank" if n_circuits > choice.limit else "study, ordinal")
-    _add_contents(database, entries)
+    _add_contents(database, entries, runs)
     heads = rows(database, "FROM _heads ORDER BY study, ordinal") if "head" in roles else []
     others: dict[Setting, dict[str, ExampleSet]] = defaultdict(dict)
     for row in rows(database, _MAP_EXAMPLES) if "map" in roles else ():
@@ -263,9 +263,10 @@ def summarize(database: DuckDBPyConnection, choice: ReportFilter) -> Summary:
     )
 
 
-def _add_contents(database: DuckDBPyConnection, entries: list[ScoredCircuit]) -> None:
+def _add_contents(database: DuckDBPyConnection, entries: list[ScoredCircuit], runs: list[ViewRow]) -> None:
     """Give each circuit its nodes and its examples."""
-    models = {(row["study"], row["model"]): row for row in rows(database, "FROM _shapes")}
+    models = {(run["study"], model["model"]): model for run in runs for model in run["models"]}
+    irregular = {(row["study"], row["model"]): row["irregular"] for row in rows(database, "FROM _shapes")}
     by_names = {entry.names: entry for entry in entries}
     for row in rows(database, _CONTENTS):
         entry, model = by_names[names_of(row)], models[row["study"], row["model"]]
@@ -273,7 +274,7 @@ def _add_contents(database: DuckDBPyConnection, entries: list[ScoredCircuit]) ->
         background = covered((row["background"] or "").split(), nodes)
         entry.claimed = sorted(nodes - background, key=lambda node: (stage_of(node), len(node), node))
         entry.background = sorted(background)
-        layers = model["irregular"] or [LayerShape(model["n_heads"])] * model["n_layers"]
+        layers = irregular.get(entry.names[:2]) or [LayerShape(model["n_heads"])] * model["n_layers"]
         entry.in_model = {"head": sum(layer[0] for layer in layers), "MLP": sum(layer[2] for layer in layers)}
         entry.examples = ExampleSet.of(row) if row["n_examples"] else None
 
