@@ -1,7 +1,7 @@
 """The pipeline. The command, `Pipeline`, workers and schedules all run this, with their own `submit`."""
 
 from circuitkit.flows.executor import Executor, Submit
-from circuitkit.steps import baselines, circuits, constants, discover, masks, means, search, spellings
+from circuitkit.steps import baselines, circuits, constants, directions, discover, masks, means, search, spellings, texts
 from circuitkit.steps.missing import RequestedResults, Round
 from circuitkit.steps.record import recorded
 from circuitkit.steps.run import Run
@@ -17,6 +17,7 @@ def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
             spellings.check(run, model)
             do("discovery", discover.scoring_jobs(run, model))  # each edge's score on each example
             do("graphs", discover.averaging_jobs(run, model))
+            do("directions", directions.jobs(run, model))
             for wave in in_waves(run.plan.discoveries_on(model)):  # one, unless a circuit needs another
                 do("masks", masks.jobs(run, wave))  # gates that are learned
                 do("sizes", discover.sizing_jobs(run, wave))
@@ -29,8 +30,10 @@ def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
 
 
 def supply(run: Run, missing: Round, do: Executor) -> None:
+    do("own texts", texts.own_jobs(run, missing.settings))  # what the model says, if the task generates
     do("baselines", baselines.jobs(run, missing))  # the model on the clean and corrupt prompts
     do("without BOS", baselines.jobs_without_bos(run, missing))  # if it seems not to do the task
     do("means", means.jobs(run, missing))  # the mean activations
     do("constants", constants.jobs(run, missing))  # or what `optimal` trains for each circuit
+    do("texts", circuits.text_jobs(run, missing))  # and what it says under each circuit
     do("circuits", circuits.jobs(run, missing))  # each result, to per-example Parquet

@@ -7,6 +7,7 @@ from circuitkit.steps.baselines import Baselines
 from circuitkit.steps.constants import TrainConstants
 from circuitkit.steps.job import Job
 from circuitkit.steps.means import ComputeMeans
+from circuitkit.steps.texts import Generate
 from circuitkit.tasks.policy import perform, step
 
 
@@ -31,6 +32,12 @@ def means(job: ComputeMeans | TrainConstants) -> Any:
 @step
 def ablate(job: Ablate) -> Any:
     """Score circuits under one intervention, and write each example's value to Parquet."""
+    return perform(job)
+
+
+@step
+def generate(job: Generate) -> Any:
+    """Generate texts under one intervention, and write them to Parquet."""
     return perform(job)
 
 

@@ -17,7 +17,8 @@ def _derive(subject: Subject) -> Iterator[Variant]:
 
 _SQL = f"""
 -- The p-value counts the circuit among the random ones, so it is never below 1 / (n_random + 1).
--- Under noising, a circuit does well by lowering F.
+-- Under noising, a circuit does well by lowering F. A knockout or steering does well by changing the metric much,
+-- either way. So does any splice with no F, and a kept circuit with no F by changing it little.
 CREATE VIEW controls AS
 WITH scored AS MATERIALIZED (FROM _scores),
 expected AS (
@@ -25,14 +26,20 @@ expected AS (
     FROM _wanted WHERE role IN ('control', 'background') GROUP BY ALL
 ), gathered AS (
     SELECT study, model, task, circuit, intervention, own.ordinal, own.faithfulness, own.status,
+        own.change, own.status = 'unpaired' OR (_is_splice(intervention)
+            AND (intervention NOT IN ('noising', 'denoising') OR own.status NOT IN ('ok', 'inverted'))) AS by_change,
+        avg(c.change) FILTER (c.variant LIKE 'random-%') AS random_change,
         max(c.faithfulness) FILTER (c.variant = 'empty') AS empty_score,
         max(c.faithfulness) FILTER (c.variant = 'full') AS full_score,
         max(c.faithfulness) FILTER (c.role = 'background') AS background_score,
         coalesce(list(c.faithfulness ORDER BY c.ordinal) FILTER (c.variant LIKE 'random-%'), [])
             AS random_scores,
-        count(*) FILTER (c.variant LIKE 'random-%' AND if(intervention = 'noising',
-            c.faithfulness <= own.faithfulness, c.faithfulness >= own.faithfulness)) AS n_as_good,
-        count(c.faithfulness) AS n_scored
+        count(*) FILTER (c.variant LIKE 'random-%' AND CASE
+            WHEN by_change AND _is_splice(intervention) THEN abs(c.change) >= abs(own.change)
+            WHEN by_change THEN abs(c.change) <= abs(own.change)
+            WHEN intervention = 'noising' THEN c.faithfulness <= own.faithfulness
+            ELSE c.faithfulness >= own.faithfulness END) AS n_as_good,
+        count(c.change) AS n_scored
     FROM (FROM scored WHERE role = 'circuit') own
     JOIN (FROM scored WHERE role IN ('control', 'background')) c
         USING (study, model, task, circuit, intervention)
@@ -41,11 +48,12 @@ expected AS (
 SELECT study, model, task, circuit, intervention, faithfulness, empty_score, full_score,
     len(random_scores) AS n_random, list_avg(random_scores) AS random_mean,
     list_min(random_scores) AS random_min, list_max(random_scores) AS random_max,
-    CASE WHEN _has_f(status) AND n_random > 0 AND n_scored = n_controls
+    CASE WHEN (_has_f(status) OR (by_change AND status <> 'error')) AND n_random > 0 AND n_scored = n_controls
          THEN (1 + n_as_good) / (1 + n_random) END AS p_value,
     random_scores, background_score,
     if(intervention = 'noising', -1, 1) * (random_mean - coalesce(background_score, empty_score)) < {NO_GAIN}
-        AS at_empty
+        AND NOT by_change AS at_empty,
+    by_change, change, random_change
 FROM gathered JOIN expected USING (study, model, task, circuit, intervention)
 ORDER BY study, ordinal;
 """

@@ -16,7 +16,8 @@ _SQL = """
 CREATE VIEW knockouts AS FROM _changes('knockout');
 
 CREATE VIEW knockout_examples AS
-SELECT study, model, task, circuit, intervention, variant AS node, example, y_clean, y_corrupt,
+SELECT study, model, task, circuit, intervention, variant AS node, example, y_clean,
+    if(_is_unpaired(degenerate_below), NULL, y_corrupt) AS y_corrupt,
     y_second AS y_circuit, y_first AS y_knockout, y_first - y_second AS change
 FROM _beside_own('knockout') ORDER BY study, ordinal, example;
 """

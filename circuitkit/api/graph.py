@@ -51,16 +51,20 @@ class Graph(graph.Graph):
     def to_json(
         self, path: str | PathLike[str], format: str = "circuitkit", model: str | None = None
     ) -> None:
-        """Write our JSON, or with `format="eap-ig"` EAP-IG's. `model` names the model that it is for."""
+        """Write our JSON, or with `format="eap-ig"` EAP-IG's. `model` names the model that it is for.
+
+        Any directions go into a .npy file beside it.
+        """
         start = Path(path).resolve().parent
         dictionaries = {
             site: one._replace(folder=one.folder and os.path.relpath(one.folder, start))
             for site, one in self.dictionaries.items()
         }
-        write_text(
-            Path(path),
-            (replace(self, dictionaries=dictionaries) if dictionaries else self).json(format, model),
-        )
+        text = (replace(self, dictionaries=dictionaries) if dictionaries else self).json(format, model)
+        if self.directions:
+            self.directions.save(array := Path(path).with_suffix(".directions.npy"))
+            text = json.dumps(json.loads(text) | {"directions": array.name}, indent=1) + "\n"
+        write_text(Path(path), text)
 
     def json(self, format: str = "circuitkit", model: str | None = None) -> str:
         if format not in FORMATS:

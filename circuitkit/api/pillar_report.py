@@ -5,15 +5,16 @@ from typing import Any
 
 from circuitkit.audit import AUDIT
 from circuitkit.errors import InputError, choices, shown
-from circuitkit.interventions import ABLATIONS, PATCHING, SPLICES
+from circuitkit.interventions import ABLATIONS, INTERVENTIONS, PATCHING, is_splice
 from circuitkit.report.report import Report
 from circuitkit.report.summary import Names, ScoredCircuit
+from circuitkit.study.schema import intervention_names
 
 PILLARS = ("patching", "ablation")
 
 
 def chosen(
-    pillars: str | Sequence[str], intervention: str | Sequence[str] | None, default: str
+    pillars: str | Sequence[str], intervention: object, default: str
 ) -> tuple[list[str], list[str]]:
     """Return the interventions, and the audit's tests.
 
@@ -23,13 +24,12 @@ def chosen(
     for pillar in names or [""]:
         if pillar not in [*known, "all"]:
             raise InputError(f"unknown pillar {shown(pillar)}. {choices(str(pillar), [*known, 'all'])}")
-    names, given = known if "all" in names else names, [] if intervention is None else _listed(intervention)
+    names, given = known if "all" in names else names, intervention_names(intervention or [])
     for name in given:
-        if name not in (*ABLATIONS, *SPLICES) and not (name == PATCHING.name and len(given) > 1):
-            raise InputError(
-                f"{shown(name)} is not an ablation. Use one of: {', '.join(ABLATIONS + SPLICES)}."
-            )
-    if set(given) - set(SPLICES) and "patching" in names and "ablation" not in names:
+        if name not in INTERVENTIONS or (name == PATCHING.name and len(given) == 1):
+            others = ", ".join(name for name in INTERVENTIONS if name != PATCHING.name)
+            raise InputError(f"{shown(name)} is not an ablation. Use one of: {others}, steer 1.")
+    if not all(map(is_splice, given)) and "patching" in names and "ablation" not in names:
         raise InputError("`intervention` picks the ablation, and that pillar is not asked for. Remove one.")
     interventions = [PATCHING.name] * ("patching" in names) + (given or [default] * ("ablation" in names))
     return list(dict.fromkeys(interventions)) or [PATCHING.name], [name for name in AUDIT if name in names]

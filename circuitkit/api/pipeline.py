@@ -19,22 +19,25 @@ from circuitkit.errors import InputError
 from circuitkit.files import digest
 from circuitkit.flows.executor import KeepingWarm, Submit, load_first_model
 from circuitkit.flows.study import evaluate
-from circuitkit.interventions import MEAN, MEAN_POSITIONAL, PATCHING
+from circuitkit.interventions import KNOCKOUT_ZERO, MEAN, MEAN_POSITIONAL, PATCHING
 from circuitkit.models.locate import Located
 from circuitkit.prompts.table import Table, from_python
 from circuitkit.sections import validate, word
 from circuitkit.statistics import STRONG
 from circuitkit.steps.graphs import found_graphs
 from circuitkit.steps.run import CallerMemory, Run, new_run
+from circuitkit.steps.texts import of_baselines, of_result
 from circuitkit.store.places import resolve
 from circuitkit.store.records import Fields
+from circuitkit.store.texts import by_example
 from circuitkit.study.planning import make_plan, plan_discovery
 from circuitkit.study.request import Request
-from circuitkit.study.schema import CircuitEntry, ModelEntry, RelatedTaskEntry, Split, Study, TaskEntry
+from circuitkit.study.schema import CircuitEntry, ModelEntry, RelatedTaskEntry, Split, Study, TaskEntry, intervention_names
 from circuitkit.study.tasks import built_in_task
 
 DEFAULT_SPARSITY = 0.3
 Circuit = str | PathLike[str] | Graph
+Interventions = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
 
 
 class Pipeline:
@@ -42,8 +45,8 @@ class Pipeline:
 
     `model` is a name, a folder, a study's `model` keys, or a Hugging Face or TransformerLens model that you
     hold, with its `tokenizer`. `task` is a built-in name, a path, a study's
-    `task` keys, a list of dicts or a table; `metric`, `columns`, `align` and `literal_answers` are short for
-    those keys. `circuit` is a built-in name, a path or a `Graph`.
+    `task` keys, a list of dicts or a table; `metric`, `columns`, `align`, `literal_answers`, `generate`
+    and `pattern` are short for those keys. `circuit` is a built-in name, a path or a `Graph`.
     Results are stored in `output_dir`, under the study `name`.
     """
 
@@ -67,6 +70,8 @@ class Pipeline:
         align: bool | None = None,
         literal_answers: bool | None = None,
         backend: str | None = None,
+        generate: bool | Mapping[str, float] | None = None,
+        pattern: str | None = None,
     ) -> None:
         self._held = None if isinstance(model, str | PathLike | Mapping) else HeldModel(model, tokenizer)
         if self._held and (device or precision):
@@ -85,6 +90,8 @@ class Pipeline:
             columns=columns,
             align=align,
             literal_answers=literal_answers,
+            generate=generate,
+            pattern=pattern,
         )
         self._split = validate(Split, split or {}).model_dump(exclude_defaults=True)
         self._device = None if device is None else str(device)
@@ -128,7 +135,8 @@ class Pipeline:
 
         With no size, nodes are pruned to a sparsity of 0.3, and all else to a target F of 0.8. `shrink`
         takes the pipeline's circuit as its `start`, unless given another. `mask` also takes `objective`,
-        `intervention` and `avoid`.
+        `intervention` and `avoid`. `mean-difference` and `das` find a direction: they take a `site` and a
+        `position`, and no size.
         `evaluate` then scores it on the other examples, unless `held_out` is false.
         """
         given: dict[str, object] = {
@@ -152,10 +160,11 @@ class Pipeline:
             if isinstance(circuit, Graph):
                 self._starts[_name_of(circuit)] = circuit
             given[key] = circuit and _name_of(circuit)
+        given["against"] = self._prompts(others.pop("against", None), "other prompts")
         if method and method.goal == "target" and target is None:
             given["target"] = STRONG
         entry = validate(CircuitEntry, given | others | {"discover": algorithm})
-        if not entry.picks:
+        if not entry.marks_circuit:
             is_whole_nodes = entry.found_level == "node" and not entry.positions
             size = {"sparsity": [DEFAULT_SPARSITY]} if is_whole_nodes else {"target": [STRONG]}
             entry = entry.model_copy(update=size)
@@ -171,7 +180,7 @@ class Pipeline:
         self,
         pillars: str | Sequence[str] = PILLARS,
         n_examples: int | None = None,
-        intervention: str | Sequence[str] | None = None,
+        intervention: Interventions | None = None,
         *,
         mean: Mapping[str, object] | None = None,
         controls: int | None = None,
@@ -189,6 +198,7 @@ class Pipeline:
         maps: str | Sequence[str] | None = None,
         paths: str | Sequence[str] | None = None,
         attention: bool = False,
+        side_effects: Any = None,
     ) -> PillarReport:
         """Score the circuit. `pillars` may also name tests of the audit, or be "all".
 
@@ -222,9 +232,13 @@ class Pipeline:
             maps=maps,
             paths=paths,
             attention=attention,
+            side_effects=self._prompts(side_effects, "side effects"),
         )
         request = replace(request, seen=self._seen([self.circuit, *(beside or {}).values()]))
-        plan = make_plan(replace(request, graphs=graphs, chosen=intervention is None).afresh(fresh))
+        named = intervention_names(intervention or [])
+        named += [PATCHING.name] * (pillars is not PILLARS and "patching" in pillars)
+        unnamed = [name for name in interventions if name not in named]
+        plan = make_plan(replace(request, graphs=graphs, chosen=unnamed).afresh(fresh))
         names = [name for name in plan.names if name not in (beside or {})]
         if len(names) != 1:
             raise InputError(
@@ -233,7 +247,7 @@ class Pipeline:
         candidates = [c if c.name in names else replace(c, base=names[0]) for c in plan.candidates]
         plan = replace(plan, candidates=candidates)
         run = self._run(new_run(plan, self._device))
-        self._report = PillarReport(request.store, run.run_id, names[0], interventions)
+        self._report = PillarReport(request.store, run.run_id, names[0], plan.request.study.interventions)
         return self._report
 
     def score(
@@ -267,12 +281,56 @@ class Pipeline:
         request = replace(self._request(circuits=entries, **keys), seen=self._seen(given))
         plan = make_plan(replace(request, graphs=graphs, located=self._located))
         [setting], [name] = plan.settings, request.study.interventions
+        setting.task.require_pairs("F, which `score` returns,")
         subject = setting.keys.result(empty(setting.model.card.shape), name)
         recalled = CallerMemory(self._last_scored, self._reviewed.get(subject))
         run = self._run(new_run(plan, self._device, recalled=recalled), self._keeping_warm)
         self._reviewed[subject], self._last_scored = run.log.warnings, run.log.record
         scores = scores_of(run)
         return [scores[name] for name in names] if several else scores[names[0]]
+
+    def generate(
+        self,
+        prompts: Any,
+        circuit: Circuit | None = None,
+        intervention: str | Mapping[str, float] | None = None,
+        *,
+        max_new_tokens: int = 32,
+        temperature: float = 0,
+        mean: Mapping[str, object] | None = None,
+    ) -> list[str]:
+        """Return the new text after each prompt. `prompts` is one text, a list of them, or rows as for `task`.
+
+        With no `intervention`, the texts are the unmodified model's. With one, such as "knockout-zero" or
+        "steer 2", `circuit` defaults to the pipeline's. The texts are stored, so the same call is then free.
+        """
+        if circuit is not None and intervention is None:
+            raise InputError('say what to do with the circuit, as in `intervention="knockout-zero"`.')
+        task: dict[str, object] = {"generate": {"max_new_tokens": max_new_tokens, "temperature": temperature}}
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        if isinstance(prompts, list | tuple) and any(isinstance(x, str) and not x.strip() for x in prompts):
+            raise InputError("one of the prompts is empty. Fill it in, or remove it.")
+        task |= {"path": self._prompts(prompts, "generated"), "metric": "changed"}
+        graphs, keys = dict[str, Graph](), {"task": [task], "interventions": [KNOCKOUT_ZERO.name], "mean": mean}
+        if intervention is not None:
+            given = self.circuit if circuit is None else circuit
+            entry = self._entry(given, _name_of(given), graphs) | {"held_out": False}
+            keys |= {"circuits": [entry], "interventions": intervention}
+        request = replace(self._request(**keys), name=f"{self._name}-texts", graphs=graphs)
+        plan = make_plan(replace(request, located=self._located))
+        if len(plan.names) > 1 or len(request.study.interventions) > 1:
+            raise InputError("this generates with one circuit and one intervention. Call it once for each.")
+        run = self._run(new_run(plan, self._device))
+        own = [result for result in run.log.scored if result.variant.role == "circuit"]
+        texts = (of_result(own[0]) if own else of_baselines(plan.settings[0]))[0]
+        return [drawn[0] for _, drawn in sorted(by_example(run.folder, texts.files).items())]
+
+    def _prompts(self, given: Any, name: str) -> str | None:
+        """Return the path of a file of prompts, or the name under which these are handed to the run."""
+        if given is None or isinstance(given, str | PathLike):
+            return given and fspath(given)
+        self._tables[name] = from_python(given, name)
+        return name
 
     def _run(self, run: Run, submit: KeepingWarm | None = None) -> Run:
         with self._held.lending() if self._held else nullcontext():
@@ -284,7 +342,7 @@ class Pipeline:
             raise ArithmeticError(f"{first.circuit} under {first.intervention}: {first.cause}")
         return run
 
-    def _entry(self, circuit: Circuit | None, name: str | None, graphs: dict[str, Graph]) -> object:
+    def _entry(self, circuit: Circuit | None, name: str | None, graphs: dict[str, Graph]) -> dict[str, Any]:
         """A graph from no file is named by its content, so that a store's history tells graphs apart."""
         if circuit is None:
             raise InputError("there is no circuit. Pass `circuit=...`, or call `discover()` first.")
@@ -338,6 +396,7 @@ def _name_of(circuit: Circuit | None) -> str:
         return "" if circuit is None else fspath(circuit)
     lists = [circuit.nodes, circuit.edges, circuit.removed, *filter(None, [circuit.background])]
     sources = [(site, str(one)) for site, one in sorted(circuit.dictionaries.items())]
+    sources += [("directions", circuit.directions.identity)] if circuit.directions else []
     content = digest(*(None if names is None else sorted(names) for names in lists), *sources)
     return f"{circuit.name or 'circuit'}-{content[:8]}"
 

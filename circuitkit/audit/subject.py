@@ -9,6 +9,7 @@ from circuitkit.audit.outcomes import NOT_APPLICABLE, Finding, Outcome
 from circuitkit.audit.values import Values
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.graph import Graph
+from circuitkit.interventions import PATCHING
 
 SEARCH_EXAMPLES, GREEDY_RUNS = 32, 1
 NO_BEHAVIOUR = "The gap between the clean and the corrupt prompts cannot be told from 0."
@@ -42,6 +43,7 @@ class Audited(Subject):
     other_tasks: Mapping[str, OtherTask] = field(default_factory=dict)  # of the test at hand, by name
     folds: Folds = field(default_factory=Folds)
     norms: Sequence[float] = ()  # of each head's and MLP's weights
+    intervention: str = PATCHING.name
 
     def is_degenerate(self, values: Values) -> bool:
         return values.gap < self.degenerate_below or not values.gap
@@ -66,6 +68,7 @@ class AuditTest:
     costs: Callable[[Audited], list[Cost]]
     needs: tuple[str, ...] = ()  # of `Audited`: "norms" or "folds"
     tasks_key: str | None = None  # the study key that lists its other tasks, and also asks for the test
+    of_directions: bool = False  # whether it tests a swap of directions, by the metric and not by F
 
     def findings(self, subject: Audited, score: Callable[[list[Variant]], list[Values]]) -> list[Finding]:
         """Run the test by itself, and return what it finds.
@@ -84,6 +87,8 @@ class AuditTest:
     def rounds(self, subject: Audited) -> Rounds[list[Finding]]:
         """Run the whole test, beginning by asking for the circuit's own values."""
         [own] = yield [Variant("circuit", None, subject.circuit)]
+        if self.of_directions:
+            return (yield from self.run(subject, own))
         if subject.is_degenerate(own):
             return [
                 Finding(

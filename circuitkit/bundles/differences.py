@@ -12,6 +12,7 @@ from circuitkit.steps.audit import stored_values
 from circuitkit.steps.run import Run
 from circuitkit.store.records import Fields
 from circuitkit.store.results import baselines_of, read_grid, stored_results
+from circuitkit.store.texts import by_example
 from circuitkit.study.models import Model
 from circuitkit.study.wanted import WantedResult
 
@@ -41,6 +42,8 @@ def of_results(theirs: Run, ours: Run, results: Sequence[WantedResult]) -> Itera
         gaps = abs(old - new).max(1)
         allowed = rounding * float(abs(new[:, :2]).max())
         yield Difference(float(gaps.max()), allowed, f"{place}, example {rows[gaps.argmax()]}")
+        if not stored[result.key].gap:
+            continue
         before, after = stored[result.key].faithfulness(), computed[result.key].faithfulness()
         if math.isfinite(before.low) or math.isfinite(after.low):  # else F is noise, and no report shows it
             yield Difference(
@@ -50,6 +53,14 @@ def of_results(theirs: Run, ours: Run, results: Sequence[WantedResult]) -> Itera
             gap = max(abs(before.low - after.low), abs(before.high - after.high))
             allowed = rounding * max(1, abs(after.low), abs(after.high)) ** 2  # a wide one is the less stable
             yield Difference(gap, allowed, f"{place}, an end of F's interval")
+
+
+def of_texts(theirs: Run, ours: Run, label: str) -> Iterator[Difference]:
+    """Count the examples whose texts differ. Where two tokens nearly tie, rounding can choose the other."""
+    for file in ours.folder.entries("texts").keys() & theirs.folder.entries("texts").keys():
+        old, new = (by_example(run.folder, [file]) for run in (theirs, ours))
+        if differing := [example for example in new if old.get(example) != new[example]]:
+            yield Difference(len(differing), 0, f"{label}, the generated text of example {min(differing)}")
 
 
 def _values(run: Run, key: str, rows: Sequence[int]) -> Any:
@@ -69,7 +80,7 @@ def of_predictions(
         numpy.array([[row[side] for side in sides] for row in rows]) for rows in zip(*pairs, strict=True)
     )
     yield Difference(float(abs(old - new).max()), rounding * float(abs(new).max()), f"{place}, a baseline")
-    gap = max(max(_prediction_gaps(*pair)) for pair in pairs)
+    gap = max(max(_prediction_gaps(*pair), default=0) for pair in pairs)
     yield Difference(gap, LOOSER * LOOSER * rounding, f"{place}, the log-probability of a predicted token")
 
 
@@ -77,6 +88,8 @@ def _prediction_gaps(old: Fields, new: Fields) -> Iterator[float]:
     """Yield gaps in log-probability, so that tokens that nearly tie may change places."""
     if len(set(old["top_tokens"])) != len(new["top_tokens"]):
         yield math.inf
+        return
+    if not new["top_tokens"]:  # its metric reads whole texts
         return
     stored, computed = (numpy.log(numpy.add(row["top_probabilities"], 1e-30)) for row in (old, new))
     by_token = dict(zip(new["top_tokens"], computed, strict=True))

@@ -39,6 +39,8 @@ class Packer:
         """Return its keys, with each path changed to that of its copy."""
         request = self.plan.request
         keys: Keys = request.study.model_dump(mode="json", exclude_unset=True) | {"name": request.name}
+        if request.chosen:  # they are chosen again, and left out where they do not apply
+            del keys["interventions"]
         keys = {key: value for key, value in keys.items() if key not in ("store", "expect")}
         for entry in keys["model"]:
             if (request.path(entry["name"]) / "config.json").is_file():
@@ -48,6 +50,8 @@ class Packer:
                 self._task(entry, "utf-8" if key == "task" else self._encoding)
         if path := keys.get("mean", {}).get("path"):
             keys["mean"]["path"] = self._prompts(path, self._encoding)
+        if path := keys.get("side_effects"):
+            keys["side_effects"] = self._prompts(path, self._encoding)
         circuits = [packed for entry in keys.get("circuits", ()) for packed in self._entries(entry)]
         for source in {task.metric.source for task in self.plan.tasks if task.metric.source}:
             self._metric(source)
@@ -97,6 +101,8 @@ class Packer:
             entry["dictionaries"][site] = self._dictionary(
                 dictionary.starting_at(self.plan.request.folder)
             ).as_data()
+        if entry.get("against"):
+            entry["against"] = self._prompts(entry["against"], self._encoding)
         for key in CIRCUIT_KEYS:
             if entry.get(key) and entry[key] not in self.plan.names:
                 [entry[key]] = self._circuits(entry[key])

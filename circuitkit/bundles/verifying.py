@@ -156,6 +156,7 @@ def _recomputed(
             (ours.folder.entries("graphs").keys() - known) & theirs.folder.entries("graphs").keys()
         ):
             yield from differences.of_graph(theirs, ours, model, key)
+    yield from differences.of_texts(theirs, ours, theirs.plan.request.name)
     yield from differences.of_results(theirs, ours, results)
 
 

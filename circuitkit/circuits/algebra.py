@@ -28,6 +28,7 @@ from circuitkit.circuits.names import (
     place_of,
     places_of,
     pruned_names,
+    unit_kind,
 )
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where, positions_in
 from circuitkit.circuits.shape import Shape
@@ -324,6 +325,9 @@ def _marking(
     for site in first.dictionaries.keys() & second.dictionaries.keys():
         if first.dictionaries[site].as_data() != second.dictionaries[site].as_data():
             raise InputError(f"these circuits have different dictionaries at `{site}`. Use the same one.")
+    if first.directions and second.directions and first.directions != second.directions:
+        raise InputError("these circuits have different `directions`. Put all the rows into one array.")
+    has_directions = "direction" in map(unit_kind, nodes or ())
     return replace(
         first,
         nodes=nodes,
@@ -335,4 +339,5 @@ def _marking(
         d_model=first.d_model or second.d_model,
         found_on=first.found_on | second.found_on,
         dictionaries={**second.dictionaries, **first.dictionaries},
+        directions=(first.directions or second.directions) if has_directions else None,
     )

@@ -182,4 +182,8 @@ def numbered(space: UnitSpace, names: Iterable[str]) -> tuple[dict[int, Where], 
     """Return where these nodes and units are listed."""
     places = places_of(names).items()
     nodes = {space.shape.node(name): where for name, where in places if not is_unit(name)}
-    return nodes, {space.unit(name): where for name, where in places if is_unit(name)}
+    units: dict[Unit, Where] = {}
+    for name, where in places:
+        for unit in space.units_named(name) if is_unit(name) else ():
+            units[unit] = units[unit] | where if unit in units else where
+    return nodes, units

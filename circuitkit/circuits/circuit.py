@@ -4,13 +4,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from circuitkit.circuits.directions import Directions
 from circuitkit.circuits.names import names_at
-from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Place, Position, Where
+from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Place, Position, Where, parse_place
 from circuitkit.circuits.shape import INPUT, Shape, members, node_of
 from circuitkit.circuits.units import Units
+from circuitkit.errors import InputError
 from circuitkit.files import digest
+from circuitkit.interventions import Intervention
 
 Edge = tuple[int, int]  # source, reader
+ONLY_CHANGED = (
+    "`{}` keeps a circuit and replaces the rest, and the rest of a direction's site is always left live. Set "
+    "`interventions` to some of `noising`, `denoising`, `knockout-zero`, `knockout-mean` and `steer`."
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,13 @@ class Circuit:
     def is_fine(self) -> bool:
         """Say whether it divides an edge or a node's output, which takes the gated pass."""
         return bool(self.edge_places or self.units)
+
+    @property
+    def has_directions(self) -> bool:
+        return bool(self.units and self.units.has_directions)
+
+    def with_directions(self, directions: Directions) -> "Circuit":
+        return replace(self, units=self.units and self.units.with_directions(directions))
 
     @property
     def n_nodes(self) -> int:
@@ -171,6 +185,28 @@ def complement(circuit: Circuit) -> Circuit:
     listed = {node: circuit.places.get(node, EVERYWHERE) for node in members(circuit.nodes)}
     units = circuit.units and replace(circuit.units, removed=True)
     return of_nodes(shape, {node: ~listed.get(node, NOWHERE) for node in range(shape.logits)}, units)
+
+
+def check_suits(circuit: Circuit, how: Intervention) -> None:
+    """Refuse a circuit for which the intervention is not defined."""
+    if not how.is_splice and circuit.has_directions:
+        raise InputError(ONLY_CHANGED.format(how.name))
+    if how.steers and (circuit.edges or circuit.nodes >> INPUT & 1):
+        raise InputError("steering has no vector for an edge or for `input`. List heads, MLPs or their parts.")
+
+
+def at_every_token(circuit: Circuit) -> Circuit:
+    """Return the circuit with each of its positions standing for every token after BOS."""
+
+    def wide(where: Where) -> Where:
+        return Where(frozenset([parse_place("0..end")]), where.inverted) if where.positions else where
+
+    units = circuit.units and Units.of(
+        circuit.units.space, ((unit.site, wide(where), [unit.number]) for unit, where in circuit.units)
+    )
+    places = {node: wide(where) for node, where in circuit.places.items()}
+    edge_places = {edge: wide(where) for edge, where in circuit.edge_places.items()}
+    return replace(circuit, places=places, edge_places=edge_places, units=units)
 
 
 def full(shape: Shape) -> Circuit:

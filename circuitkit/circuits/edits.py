@@ -33,7 +33,7 @@ def edited(graph: G, shape: Shape, d_model: int, remove: Sequence[str], add: Seq
     if _edges(new):
         result = replace(result, nodes=None, edges=algebra.edges_of(result, shape) | set(_edges(new)))
     if _nodes(new):
-        result = algebra.with_nodes(result, Graph(nodes=_nodes(new)))
+        result = algebra.with_nodes(result, Graph(nodes=_nodes(new), directions=graph.directions))
     after = result.fit(shape, d_model)
     if (after.inputs(), after.placed_names, after.edge_places) == (
         circuit.inputs(),

@@ -27,6 +27,8 @@ def as_data(graph: Graph) -> dict[str, Any]:
     data |= _in_both_formats(graph)
     if graph.dictionaries:
         data["dictionaries"] = {site: one.as_data() for site, one in graph.dictionaries.items()}
+    if graph.directions:
+        data["directions"] = graph.directions.rows.tolist()
     if isinstance(graph.scores, ScoreTable):
         data["score_table"] = graph.scores.as_data()
     elif graph.scores:
@@ -62,7 +64,7 @@ def _eap_ig(graph: Graph) -> dict[str, Any]:
     circuit = graph.fit(shape, graph.d_model) if graph.marks_circuit else empty(shape)
     scored = next(iter(graph.scores), "")
     if circuit.units or is_unit(scored):
-        raise InputError("EAP-IG's format has no hidden units, experts or features. Export our JSON.")
+        raise InputError("EAP-IG's format has no hidden units, experts, features or directions. Export our JSON.")
     if circuit.positions or "@" in scored:
         raise InputError("EAP-IG's format has no positions. Remove each `@position`, or export our JSON.")
     kept = circuit.edge_names()

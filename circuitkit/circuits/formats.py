@@ -9,9 +9,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from circuitkit.circuits.directions import Directions
 from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.head_lists import check_not_neurons, plain_list
-from circuitkit.circuits.names import edge_names, is_edge, placed_name
+from circuitkit.circuits.names import edge_names, is_edge, placed_name, unit_kind
 from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.circuits.shape import Shape
 from circuitkit.errors import InputError, at, choices, shown
@@ -21,7 +22,7 @@ from circuitkit.memo import remembered
 MAX_BYTES = 512 * MB
 MAX_LAYERS_OR_HEADS = 1024
 _KEYS = ("nodes", "edges", "removed", "scores", "model", "always", "groups", "found_on", "background")
-_FINE_KEYS = ("dictionaries", "score_table")
+_FINE_KEYS = ("dictionaries", "directions", "score_table")
 _NOTES = ("name", "description", "source")
 _NEURONS = (
     "this graph has neuron masks (`{}`). Those are coordinates of a node's output, and not the hidden units "
@@ -44,7 +45,7 @@ def read_graph(path: Path) -> Graph:
 def _read_json(path: Path) -> Graph:
     text = read_text(path, MAX_BYTES)
     with at(path):
-        return from_data(parse_json(text))
+        return from_data(parse_json(text), path.parent)
 
 
 def _read_list(path: Path) -> Graph:
@@ -77,8 +78,8 @@ def _read_torch(path: Path) -> Graph:
 READERS: dict[str, Callable[[Path], Graph]] = {".json": _read_json, ".txt": _read_list, ".pt": _read_torch}
 
 
-def from_data(data: Any) -> Graph:
-    """Build a graph from parsed JSON."""
+def from_data(data: Any, folder: Path = Path()) -> Graph:
+    """Build a graph from parsed JSON. The path of its `directions` starts at `folder`."""
     if isinstance(data, list):
         return plain_list(_names(data, "the list"))
     if not isinstance(data, dict):
@@ -106,7 +107,7 @@ def from_data(data: Any) -> Graph:
     )
     if "score_table" in fields and scores:
         raise InputError("it has both `scores` and a `score_table`. Keep one.")
-    return Graph(
+    graph = Graph(
         nodes,
         edges,
         ScoreTable.from_data(fields["score_table"], shape) if "score_table" in fields else scores,
@@ -118,7 +119,11 @@ def from_data(data: Any) -> Graph:
         found_on=_found_on(fields),
         background=_background(fields),
         dictionaries=fields.get("dictionaries", {}),
+        directions=Directions.of(fields["directions"], folder) if "directions" in fields else None,
     )
+    if graph.directions and "direction" not in map(unit_kind, graph.nodes or ()):
+        raise InputError("it has `directions`, and names none. List one among its `nodes`, such as `r8.d0`.")
+    return graph
 
 
 def _head_classes(data: dict[Any, Any]) -> dict[str, list[str]]:

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 from circuitkit.circuits.background import Background, background_names, covered, numbered
 from circuitkit.circuits.circuit import Circuit, of_edges
 from circuitkit.circuits.claims import AnyClaim, claim_of
+from circuitkit.circuits.directions import Directions
 from circuitkit.circuits.names import (
     edge_names,
     ends_of,
@@ -40,6 +41,7 @@ class Graph:
 
     `background` lists nodes, edges or globs that are kept too, but are no part of the claim.
     `dictionaries` maps a site, such as `r5`, to a sparse autoencoder's folder, or to its `release` and `id`.
+    `directions` is an array [k, width], or its file. A node such as `r8.d0` names its row 0.
     """
 
     nodes: Collection[str] | None = None
@@ -60,6 +62,7 @@ class Graph:
     d_mlp: MlpWidths | None = field(default=None, compare=False)
     # Whether the background is every MLP only because its file is a plain list of heads.
     mlps_assumed: bool = field(default=False, compare=False)
+    directions: Any = None
 
     def __post_init__(self) -> None:
         lists = [names for names in (self.nodes, self.edges, self.removed) if names is not None]
@@ -78,6 +81,8 @@ class Graph:
             if self.dictionaries or any(map(is_unit, self.removed)):
                 raise InputError("`removed` takes whole heads and MLPs. List the kept units as `nodes`.")
         object.__setattr__(self, "dictionaries", dictionaries_of(self.dictionaries))
+        if self.directions is not None:
+            object.__setattr__(self, "directions", Directions.of(self.directions))
         object.__setattr__(self, "found_on", frozenset(self.found_on))
         object.__setattr__(self, "always", frozenset(map(node_name, self.always)))
         background = frozenset(name for text in self.background for name in background_names(text))
@@ -219,7 +224,7 @@ class Graph:
                 "this graph has scores but marks no circuit. Select one: `{path: FILE, edges: 200}` (or "
                 "`nodes`) in a study, or `graph.top_n(200)` in Python."
             )
-        places, units = numbered(UnitSpace.of(shape, self.d_mlp, self.dictionaries), sorted(listed))
+        places, units = numbered(space_of(self, shape), sorted(listed))
         if self.removed is not None:
             places = {node: ~places.get(node, NOWHERE) for node in range(1, shape.logits)}
         if as_listed:
@@ -228,7 +233,7 @@ class Graph:
 
     def _background(self, shape: Shape, left_out: bool = False) -> Background:
         return Background.of(
-            self.background, shape, left_out, UnitSpace.of(shape, self.d_mlp, self.dictionaries)
+            self.background, shape, left_out, space_of(self, shape)
         )
 
 
@@ -263,7 +268,11 @@ def _checked(scores: Mapping[str, float]) -> dict[str, float]:
 
 def claim_in(graph: Graph, circuit: Circuit) -> AnyClaim:
     """Return the claim of a circuit that this graph has been fitted to."""
-    return claim_of(circuit, graph.background, UnitSpace.of(circuit.shape, graph.d_mlp, graph.dictionaries))
+    return claim_of(circuit, graph.background, space_of(graph, circuit.shape))
+
+
+def space_of(graph: Graph, shape: Shape) -> UnitSpace:
+    return UnitSpace.of(shape, graph.d_mlp, graph.dictionaries, graph.directions)
 
 
 G = TypeVar("G", bound=Graph)

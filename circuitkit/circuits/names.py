@@ -13,9 +13,12 @@ _N = "([0-9]{1,4})"
 _HEADS = [re.compile(p) for p in (rf"a?{_N}\.h?{_N}", rf"l{_N}\.?h{_N}", rf"\({_N},{_N}\)")]
 _MLP = re.compile(rf"m(?:lp)?[._]?{_N}")
 _UNIT = re.compile(
-    r"(?P<site>[amr])([0-9]{1,4}|(?<=r)-1)\.(?:(?P<letter>[nfe])(?P<number>[0-9]{1,9})|(?P<word>error|shared))"
+    r"(?P<site>[amr])([0-9]{1,4}|(?<=r)-1|\*(?=\.d))\."
+    r"(?:(?P<letter>[nfed])(?P<number>[0-9]{1,9})|(?P<word>error|shared))"
 )
 _UNIT_KINDS = {"n": "neuron", "f": "feature", "error": "feature", "e": "expert", "shared": "expert"}
+_UNIT_KINDS |= {"d": "direction"}
+EVERY_LAYER = "*"  # as in `r*.d0`
 _ONLY_IN_MLPS = ("neuron", "expert")
 _ENDS = dict.fromkeys(("input", "residstart", "tok_embeds"), "input")
 _ENDS |= dict.fromkeys(("logits", "residend", "resid_post"), "logits")
@@ -36,17 +39,17 @@ def node_name(text: str) -> str:
                 return f"a{int(head[1])}.h{int(head[2])}"
         if unit := _UNIT.fullmatch(squeezed):
             ending = unit["word"] or f"{unit['letter']}{int(unit['number'])}"
-            name = f"{unit['site']}{int(unit[2])}.{ending}"
+            name = f"{unit['site']}{unit[2] if unit[2] == EVERY_LAYER else int(unit[2])}.{ending}"
             if unit["site"] == "m" or unit_kind(name) not in _ONLY_IN_MLPS:
                 return name
     raise InputError(
         f"{shown(text)} is not a node. Write a head as `a9.h6`, an MLP as `m3`, a neuron as `m3.n17`, an "
-        "expert as `m3.e5` and a feature as `r5.f120`."
+        "expert as `m3.e5`, a feature as `r5.f120` and a direction as `r8.d0`."
     )
 
 
 def unit_kind(name: str) -> str | None:
-    """Return "neuron", "expert" or "feature" for a unit in our spelling. An error counts as a feature."""
+    """Return "neuron", "expert", "feature" or "direction" for a unit. An error counts as a feature."""
     ending = name.partition("@")[0].partition(".")[2]
     return None if is_edge(name) else _UNIT_KINDS.get(ending.rstrip("0123456789"))
 
@@ -162,7 +165,7 @@ def stage_of(node: str, parallel: bool = False) -> float:
     """A node reads those of a lower stage. This is the graph's order for names that have no model."""
     if node in ("input", "logits"):
         return -1 if node == "input" else math.inf
-    layer = int(node[1:].partition(".")[0])
+    layer = int(node[1:].partition(".")[0].replace(EVERY_LAYER, "0"))
     if node.startswith("r"):
         return layer + 0.75
     return layer + 0.5 if node.startswith("m") and not parallel else layer

@@ -1,10 +1,10 @@
-"""Units: the neurons or the experts of an MLP, and the features and the error of a dictionary."""
+"""Units: the neurons or the experts of an MLP, the features and the error of a dictionary, and directions."""
 
 import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy
 from numpy.typing import NDArray
 
-from circuitkit.circuits.names import unit_kind
+from circuitkit.circuits.directions import Directions
+from circuitkit.circuits.names import EVERY_LAYER, unit_kind
 from circuitkit.circuits.positions import NOWHERE, Where
 from circuitkit.circuits.shape import Shape, set_of
 from circuitkit.errors import InputError, shown
@@ -101,9 +102,18 @@ class UnitSite(NamedTuple):
     dictionary: Dictionary | None = None  # None for an MLP's neurons or experts
     is_mixture: bool = False
     has_shared: bool = False  # if so, the shared expert is its last unit
+    directions: Directions | None = None  # if those are its units
+
+    @property
+    def identity(self) -> str | None:
+        """Return a hash of what its units are, unless they are the model's own."""
+        source = self.dictionary or self.directions
+        return source.identity if source else None
 
     @property
     def kind(self) -> str:
+        if self.directions:
+            return "direction"
         return "feature" if self.dictionary else "expert" if self.is_mixture else "neuron"
 
     @property
@@ -172,11 +182,18 @@ class UnitSpace:
     shape: Shape
     d_mlp: MlpWidths = 0  # 0 while the model is not known
     dictionary_sites: tuple[UnitSite, ...] = ()
+    directions: Directions | None = None
 
     @classmethod
-    def of(cls, shape: Shape, d_mlp: MlpWidths | None, dictionaries: Mapping[str, Dictionary]) -> "UnitSpace":
+    def of(
+        cls,
+        shape: Shape,
+        d_mlp: MlpWidths | None,
+        dictionaries: Mapping[str, Dictionary],
+        directions: Directions | None = None,
+    ) -> "UnitSpace":
         sites = (UnitSite(name, dictionary.width, dictionary) for name, dictionary in dictionaries.items())
-        space = cls(shape, d_mlp or 0, tuple(sorted(sites, key=lambda site: site.order)))
+        space = cls(shape, d_mlp or 0, tuple(sorted(sites, key=lambda site: site.order)), directions)
         for site in space.dictionary_sites:
             space.check_site(site)
         return space
@@ -193,12 +210,32 @@ class UnitSpace:
             if n_neurons or n_experts
         )
 
+    @cached_property
+    def direction_sites(self) -> tuple[UnitSite, ...]:
+        if not self.directions:
+            return ()
+        names = [EMBEDDING_SITE, *(f"{letter}{n}" for n in range(self.shape.n_layers) for letter in "amr")]
+        sites = (UnitSite(name, len(self.directions.rows), directions=self.directions) for name in names)
+        return tuple(filter(self._has, sites))
+
+    def units_named(self, name: str) -> list[Unit]:
+        """Return the one unit of this name or, for a name such as `r*.d0`, one in each layer."""
+        if name[1] != EVERY_LAYER:
+            return [self.unit(name)]
+        places = [x.name for x in self.direction_sites if x.name[0] == name[0] and x.name != EMBEDDING_SITE]
+        return [self.unit(f"{place}{name[2:]}") for place in places or [f"{name[0]}0"]]
+
     def sites_of(self, kind: str) -> tuple[UnitSite, ...]:
         return tuple(site for site in (*self.mlp_sites, *self.dictionary_sites) if site.kind == kind)
 
     def unit(self, name: str) -> Unit:
         place, kind = name.partition(".")[0], unit_kind(name)
-        sites = self.dictionary_sites if kind == "feature" else self.mlp_sites
+        if kind == "direction" and not self.directions:
+            raise InputError(f"`{name}` needs an array. Name its file in the circuit's `directions`.")
+        if place[1:] == EVERY_LAYER:
+            raise InputError(f"`{name}` stands for a direction in every layer. Name one layer here.")
+        by_kind = {"feature": self.dictionary_sites, "direction": self.direction_sites}
+        sites = by_kind.get(kind or "", self.mlp_sites)
         site = next((site for site in sites if site.name == place), None)
         if kind == "feature" and not site:
             raise InputError(f"`{name}` needs a dictionary at `{place}`. Add one to `dictionaries`.")
@@ -214,9 +251,12 @@ class UnitSpace:
             )
         return Unit(site, number)
 
-    def check_site(self, site: UnitSite) -> None:
+    def _has(self, site: UnitSite) -> bool:
         layer = self.shape.layers[site.layer] if site.layer < self.shape.n_layers else None
-        if not (layer and {"a": layer.n_heads, "m": layer.has_mlp, "r": True}[site.name[0]]):
+        return bool(layer and {"a": layer.n_heads, "m": layer.has_mlp, "r": True}[site.name[0]])
+
+    def check_site(self, site: UnitSite) -> None:
+        if not self._has(site):
             raise InputError(f"the model ({self.shape}) has no site `{site.name}`. Correct the name.")
 
 
@@ -239,6 +279,9 @@ class Units:
         }
         for site, where, numbers in groups:
             lists.setdefault(site, defaultdict(list))[where].extend(numbers)
+        for site in (site for site in lists if site.directions):
+            if other := next((x for x in lists if x.name == site.name and x != site), None):
+                raise InputError(f"`{site.name}` has both directions and {other.kind}s. List one kind there.")
         listed = {
             site: {where: numpy.unique(numbers) for where, numbers in lists[site].items()}
             for site in sorted(lists, key=lambda site: site.order)
@@ -253,6 +296,18 @@ class Units:
     def numbers(self, site: UnitSite) -> Numbers:
         """Return the numbers of the units that are listed anywhere."""
         return numpy.unique(numpy.concatenate([numpy.zeros(0, numpy.int64), *self.listed[site].values()]))
+
+    @property
+    def has_directions(self) -> bool:
+        return any(site.directions for site in self.listed)
+
+    def with_directions(self, directions: Directions) -> "Units":
+        """Return the same units, with the rows of another array in place of its own directions."""
+        listed = {
+            site._replace(directions=directions) if site.directions else site: by_place
+            for site, by_place in self.listed.items()
+        }
+        return replace(self, space=replace(self.space, directions=directions), listed=listed)
 
     @cached_property
     def count(self) -> int:
@@ -269,6 +324,6 @@ class Units:
             hashed = [
                 (sorted(w.positions), w.inverted, hashlib.sha256(x.tobytes()).hexdigest()) for w, x in places
             ]
-            return [site.name, site.dictionary and site.dictionary.identity, sorted(hashed)]
+            return [site.name, site.identity, sorted(hashed)]
 
         return digest(self.removed, [*map(content, self.listed)])

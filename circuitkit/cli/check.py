@@ -76,7 +76,7 @@ def _examples(setting: Setting) -> Table:
     for example in setting.examples[:N_EXAMPLES]:
         parts = {
             "clean": _split(tokens, example.clean),
-            "corrupt": _split(tokens, example.corrupt),
+            "corrupt": _split(tokens, example.corrupt) * setting.task.has_pairs,
             "correct": _answers(tokens, example.correct),
             "incorrect": _answers(tokens, example.incorrect),
             "positions": ", ".join(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from circuitkit import data
 from circuitkit.api.graph import PICTURES, Graph
+from circuitkit.circuits.directions import SUFFIXES as ARRAYS
 from circuitkit.errors import InputError
 from circuitkit.study.request import store_of
 
@@ -42,7 +43,7 @@ def init(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     path, out = (
         Path(arguments.circuit),
-        output_file(arguments.out, ".json", *PICTURES) if arguments.out else None,
+        output_file(arguments.out, ".json", *PICTURES, *ARRAYS) if arguments.out else None,
     )
     if arguments.store:
         names = {key: getattr(arguments, key) for key in ("study", "task", "model", "run")}
@@ -56,10 +57,15 @@ def export(arguments: Namespace) -> None:
         graph = Graph.from_file(
             path if path.is_file() else data.files("circuits").get(arguments.circuit, path)
         )
-    if out and out.suffix.lower() in PICTURES:
+    if out and out.suffix.lower() != ".json":
         if arguments.format != "circuitkit":
             raise InputError("`--format` is for JSON. Remove it, or end `--out` in .json.")
-        graph.draw(out)
+        if out.suffix.lower() in PICTURES:
+            graph.draw(out)
+        elif graph.directions:
+            graph.directions.save(out)
+        else:
+            raise InputError(f"{out.suffix} is for directions, and the circuit has none. End `--out` in .json.")
     else:
         model = None if arguments.store else arguments.model
         if not out:

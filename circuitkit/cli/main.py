@@ -11,7 +11,7 @@ from typing import Any
 from circuitkit import __version__
 from circuitkit.errors import InputError, printable
 
-_STUDY = "a study file, or a built-in study: ioi, ioi-audit, ioi-mechanism, greater-than"
+_STUDY = "a study file, or a built-in study: ioi, ioi-audit, ioi-mechanism, greater-than, apology"
 _DEVICE = "cpu, cuda or cuda:N (default: cuda if there is one)"
 _STORE = "a folder of results, s3://bucket/prefix, or a study file, for its store"
 
@@ -85,7 +85,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     export = command("export", "files:export", "write a circuit as our JSON, as EAP-IG's, or as a picture")
     export.add_argument("circuit", metavar="CIRCUIT", help="a file, a built-in circuit, or one in `--store`")
     export.add_argument(
-        "--out", metavar="FILE", help="a .json, .svg, .pdf or .png to write (default: stdout)"
+        "--out", metavar="FILE", help="a .json, .svg, .pdf or .png to write, or a .npy or .safetensors for its directions (default: stdout)"
     )
     export.add_argument(
         "--format", choices=("circuitkit", "eap-ig"), default="circuitkit", help="default: ours"

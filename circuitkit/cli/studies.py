@@ -20,7 +20,7 @@ from circuitkit.report.report import Report
 from circuitkit.report.tables.table import Table as ShownTable
 from circuitkit.report.terminal import console, say, show_table
 from circuitkit.report.words import names
-from circuitkit.report.words.numbers import counted
+from circuitkit.report.words.numbers import counted, listed
 from circuitkit.sections import validate
 from circuitkit.steps.graphs import found_graphs
 from circuitkit.study.discovery import Discovery
@@ -52,7 +52,7 @@ def discover(arguments: Namespace) -> None:
     keys = {key: getattr(arguments, key, None) for key in Options.model_fields} | {
         "discover": arguments.method
     }
-    for key in CIRCUIT_KEYS:
+    for key in (*CIRCUIT_KEYS, "against"):
         if (text := getattr(arguments, key)) and Path(text).is_file():  # a study's paths start at its folder
             keys[key] = str(Path(text).absolute())
     if arguments.dictionaries:
@@ -63,7 +63,11 @@ def discover(arguments: Namespace) -> None:
     [discovery] = finished.plan.discoveries
     [graph] = map(Graph.of, found_graphs(finished, discovery).values())
     graph.to_json(out)
-    _show_found(graph, discovery, out)
+    if discovery.direction:
+        found = f"{discovery.entry.discover} found {listed(sorted(graph.nodes or ()))} on {counted(len(discovery.examples), 'example')}."
+        say(console(), f"{found} Wrote {out}, with its array beside it. To score it, list it under a study's `circuits`.")
+    else:
+        _show_found(graph, discovery, out)
 
 
 def _show_found(graph: Graph, discovery: Discovery, out: Path) -> None:

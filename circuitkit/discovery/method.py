@@ -39,6 +39,7 @@ class Method:
     score: Callable[["Session", Part], Floats] | None = None
     schedule: Schedule | None = None  # of a method that searches for a circuit, in place of `score`
     trains: bool = False  # whether it learns a mask, in place of either
+    finds_direction: bool = False  # in place of any of those
     goal: str | None = None  # the key that a search takes its goal from
     options: Mapping[str, Option] = field(default_factory=dict)
     levels: tuple[str, ...] = LEVELS  # the first is its default

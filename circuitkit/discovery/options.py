@@ -76,7 +76,7 @@ def pick_name(base: str, kind: str, amount: float) -> str:
 def _methods_fields() -> dict[str, Any]:
     """An entry has a key for every method's every option. It is None unless it is given."""
     every = [pair for method in METHODS.values() for pair in method.options.items()]
-    helps = {key: "; ".join(option.help for name, option in every if name == key) for key, _ in every}
+    helps = {key: "; ".join({x.help: None for name, x in every if name == key}) for key, _ in every}
     return {key: (option.type | None, _flag(None, option.metavar, helps[key])) for key, option in every}  # type: ignore[operator]
 
 
@@ -89,6 +89,7 @@ if TYPE_CHECKING:
         avoid: str | None = None
         objective: str | None = None
         intervention: str | None = None
+        against: str | None = None
 
 else:
     _WithMethodsOptions = create_model("MethodsOptions", __base__=Selection, **_methods_fields())
@@ -133,7 +134,7 @@ class Options(_WithMethodsOptions):
 
     @property
     def marks_circuit(self) -> bool:
-        return bool(self.picks)
+        return bool(self.picks or (self.discover and self.method.finds_direction))
 
     @property
     def found_level(self) -> str:
@@ -161,6 +162,10 @@ class Options(_WithMethodsOptions):
             if getattr(self, key) is not None:
                 takers = " and ".join(name for name, method in METHODS.items() if key in method.options)
                 raise InputError(f"only {takers} take{'s' * (' ' not in takers)} `{key}`. Remove it.")
+        of_parts = (*Selection.model_fields, "target", "level", "positions", "dictionaries")
+        for key in of_parts if self.method.finds_direction else ():
+            if getattr(self, key) != Options.model_fields[key].default:
+                raise InputError(f"`{self.discover}` finds a direction, and takes no `{key}`. Remove it.")
         if (goal := self.method.goal) and (self.greedy or {kind for kind, _ in self.picks} != {goal}):
             raise InputError(f"`{self.discover}` searches with a `{goal}`. Give one, and no other size.")
         if self.method.goal and not self.absolute:

@@ -28,16 +28,16 @@ def _parts(example: Example) -> list[Example]:
     first = replace(example, correct=example.correct[:1], incorrect=example.incorrect[:1], whole=False)
     parts = [first]
     for n in range(1, len(example.correct)):
-        longer = _continued(first, example.correct[:n])
+        longer = continued(first, example.correct[:n])
         parts.append(replace(longer, correct=(example.correct[n],), incorrect=()))
     for n in range(1, len(example.incorrect)):
-        longer = _continued(first, example.incorrect[:n])
+        longer = continued(first, example.incorrect[:n])
         parts.append(replace(longer, correct=(), incorrect=(example.incorrect[n],)))
     return parts
 
 
-def _continued(example: Example, tokens: tuple[int, ...]) -> Example:
-    """Return the example with the start of an answer after both of its prompts."""
+def continued(example: Example, tokens: tuple[int, ...]) -> Example:
+    """Return the example with the start of an answer or a reply after both of its prompts."""
     appended = range(len(example.corrupt), len(example.corrupt) + len(tokens))
     return replace(
         example,

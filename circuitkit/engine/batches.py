@@ -55,17 +55,24 @@ def stream_batches(
     work: Callable[[list[int]], Iterable[T]],
     floats_a_row: int,
     budget: int | None,
+    n_new: int = 0,
 ) -> Iterator[T]:
     """Yield all that `work` yields, given each batch's example numbers.
 
-    It holds `floats_a_row` for each token.
+    It holds `floats_a_row` for each token, and generates up to `n_new` more after each prompt.
 
     After an out-of-memory error, the batch is tried again with no warm batch in its way, and then at half the
     size, which stays.
     """
     room = budget or default_budget(model)
-    lengths = [max(len(example.clean), len(example.corrupt)) for example in examples]
-    kinds = [(model.is_long(len(x.clean)), model.is_long(len(x.corrupt))) for x in examples]
+    lengths = [max(len(example.clean), len(example.corrupt)) + n_new for example in examples]
+
+    def kind(prompt: tuple[int, ...]) -> tuple[bool, int]:
+        """Prompts run together only if they become long at the same token."""
+        is_long = model.is_long(len(prompt))
+        return is_long, len(prompt) if is_long != model.is_long(len(prompt) + n_new) else 0
+
+    kinds = [(kind(example.clean), kind(example.corrupt)) for example in examples]
     order = sorted(
         range(len(examples)), key=lambda i: (kinds[i], lengths[i], examples[i].group, examples[i].clean)
     )
@@ -73,7 +80,7 @@ def stream_batches(
 
     def capacity(length: int) -> int:
         by_memory = room // memory.example_bytes(model.sizes, length, floats_a_row)
-        return max(1, min(by_memory, max_tokens(model) // length))
+        return max(1, min(by_memory, max_tokens(model) // (1 if n_new else length)))
 
     n_done, limit = 0, len(order)
     while n_done < len(order):

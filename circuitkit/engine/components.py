@@ -43,6 +43,11 @@ class Heads(ABC):
     def d_head(self) -> int:
         return self.w_out.shape[1]
 
+    @property
+    def remembered_floats(self) -> int:
+        """Count what the key-value cache holds for one token."""
+        return 2 * self.n_heads * self.d_head
+
     @abstractmethod
     def z(self, stream: Tensor, step: Step, wired: bool = False) -> Tensor:
         """Map [selected, d_model] to [head, selected, d_head]. `wired` is as in `Network.run_layer`."""

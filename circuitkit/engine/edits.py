@@ -81,6 +81,6 @@ class Step:
 
         Attention reads the rows that are not computed too.
         """
-        if self.others is None:
+        if self.others is None or len(self.rows) == self.layout.n_rows:
             return values
         return of_others(self.others).index_copy(-2, self.rows.numbers, values)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from circuitkit.circuits.positions import END, EVERYWHERE, Span, Where
 from circuitkit.circuits.units import Numbers
+from circuitkit.engine.past import Past
 from circuitkit.prompts.example import Example
 
 
@@ -84,6 +85,11 @@ def _share_rows(
     return rows, grid
 
 
+def _goes_on(where: Where) -> bool:
+    """Say whether its positions take in `end`, which is also each token that follows the prompt."""
+    return END.positions <= {place.last if isinstance(place, Span) else place for place in where.positions}
+
+
 class Layout:
     def __init__(
         self,
@@ -92,13 +98,15 @@ class Layout:
         paired: bool = False,
         apart: bool = False,
         all_live: bool = False,
+        past: Past | None = None,
     ) -> None:
         """`paired` also lays out the corrupt prompts, which must be aligned with the clean ones.
 
         With `apart`, examples share no live row, and each one's are a run: `live_counts` has the lengths.
         With `all_live`, a pair's two runs may differ even before its prompts do.
+        With a `past`, the heads remember these tokens, so that `NextTokens` can follow them.
         """
-        self.examples, self.device = examples, device
+        self.examples, self.device, self.past = examples, device, past
         rows, grid = _share_rows(examples, paired, apart, all_live)
         width, table = max(map(len, grid)), torch.tensor(rows)
         order = table[:, -1].logical_not().argsort(stable=True)  # the live rows first
@@ -111,21 +119,25 @@ class Layout:
         self.grid = indices(self._grid, device)  # [example, position], padded with the last row
         self.owner, self.position, self.clean, self.corrupt = indices(table.T.contiguous(), device)  # [row]
         self.last = self.grid[:, -1]  # [example]
+        self.n_positions = width
 
     def of_grid(self, grid: Tensor, rows: RowSet) -> Tensor:
         """Map [example, position, width] to [selected, width]."""
         return grid[self.owner[rows.at], self.position[rows.at]]
 
-    def counterparts(self) -> tuple["Layout", Tensor]:
-        """Return the corrupt prompts laid out by themselves, and for each row here, its counterpart's row
-        there.
-        """
-        other = Layout([Example(example.corrupt, example.corrupt) for example in self.examples], self.device)
+    @cached_property
+    def of_corrupt(self) -> "Layout":
+        """Lay out the corrupt prompts by themselves."""
+        prompts = [Example(example.corrupt, example.corrupt) for example in self.examples]
+        return Layout(prompts, self.device, past=self.past and Past(self.past.n_positions))
+
+    def counterparts(self) -> Tensor:
+        """Return [row]: each row's counterpart among the rows `of_corrupt`."""
         partners = [
             self.examples[owner].counterparts[position] if self.examples[owner].counterparts else position
             for owner, position in zip(self._owner.tolist(), self._position.tolist(), strict=True)
         ]
-        return other, indices(other._grid[self._owner, torch.tensor(partners)], self.device)
+        return indices(self.of_corrupt._grid[self._owner, torch.tensor(partners)], self.device)
 
     def all_rows(self) -> RowSet:
         return self._rows(torch.arange(self.n_rows), slice(None))
@@ -137,8 +149,7 @@ class Layout:
             for position in where.positions:
                 cells = [(number, i) for number, e in enumerate(self.examples) for i in e.indices(position)]
                 marked[self._grid[[number for number, _ in cells], [index for _, index in cells]]] = True
-            lasts = {place.last if isinstance(place, Span) else place for place in where.positions}
-            if END.positions <= lasts:  # `end` is also each token of an answer that follows it
+            if _goes_on(where):
                 marked |= self._position >= torch.tensor([e.length for e in self.examples])[self._owner]
             numbers = (marked[: self.n_live] ^ where.inverted).nonzero()[:, 0]
             self._selected[where] = self._rows(numbers, slice(self.n_live) if where == EVERYWHERE else None)
@@ -175,3 +186,33 @@ class Layout:
         parts = (numbers, self._grid.gather(1, positions), positions, owner * width + column)
         moved = [indices(part, self.device) for part in parts]
         return RowSet(span or moved[0], *moved)
+
+
+class NextTokens(Layout):
+    """One more token after each prompt of a layout, and after its corrupt twin. Each is a row."""
+
+    def __init__(self, before: Layout, tokens: Tensor) -> None:
+        assert before.past
+        before.past.next_token()
+        self._before, self.n_positions = before, before.n_positions + 1
+        self.examples, self.device, self.past = before.examples, before.device, before.past
+        self.n_rows = self.n_live = len(tokens)
+        self.owner = self.last = torch.arange(self.n_rows, device=self.device)
+        self.grid, self.position = self.owner[:, None], before.position[before.last] + 1
+        self.clean = self.corrupt = tokens
+
+    @cached_property
+    def of_corrupt(self) -> Layout:
+        return NextTokens(self._before.of_corrupt, self.corrupt)
+
+    def counterparts(self) -> Tensor:
+        return self.owner
+
+    def all_rows(self) -> RowSet:
+        return self._first(self.n_rows)
+
+    def rows(self, where: Where) -> RowSet:
+        return self._first(self.n_rows if _goes_on(where) != where.inverted else 0)
+
+    def _first(self, count: int) -> RowSet:
+        return RowSet(slice(count), self.owner[:count], self.grid, self.position[:, None], self.owner[:count])

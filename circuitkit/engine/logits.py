@@ -29,7 +29,8 @@ def circuit_logits(
     def final_stream(some: list[Example]) -> tuple[Layout, Tensor]:
         return (layout := replacer.lay_out(some, model)), runner.every_stream(layout, replacer)
 
-    return _padded_logits(model, examples, final_stream, runner.floats_a_row)
+    width = max(len(replacer.prompt(example)) for example in examples)
+    return _padded_logits(model, examples, final_stream, runner.floats_a_row, width)
 
 
 @torch.no_grad()
@@ -37,7 +38,7 @@ def clean_logits(model: Network, examples: Sequence[Example]) -> Tensor:
     def final_stream(some: list[Example]) -> tuple[Layout, Tensor]:
         return (layout := Layout(some, model.device)), dense.final_stream(model, layout)
 
-    return _padded_logits(model, examples, final_stream, 0)
+    return _padded_logits(model, examples, final_stream, 0, max(len(example.clean) for example in examples))
 
 
 def _padded_logits(
@@ -45,8 +46,8 @@ def _padded_logits(
     examples: Sequence[Example],
     final_stream: Callable[[list[Example]], tuple[Layout, Tensor]],
     floats_a_row: int,
+    width: int,
 ) -> Tensor:
-    width = max(len(example.clean) for example in examples)
     streams = torch.empty(len(examples), width, model.d_model, dtype=model.dtype, device=model.device)
     for numbers, (layout, stream) in map_batches(model, examples, final_stream, floats_a_row):
         padding = layout.grid[:, -1:].expand(-1, width - layout.grid.shape[1])

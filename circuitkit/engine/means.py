@@ -31,17 +31,17 @@ class Means:
 
     def slots(self, layout: Layout, positional: bool) -> Tensor:
         """Return [row]: the slot that replaces each row."""
-        slots = []  # [example, position]
-        for example in layout.examples:
+        slots = []
+        for owner, position in zip(layout.owner.tolist(), layout.position.tolist(), strict=True):
+            example = layout.examples[owner]
             first, reach = self.groups[example.group]
             if positional and example.length > reach:
                 raise ValueError(
                     f"a positional mean needs position {reach}, which no prompt of the mean set reaches. "
                     "Add a prompt as long as the longest one evaluated."
                 )
-            width = range(layout.grid.shape[1])
-            slots.append([first + (example.mean_position(index) if positional else reach) for index in width])
-        return indices(slots, layout.device)[layout.owner, layout.position]
+            slots.append(first + (example.mean_position(position) if positional else reach))
+        return indices(slots, layout.device)
 
 
 def widths(model: Network) -> list[int]:

@@ -43,6 +43,7 @@ class Network(ABC):
     logit_multiplier = 1.0
     longest_short: int | None = None  # longer prompts than this have other rotary tables, at every token
     is_offloaded = False  # whether a layer's weights are fetched when it runs
+    is_cache_sound = True  # whether its key-value cache is known to change no value
 
     @property
     @abstractmethod

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from circuitkit.circuits.circuit import Circuit, complement
+from circuitkit.circuits.circuit import Circuit, check_suits, complement
 from circuitkit.engine import dense
 from circuitkit.engine.components import Activations
 from circuitkit.engine.edits import Edit, Hook
 from circuitkit.engine.layout import Layout
 from circuitkit.engine.means import Means, widths
 from circuitkit.engine.network import Network
+from circuitkit.engine.past import Past
 from circuitkit.interventions import INTERVENTIONS, Intervention
 from circuitkit.prompts.example import Example
 
@@ -58,16 +59,22 @@ class Replacer:
             raise ValueError(f"The intervention {self.name!r} needs a donor for each example.")
         return [example.with_donor(donor) for donor in example.donors]
 
-    def lay_out(self, examples: Sequence[Example], model: Network, apart: bool = False) -> Layout:
+    def prompt(self, example: Example) -> tuple[int, ...]:
+        """Return the prompt that the model runs on."""
+        return example.corrupt if self.intervention.on_corrupt else example.clean
+
+    def lay_out(self, examples: Sequence[Example], model: Network, apart: bool = False, all_live: bool = False, past: Past | None = None) -> Layout:
         """Its `clean` is the prompt that the model runs on."""
         how = self.intervention
         examples = [example.swapped() for example in examples] if how.on_corrupt else examples
-        all_live = any(model.is_long(len(x.clean)) != model.is_long(len(x.corrupt)) for x in examples)
-        return Layout(examples, model.device, how.paired or how.donors, apart, all_live)
+        all_live |= any(model.is_long(len(x.clean)) != model.is_long(len(x.corrupt)) for x in examples)
+        return Layout(examples, model.device, how.paired or how.donors, apart, all_live, past)
 
     def live(self, circuit: Circuit) -> Circuit:
-        """Return what is computed, and not replaced."""
-        return complement(circuit) if self.intervention.is_splice else circuit
+        """Return what is computed, and not replaced. Steering replaces nothing, and is given the circuit."""
+        how = self.intervention
+        check_suits(circuit, how)
+        return complement(circuit) if how.is_splice and not how.steers else circuit
 
     def run(self, model: Network, layout: Layout) -> Replacement:
         return self.intervention.replace(Sources(model, layout, self))
@@ -87,7 +94,7 @@ class Sources:
         if not any(example.counterparts for example in layout.examples):
             embedded = model.embed(layout.corrupt)
             return Replacement(embedded, dense.forward(model, embedded, layout), lambda units: units.of_run())
-        other, rows = layout.counterparts()
+        other, rows = layout.of_corrupt, layout.counterparts()
         embedded = model.embed(other.clean)
         layers = (seen.at(rows) for seen in dense.forward(model, embedded, other))
         # A counterpart brings its learned position with it, so that the empty circuit is the corrupt run.

@@ -50,11 +50,26 @@ class Intervention:
     trained: bool = False  # needs constants, which are trained for each circuit on other prompts
     is_splice: bool = False  # replaces the circuit itself, as it is listed, and recomputes the rest
     on_corrupt: bool = False  # runs the corrupt prompt, and so takes its replacements from the clean one
+    strength: float | None = None  # of steering, which adds to the circuit's outputs in place of replacing them
 
     @property
     def done(self) -> str:
         """Say what is done to the rest of the model."""
         return self.brief or f"replaced by {self.phrase}"
+
+    @property
+    def steers(self) -> bool:
+        return self.strength is not None
+
+    @property
+    def is_read_by_change(self) -> bool:
+        """Say whether a report leads with its change in the metric, since no corrupt prompt has a part in it."""
+        return self.is_splice and not self.paired
+
+    @property
+    def runs_on_any_text(self) -> bool:
+        """Say whether it can be put to texts that are not the task's, to measure its side effects."""
+        return not (self.paired or self.donors or self.trained or self.positional)
 
     @property
     def uses_mean_set(self) -> bool:

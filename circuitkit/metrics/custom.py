@@ -15,15 +15,26 @@ from circuitkit.engine.metric import Metric, MetricBatch, Reading
 from circuitkit.errors import InputError
 from circuitkit.metrics import functions
 from circuitkit.metrics.sources import MetricSource, find_source
-from circuitkit.metrics.spec import MetricSpec
+from circuitkit.metrics.spec import MetricSpec, Reads
 from circuitkit.metrics.watch import Note, Watch, forget_modules
 
 
 def metric_function(spec: MetricSpec, note: Note | None = None) -> Metric:
     """`note` is told of each file that a user's metric reads, and that its key does not yet know of."""
+    if spec.reads is not Reads.ANSWER:
+        return partial(_reads_no_answer, spec)
     if spec.source is None:
         built_in: Metric = getattr(functions, spec.name)
         return built_in
+    return partial(_users_metric, spec.name, users_function(spec, note))
+
+
+def _reads_no_answer(spec: MetricSpec, batch: MetricBatch) -> Reading:
+    raise InputError(f"this needs a metric of the next token, and `{spec.name}` reads {spec.reads.value}.")
+
+
+def users_function(spec: MetricSpec, note: Note | None) -> Callable[..., Any]:
+    assert spec.source
     function, watch = _import(spec.name, spec.source)
     known = {path: now for path, _, now in spec.source.files}
 
@@ -39,7 +50,7 @@ def metric_function(spec: MetricSpec, note: Note | None = None) -> Metric:
                 )
         return values
 
-    return partial(_users_metric, spec.name, watched)
+    return watched
 
 
 def per_example(values: object, n_examples: int, name: str) -> Tensor:

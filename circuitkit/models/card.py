@@ -40,6 +40,7 @@ class Card:
     shape: Shape
     d_model: int
     d_mlp: MlpWidths
+    head_widths: Sequence[int]  # of each layer's heads, side by side
     tokens: Tokens
     sizes: dict[str, int]  # for `memory`; mostly counts of parameters
     why_not_fast: str | None = None  # what the fast back end lacks for it
@@ -56,11 +57,12 @@ class Card:
 @lru_cache(maxsize=4)
 def describe(model: Located) -> Card:
     """Only the first sight of a model imports transformers."""
-    facts = remembered(["card", 7, model.identity], lambda: _read(model))
+    facts = remembered(["card", 8, model.identity], lambda: _read(model))
     return Card(
         Shape.of(facts["layers"], facts["parallel"]),
         facts["d_model"],
         widths_of(facts["units"]),
+        facts["head_widths"],
         Tokens(**facts["tokens"]),
         facts["sizes"],
         facts["why_not_fast"],
@@ -78,6 +80,7 @@ def token_facts(tokenizer: Any, vocab: int, context: int) -> dict[str, Any]:
         "vocab": vocab,
         "context": context,
         "special": sorted({getattr(tokenizer, f"{role}_token_id") for role in _SPECIAL_ROLES} - {None}),
+        "eos": tokenizer.eos_token_id,
     }
 
 
@@ -113,19 +116,20 @@ def _read(model: Located) -> dict[str, Any]:
         "why_not_fast": lacking,
         "d_model": text.hidden_size,
         "tokens": token_facts(tokenizer, text.vocab_size, context_of(config)),
-        "sizes": sizes | {"head_width": facts["head_width"]},
+        "sizes": sizes | {"head_width": max(facts["head_widths"])},
         "layer_parameters": layer_parameters,
     }
 
 
 def _layers_by_family(config: Any) -> dict[str, Any]:
     n_layers, n_heads = config.num_hidden_layers, config.num_attention_heads
+    d_head = getattr(config, "head_dim", None) or config.hidden_size // n_heads
     by_family = getattr(family_of(config.model_type), "PARALLEL", False)
     return {
         "layers": [LayerShape(n_heads)] * n_layers,
         "units": [MlpUnits(d_mlp_of(config))] * n_layers,
         "parallel": getattr(config, "use_parallel_residual", by_family),
-        "head_width": n_heads * (getattr(config, "head_dim", None) or config.hidden_size // n_heads),
+        "head_widths": [n_heads * d_head] * n_layers,
     }
 
 
@@ -138,7 +142,7 @@ def _layers_by_bridge(config: Any) -> dict[str, Any]:
         "layers": [layer.shape for layer in modules.layers],
         "units": [layer.units for layer in modules.layers],
         "parallel": modules.parallel,
-        "head_width": max(layer.shape.n_heads * layer.d_head for layer in modules.layers),
+        "head_widths": [layer.shape.n_heads * layer.d_head for layer in modules.layers],
     }
 
 

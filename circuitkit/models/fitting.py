@@ -5,10 +5,11 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from circuitkit.circuits.graph import G, spelled_for
+from circuitkit.circuits.background import numbered
+from circuitkit.circuits.graph import G, space_of, spelled_for
 from circuitkit.circuits.names import is_unit
 from circuitkit.circuits.score_table import ScoreTable
-from circuitkit.circuits.units import Dictionary, UnitSpace
+from circuitkit.circuits.units import Dictionary, UnitSite, UnitSpace
 from circuitkit.errors import InputError, at, shown
 from circuitkit.models.card import Card, Processing
 from circuitkit.models.dictionaries import Facts, facts_of
@@ -29,7 +30,32 @@ def with_units(graph: G, model_names: Sequence[str], card: Card, warn: Warn) -> 
     dictionaries, scores = checked(graph.dictionaries, model_names, card, warn), graph.scores
     if isinstance(scores, ScoreTable):
         scores = scores.over(UnitSpace.of(card.shape, card.d_mlp, dictionaries))
-    return replace(graph, dictionaries=dictionaries, d_mlp=card.d_mlp, scores=scores)
+    graph = replace(graph, dictionaries=dictionaries, d_mlp=card.d_mlp, scores=scores)
+    if graph.directions:
+        for unit in numbered(space_of(graph, card.shape), graph.nodes or ())[1]:
+            _check_width(unit.site, card)
+    return graph
+
+
+def width_of_site(name: str, card: Card) -> int:
+    """Return how many numbers a direction at this site has."""
+    space = UnitSpace(card.shape, card.d_mlp)
+    space.check_site(UnitSite(name, 0))
+    if name.startswith("r"):
+        return card.d_model
+    if name.startswith("a"):
+        return card.head_widths[int(name[1:])]
+    if neurons := [site.width for site in space.sites_of("neuron") if site.name == name]:
+        return neurons[0]
+    raise InputError(f"`{name}` has no neurons for a direction to lie in. Use the stream, `r{name[1:]}`.")
+
+
+def _check_width(site: UnitSite, card: Card) -> None:
+    if site.directions and (own := site.directions.rows.shape[1]) != (width := width_of_site(site.name, card)):
+        raise InputError(
+            f"the directions have {own:,} numbers each, and `{site.name}` has {width:,}. Use an array for "
+            "this model and site."
+        )
 
 
 def checked(
@@ -56,7 +82,7 @@ def checked(
 def _check(facts: Facts, site: str, card: Card) -> None:
     if facts.site != site:
         raise InputError(f"it was trained at `{facts.site}`. List it there, or use one for `{site}`.")
-    width = card.sizes["head_width"] if facts.writes == "Z" else card.d_model
+    width = width_of_site(site, card) if facts.writes == "Z" else card.d_model
     if (facts.d_in, facts.d_out) != (width, width):
         raise InputError(
             f"it reads {facts.d_in} and writes {facts.d_out} values, and the site has a width of {width}. "

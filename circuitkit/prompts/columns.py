@@ -4,6 +4,7 @@ import ast
 import re
 import warnings
 from collections.abc import Collection, Mapping
+from difflib import get_close_matches
 from itertools import pairwise
 
 from circuitkit.errors import InputError, choices, shown
@@ -24,10 +25,24 @@ ROLES = {
     "system": ("system",),
     "prefill": ("prefill",),
 }
+LOOSE_NAMES = ("prompt", "text")  # of the clean prompts, in a file that has no better column
 
 
 def names_for(role: str, mapping: Mapping[str, str]) -> tuple[str, ...]:
-    return (column_name(mapping[role]),) if role in mapping else ROLES[role]
+    if role in mapping:
+        return (column_name(mapping[role]),)
+    return (*ROLES[role], *LOOSE_NAMES) if role == "clean" else ROLES[role]
+
+
+def has_role(table: Table, role: str, mapping: Mapping[str, str]) -> bool:
+    return role in mapping or any(name in table.columns for name in names_for(role, mapping))
+
+
+def has_pairs(table: Table, mapping: Mapping[str, str]) -> bool:
+    """A column that seems meant for corrupt prompts counts, so that a slip in its name is refused."""
+    others = [name for name in table.columns if name not in (*ROLES["correct"], *ROLES["incorrect"])]
+    seems_meant = any(re.search("corrupt|counterfactual", name) for name in others)
+    return has_role(table, "corrupt", mapping) or seems_meant or bool(get_close_matches("corrupt", others, cutoff=0.8))
 
 
 def find_columns(table: Table, roles: Collection[str], mapping: Mapping[str, str]) -> dict[str, str]:
@@ -36,6 +51,7 @@ def find_columns(table: Table, roles: Collection[str], mapping: Mapping[str, str
     for role in [*roles, *(name for name in mapping if name.startswith("pos_"))]:
         names = names_for(role, mapping)
         present = [name for name in names if name in table.columns]
+        present = [name for name in present if name not in LOOSE_NAMES] or present
         if not present:
             hint = " For a `label` of years, set `task.metric: greater_than`." * (
                 role == "correct" and "label" in table.columns

@@ -2,10 +2,10 @@
 
 import csv
 import io
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from circuitkit.errors import InputError, at, shown
-from circuitkit.prompts.columns import ROLES
+from circuitkit.prompts.columns import LOOSE_NAMES, ROLES
 from circuitkit.prompts.table import Cell, Row, Table, check_count, column_name, column_names
 
 SEPARATORS = ",;\t|"
@@ -50,15 +50,30 @@ def parse(source: str, text: str, wanted: Collection[str]) -> Table:
     return Table(source, names[:needed], rows)
 
 
+def has_header(lines: Sequence[str], wanted: Collection[str]) -> bool:
+    """Say whether a line names several columns. A word such as `text` may be in any prompt, so it counts only
+    in the first line.
+    """
+    for number, line in enumerate(lines[:MAX_TITLE_LINES]):
+        names = set(wanted).difference(LOOSE_NAMES) if number else wanted
+        if any(sum(bool(cell.strip()) for cell in cells) > 1 for _, cells in _splits_with(line, names)):
+            return True
+    return False
+
+
+def _splits_with(line: str, wanted: Collection[str]) -> list[tuple[str, list[str]]]:
+    """Return each separator, with the line's cells, by which one cell is a `wanted` name."""
+    splits = [(s, next(csv.reader([line[:100_000]], delimiter=s), [])) for s in SEPARATORS]
+    return [(s, cells) for s, cells in splits if any(column_name(c).strip('"') in wanted for c in cells)]
+
+
 def _find_header(source: str, lines: io.StringIO, wanted: Collection[str]) -> tuple[int, str, list[str]]:
     first = ""
     alone = None  # a lone known name is a header only where no wider one follows: it may be a title
     for number in range(1, MAX_TITLE_LINES + 1):
         line = lines.readline()
         first = first or line.strip()
-        splits = [(s, next(csv.reader([line[:100_000]], delimiter=s), [])) for s in SEPARATORS]
-        found = [(s, cells) for s, cells in splits if any(column_name(c).strip('"') in wanted for c in cells)]
-        if found:
+        if found := _splits_with(line, wanted):
             separator, cells = max(found, key=lambda split: len(split[1]))
             if sum(bool(cell.strip()) for cell in cells) > 1:
                 return number, separator, cells

@@ -24,6 +24,7 @@ class Example:
     from_end: bool = False  # whether its positional means are counted from the last token
     donors: tuple[tuple[int, ...], ...] = ()  # the prompts that `resample` takes, each as long as `clean`
     original: "Example | None" = None  # of a pair of unequal lengths that is `swapped`
+    cells: str = ""  # what a metric of texts reads of its row, as JSON
 
     @property
     def aligned(self) -> bool:

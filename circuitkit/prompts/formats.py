@@ -1,6 +1,7 @@
 """Prompt files. To add a format, add a reader to READERS."""
 
 import io
+import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +29,22 @@ def _text(path: Path, encoding: str) -> str:
 
 def _read_delimited(path: Path, encoding: str, wanted: Collection[str]) -> Table:
     return delimited.parse(str(path), _text(path, encoding), wanted)
+
+
+def _read_text(path: Path, encoding: str, wanted: Collection[str]) -> Table:
+    """Read a table if it has a header of several columns, and else a prompt from each line."""
+    text = _text(path, encoding)
+    lines = [(n, line) for n, line in enumerate(re.split(r"\r\n|\r|\n", text), 1) if line.strip()]
+    if not lines or delimited.has_header([line for _, line in lines], wanted):
+        return delimited.parse(str(path), text, wanted)
+    if all("\t" in line.strip() for _, line in lines):
+        raise InputError(
+            f"{path}: every line has a tab, as in a table, and none is a header with a column "
+            f"`{next(iter(wanted))}`. Name the columns, or map yours in `task.columns`."
+        )
+    first = column_name(lines[0][1])
+    column, prompts = (first, lines[1:]) if first in wanted else ("clean", lines)
+    return from_records(str(path), ((f"line {number}", {column: line}) for number, line in prompts))
 
 
 def _read_json(path: Path, encoding: str, wanted: Collection[str]) -> Table:
@@ -119,7 +136,8 @@ def _read_parquet(path: Path, encoding: str, wanted: Collection[str]) -> Table:
 
 
 READERS: dict[str, Reader] = {
-    **dict.fromkeys((".csv", ".tsv", ".txt"), _read_delimited),
+    **dict.fromkeys((".csv", ".tsv"), _read_delimited),
+    ".txt": _read_text,
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), _read_json),
     ".parquet": _read_parquet,
     ".xlsx": lambda path, encoding, wanted: workbook.parse(str(path), read_bytes(path, MAX_BYTES), wanted),

@@ -33,7 +33,7 @@ def unseen(encoder: Encoder, rows: Iterable[int], marks: Collection[str]) -> lis
 def pair_of(encoder: Encoder, row: int) -> tuple[Cell, Cell]:
     """Return the clean and the corrupt prompt, as they are typed."""
     cells = encoder.table.rows[row].cells
-    return cells.get(encoder.roles["clean"], ""), cells.get(encoder.roles["corrupt"], "")
+    return cells.get(encoder.roles["clean"], ""), cells.get(encoder.roles.get("corrupt", ""), "")
 
 
 def _hash(*prompts: object) -> str:

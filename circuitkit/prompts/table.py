@@ -105,7 +105,7 @@ def from_records(source: str, records: Iterable[tuple[str, Any]]) -> Table:
 
 
 def from_python(data: Any, source: str = "the prompts") -> Table:
-    """Read a list of dicts, a dict of columns, or a pandas, Polars, Arrow or Hugging Face table."""
+    """Read a list of prompts or dicts, a dict of columns, or a pandas, Polars, Arrow or Hugging Face table."""
     if hasattr(data, "iloc"):
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     elif convert := next((m for m in ("to_pylist", "to_dicts", "to_list") if hasattr(data, m)), None):
@@ -114,7 +114,9 @@ def from_python(data: Any, source: str = "the prompts") -> Table:
         data = _transposed(source, data)
     if isinstance(data, str) or not isinstance(data, Iterable):
         raise InputError(f"{source}: {shown(data)} is no table. Give a list of rows, each a dict.")
-    return from_records(source, (("", row) for row in data))
+    rows = list(data)
+    are_prompts = all(isinstance(row, str) for row in rows)
+    return from_records(source, (("", {"clean": row} if are_prompts else row) for row in rows))
 
 
 def _transposed(source: str, columns: Mapping[Any, Any]) -> list[Mapping[Any, Any]]:

@@ -10,11 +10,16 @@ from circuitkit.errors import InputError
 
 PIECE, MAX_CHARACTERS = 50_000, 4_000_000
 NEAR = 60  # characters at a prompt's end that can bear on the tokens after it
+# The control tokens with which chat models end a text or their turn, whatever their tokenizer's EOS is.
+_ENDINGS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>"),
+    *("<|return|>", "<end_of_turn>", "<turn|>", "<|END_OF_TURN_TOKEN|>"),
+)
 
 
 class Tokens:
     def __init__(
-        self, definition: str, bos: int | None, vocab: int, context: int, special: Sequence[int] = ()
+        self, definition: str, bos: int | None, vocab: int, context: int, special: Sequence[int] = (), eos: int | None = None
     ) -> None:
         """`special` has the tokens for BOS, EOS, padding and separation."""
         self.bos, self.vocab, self.context, self.special = bos, vocab, context, special
@@ -28,6 +33,10 @@ class Tokens:
             "|".join(map(re.escape, sorted(self._added, key=len, reverse=True))) or "(?!)"
         )
         self._continuations: dict[str, tuple[int, ...]] = {}
+        endings = set(self._added).intersection(_ENDINGS)
+        if "<|return|>" in endings:  # then `<|end|>` closes one message of a turn
+            endings.discard("<|end|>")
+        self.stops: list[int] = sorted({eos, *map(self._tokenizer.token_to_id, endings)} - {None})  # type: ignore[type-var,arg-type]
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Tokenizing takes 150 bytes a character, so a long text is first counted piece by piece."""
@@ -94,6 +103,10 @@ class Tokens:
         return len(ids) == 1 and self.text(ids[0]).strip() == word
 
     def text(self, token: int) -> str:
-        name = self._tokenizer.id_to_token(token) or ""
-        text: str = self._tokenizer.decode([token], skip_special_tokens=False)
-        return f" {text}" if name.startswith("\u2581") and not text.startswith(" ") else text
+        return self.decode([token])
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Return the text of tokens that follow others. Alone, SentencePiece would drop their first space."""
+        first = (self._tokenizer.id_to_token(tokens[0]) or "") if tokens else ""
+        text: str = self._tokenizer.decode(list(tokens), skip_special_tokens=False)
+        return f" {text}" if first.startswith("\u2581") and not text.startswith(" ") else text

@@ -38,7 +38,7 @@ _QUERIES = {
     ),
     "worst": (
         f"""WITH worst AS (
-            FROM shares WHERE intervention <> 'noising'
+            FROM shares WHERE intervention = 'denoising' OR NOT _is_splice(intervention)
             QUALIFY row_number() OVER (PARTITION BY {KEY}, intervention ORDER BY loss DESC, example) <=
             {N_WORST}
         ), mends AS (
@@ -128,7 +128,7 @@ SELECT study, task, metric, list(DISTINCT kind ORDER BY kind) AS kinds,
     list(DISTINCT mean_set ORDER BY mean_set) FILTER (mean_set IS NOT NULL) AS mean_sets,
     list(DISTINCT found ORDER BY found) FILTER (found IS NOT NULL) AS found,
     bool_or(contains(array_to_string(nodes, ' '), '@')) OR count(tags['n_tokens']) > 0 AS placed,
-    count(tags['level']) > 0 AS units,
+    count(*) FILTER (tags['level'] <> 'direction') > 0 AS units, count(tags['texts']) > 0 AS generates,
     count(tags['background']) > 0 AS background
 FROM _wanted WHERE role = 'circuit' GROUP BY ALL ORDER BY study, task
 """

@@ -15,7 +15,7 @@ from circuitkit.circuits.names import stage_of
 from circuitkit.circuits.shape import LayerShape
 from circuitkit.data.tasks import TASKS
 from circuitkit.errors import InputError, choices, shown
-from circuitkit.interventions import INTERVENTIONS, NOISING, PATCHING, in_order
+from circuitkit.interventions import DENOISING, INTERVENTIONS, PATCHING, in_order, order_of
 from circuitkit.store.store import rows
 
 ViewRow = dict[str, Any]  # a row of a view, by column
@@ -47,9 +47,11 @@ class ExampleSet(NamedTuple):
 
 
 # A circuit ranks by how far F is from 1: under patching or, in a study without it, on average over the
-# ablations. One whose F means nothing ranks last.
+# ablations. One whose F means nothing ranks last. With no corrupt prompts, it ranks by its change in the metric.
 _TABLES = f"""
 CREATE TEMP TABLE manifest_rows AS FROM _wanted WHERE study IN (FROM studies);
+CREATE TEMP TABLE interventions AS
+SELECT DISTINCT intervention FROM manifest_rows WHERE intervention IN (FROM asked) OR NOT EXISTS (FROM asked);
 CREATE OR REPLACE VIEW _wanted WITH (defer_binding) AS FROM manifest_rows;
 CREATE TEMP TABLE block_sums AS FROM _blocks;
 CREATE OR REPLACE VIEW _blocks WITH (defer_binding) AS FROM block_sums;
@@ -68,7 +70,8 @@ SELECT *, row_number() OVER (ORDER BY meaningful DESC, distance NULLS LAST, stud
         bool_or(meaningful) AS meaningful,
         coalesce(min(abs(1 - faithfulness)) FILTER (intervention = '{PATCHING.name}'),
             avg(abs(1 - faithfulness)) FILTER (NOT _is_splice(intervention)),
-            avg(abs(if(intervention = '{NOISING.name}', 0, 1) - faithfulness))) AS distance
+            avg(abs(if(intervention = '{DENOISING.name}', 1, 0) - faithfulness)),
+            avg(if(_is_splice(intervention), -1, 1) * abs(change))) AS distance
     FROM own_scores GROUP BY ALL
 )
 """
@@ -98,6 +101,16 @@ FROM _circuits SEMI JOIN shown USING ({KEY}) LEFT JOIN ({_EXAMPLE_SETS}) sets US
 _MAP_EXAMPLES = f"""
 FROM (SELECT DISTINCT study, model, task, prompts FROM _wanted WHERE role = 'map')
 JOIN ({_EXAMPLE_SETS}) USING (prompts)
+"""
+MOST_REPLIES = 10  # that are shown, of each of the leading circuits under each intervention
+_REPLIES = f"""
+SELECT g.*, clean AS prompt, count(*) OVER same AS n_examples, count(*) FILTER (text <> clean_text) OVER same AS n_changed
+FROM generations g JOIN prompts USING (study, model, task, example) JOIN examples USING ({KEY}, intervention, example)
+SEMI JOIN (FROM shown ORDER BY rank LIMIT 3) USING ({KEY})
+WHERE intervention IN (FROM interventions)
+WINDOW same AS (PARTITION BY {KEY}, intervention)
+QUALIFY row_number() OVER (same ORDER BY abs(y_circuit - y_clean) DESC, text = clean_text, example) <= {MOST_REPLIES}
+ORDER BY abs(y_circuit - y_clean) DESC, text = clean_text, example
 """
 # Each circuit on each other model, less the same on the first model that the study lists.
 _ACROSS_MODELS = """
@@ -137,6 +150,8 @@ class ScoredCircuit:
     edits: dict[str, ViewRow] = field(default_factory=dict)
     error_nodes: dict[str, ViewRow] = field(default_factory=dict)
     rerouting: dict[str, ViewRow] = field(default_factory=dict)
+    side_effects: dict[str, ViewRow] = field(default_factory=dict)
+    replies: dict[str, list[ViewRow]] = field(default_factory=dict)  # those that changed come first
     dictionaries: list[ViewRow] = field(default_factory=list)
     alternatives: dict[str, ViewRow] = field(default_factory=dict)
     audit: dict[str, list[ViewRow]] = field(default_factory=lambda: defaultdict(list))
@@ -195,6 +210,14 @@ class Summary:
         return in_order(self.strong)
 
     @property
+    def interventions_with_f(self) -> list[str]:
+        """Return those that the table of F has. The others are read by their change in the metric."""
+        only_changes = {x["intervention"] for x in self.scores} - {
+            score["intervention"] for score in self.scores if not is_read_by_change(score)
+        }
+        return [name for name in self.interventions if name not in only_changes]
+
+    @property
     def scores(self) -> list[ViewRow]:
         return [score for entry in self.entries for score in entry.scores.values()]
 
@@ -211,9 +234,7 @@ def summarize(database: DuckDBPyConnection, choice: ReportFilter) -> Summary:
     for run in runs:
         run.update({name: json.loads(run[name]) for name in ("versions", "resolved")})
     database.execute("CREATE TEMP TABLE studies AS SELECT unnest($1)", [[run["study"] for run in runs]])
-    database.execute(
-        "CREATE TEMP TABLE interventions AS SELECT unnest($1)", [[*(choice.interventions or INTERVENTIONS)]]
-    )
+    database.execute("CREATE TEMP TABLE asked AS SELECT unnest($1::VARCHAR[])", [list(choice.interventions)])
     database.execute(_TABLES)
     for kind, asked in (("intervention", choice.interventions), ("circuit", choice.circuits)):
         known = asked and rows(
@@ -296,6 +317,7 @@ def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[
         "alternatives": "avoided" in roles,
         "error_nodes": "errors" in roles,
         "rerouting": "rerouting" in roles,
+        "side_effects": "side_effects" in roles,
         "audit": bool(roles & AUDIT.keys()),
     }
     for view in (view for view, wanted in views.items() if wanted):
@@ -306,7 +328,7 @@ def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[
         if view == "audit":  # a join would lose its order
             query = "FROM audit WHERE list_contains((SELECT list(i) FROM interventions t(i)), intervention)"
         for row in sorted(
-            rows(database, query), key=lambda row: list(INTERVENTIONS).index(row["intervention"])
+            rows(database, query), key=lambda row: order_of(row["intervention"])
         ):
             if (entry := entries.get(names_of(row))) and view == "audit":
                 entry.audit[row["intervention"]].append(row)
@@ -315,14 +337,24 @@ def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[
     for row in rows(database, "FROM dictionaries") if "dictionary" in roles else ():
         if entry := entries.get(names_of(row)):
             entry.dictionaries.append(row)
+    generates = rows(database, "SELECT 1 FROM _wanted WHERE tags['texts'] IS NOT NULL LIMIT 1")
+    replies = rows(database, _REPLIES) if generates else []
+    for row in sorted(replies, key=lambda row: order_of(row["intervention"])):
+        entries[names_of(row)].replies.setdefault(row["intervention"], []).append(row)
     for entry in entries.values():  # these are in units of F
         for name in (name for name, score in entry.scores.items() if not score["meaningful"]):
-            for found in (entry.controls, entry.areas, entry.error_nodes):
+            for found in (entry.areas, entry.error_nodes):
                 found.pop(name, None)
+            if not entry.controls.get(name, {}).get("by_change"):
+                entry.controls.pop(name, None)
     varying = [i for i in range(3) if len({names[i] for names in entries}) > 1]
     for names, entry in entries.items():
         entry.label = names.circuit + (f" ({', '.join(names[i] for i in varying)})" if varying else "")
     return list(entries.values())
+
+
+def is_read_by_change(score: ViewRow) -> bool:
+    return score["status"] == "unpaired" or INTERVENTIONS[score["intervention"]].is_read_by_change
 
 
 def names_of(row: ViewRow) -> Names:

@@ -13,7 +13,7 @@ from rich.text import Text
 from circuitkit.report.summary import Summary, setting_of
 from circuitkit.report.tables import overview
 from circuitkit.report.tables.table import Cell, Table
-from circuitkit.report.words import audit, findings, judgements, mechanisms, names, notes, routing
+from circuitkit.report.words import audit, effects, findings, judgements, mechanisms, names, notes, routing
 from circuitkit.report.words.numbers import number
 
 _COLOURS = {"strong": "green", "moderate": "yellow", "low": "red", "unjudged": "magenta"}
@@ -73,7 +73,7 @@ def show(summary: Summary, screen: Console) -> None:
     headline, *others = findings.finding(summary)
     _paragraphs(screen, [headline], "bold")
     _paragraphs(screen, others)
-    for part in (_the_model, _scores, _comparisons, _audits, _mechanisms, _routing, _problems):
+    for part in (_the_model, _scores, _replies, _comparisons, _audits, _mechanisms, _routing, _problems):
         part(summary, screen)
     for run in summary.runs:
         say(screen, findings.cache(run), "dim")
@@ -93,8 +93,12 @@ def _the_model(summary: Summary, screen: Console) -> None:
 def _scores(summary: Summary, screen: Console) -> None:
     if summary.entries:
         say(screen, overview.scores_title(summary), "bold")
-        _paragraphs(screen, [judgements.FAITHFULNESS])
-        show_table(screen, overview.of_scores(summary))
+        if summary.interventions_with_f:
+            _paragraphs(screen, [judgements.FAITHFULNESS])
+            show_table(screen, overview.of_scores(summary))
+        if effects.shown(summary):
+            _paragraphs(screen, [effects.key(summary)])
+            show_table(screen, overview.of_effects(summary))
         key = judgements.intervention_key(summary.scores)
         meanings = [f"{name}: {meaning}" for name, meaning in key.items()]
         _paragraphs(screen, [*meanings, *judgements.table_key(summary.entries)], "dim")
@@ -110,6 +114,16 @@ def _scores(summary: Summary, screen: Console) -> None:
             for row in summary.unmarked
         ),
     )
+
+
+def _replies(summary: Summary, screen: Console) -> None:
+    for entry in (entry for entry in findings.leading(summary)[:1] if entry.replies):
+        say(screen, f"What the model says, with and without the intervention on {entry.label}", "bold")
+        _paragraphs(screen, ["The page has more texts, and the view `generations` has them all."])
+        for first, *_ in entry.replies.values():
+            say(screen, f"{effects.replies_title(first)}. This is example {first['example']}:")
+            texts = {"prompt:": first["prompt"], "before:": first["clean_text"], "after: ": first["text"]}
+            _paragraphs(screen, (f"{name} {text}" for name, text in texts.items()), indent=4)
 
 
 def _comparisons(summary: Summary, screen: Console) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from circuitkit.interventions import ABLATIONS, SPLICES
+from circuitkit.interventions import ABLATIONS, INTERVENTIONS, is_splice
+from circuitkit.interventions.steering import STEER
 from circuitkit.metrics.spec import BUILT_IN
 
 STRONG, MODERATE = 0.8, 0.5  # where the bands begin
@@ -17,12 +18,13 @@ DEGENERATE_BELOW = 1e-6
 def macros() -> str:
     """Return the script that defines them in DuckDB, after the constants that it shares with Python."""
     choosing = [name for name, metric in BUILT_IN.items() if metric.chance is not None]
+    splices = _listed(filter(is_splice, INTERVENTIONS))
     constants = [
         f"CREATE MACRO _strong() AS {STRONG};",
         f"CREATE MACRO _moderate() AS {MODERATE};",
         f"CREATE MACRO _overshoots() AS {OVERSHOOTS};",
         f"CREATE MACRO _is_ablation(name) AS name IN {_listed(ABLATIONS)};",
-        f"CREATE MACRO _is_splice(name) AS name IN {_listed(SPLICES)};",
+        f"CREATE MACRO _is_splice(name) AS name IN {splices} OR starts_with(name, '{STEER} ');",
         f"CREATE MACRO _is_positive_if_correct(metric) AS metric IN {_listed(choosing)};",
     ]
     return "\n".join([*constants, (Path(__file__).parent / "definitions.sql").read_text("utf-8")])

@@ -26,10 +26,14 @@ CREATE MACRO _fieller(m, t, a, b, aa, ab, bb) AS [
 -- Identical rows are one example with a weight. So sums of products are over the n_distinct examples, each
 -- of which has the total of its copies, while n counts rows.
 
+-- A task with no corrupt prompts has no gap to compare with `degenerate_below`, which is then NULL.
+-- Its stored y_corrupt repeats y_clean.
+CREATE MACRO _is_unpaired(degenerate_below) AS degenerate_below IS NULL;
+
 -- Adds sum(a) / sum(b) and its 95% interval to rows of n, n_distinct, a, b, aa, ab and bb.
 CREATE MACRO _with_ratio(sums) AS TABLE
 WITH terms AS (
-    SELECT *, NOT isfinite(aa + bb) AS broken, abs(b / n) < degenerate_below OR b = 0 AS degenerate,
+    SELECT *, NOT isfinite(aa + bb) AS broken, abs(b / n) < coalesce(degenerate_below, 0) OR b = 0 AS degenerate,
         _t975(n_distinct - 1) AS t_point
     FROM query_table(sums)
 ), bounded AS (
@@ -47,7 +51,8 @@ FROM bounded;
 CREATE MACRO _scored(sums) AS TABLE
 WITH with_status AS (
     SELECT *,
-        CASE WHEN broken THEN 'error' WHEN degenerate THEN 'degenerate' WHEN isinf(ci_low) THEN 'noisy'
+        CASE WHEN broken THEN 'error' WHEN _is_unpaired(degenerate_below) THEN 'unpaired'
+             WHEN degenerate THEN 'degenerate' WHEN isinf(ci_low) THEN 'noisy'
              WHEN (b < 0) <> lower_is_better THEN 'inverted' ELSE 'ok' END AS status,
         (intervention <> 'denoising')::INTEGER AS from_clean,
         a - from_clean * b AS d, aa - from_clean * (2 * ab - bb) AS dd, aw - from_clean * bw AS dw
@@ -57,20 +62,26 @@ WITH with_status AS (
     FROM with_status
 )
 SELECT * EXCLUDE (n, a, b, d, aa, ab, bb, dd, aw, bw, dw, ww, clean_sum, corrupt_sum, circuit_sum, ratio, broken,
-        degenerate, t_point, from_clean, change_ends, n_both_correct, n_unlike_clean, n_unlike_corrupt),
+        degenerate, t_point, from_clean, change_ends, n_both_correct, n_unlike_clean, n_unlike_corrupt, n_wrong, ci_low,
+        ci_high),
+    if(_is_unpaired(degenerate_below), NULL, ci_low) AS ci_low,
+    if(_is_unpaired(degenerate_below), NULL, ci_high) AS ci_high,
     n::BIGINT AS n_examples,
     CASE WHEN isfinite(clean_sum) THEN clean_sum / n END AS y_clean,
-    CASE WHEN isfinite(corrupt_sum) THEN corrupt_sum / n END AS y_corrupt,
+    CASE WHEN isfinite(corrupt_sum) AND NOT _is_unpaired(degenerate_below) THEN corrupt_sum / n END AS y_corrupt,
     CASE WHEN isfinite(circuit_sum) THEN circuit_sum / n END AS y_circuit,
-    ratio AS faithfulness,
+    if(_is_unpaired(degenerate_below), NULL, ratio) AS faithfulness,
     CASE WHEN NOT broken THEN d / n END AS change, change_ends[1] AS change_low, change_ends[2] AS change_high,
     CASE WHEN NOT broken AND _is_positive_if_correct(metric)
          THEN if(from_clean = 1, n_unlike_clean, n_unlike_corrupt)::BIGINT END AS n_flipped,
+    CASE WHEN NOT broken AND _is_positive_if_correct(metric) AND intervention = 'noising'
+         THEN n_wrong / n END AS interchange_accuracy,
     CASE WHEN status = 'ok' AND NOT _is_splice(intervention) THEN
         CASE WHEN ratio >= _strong() THEN 'strong' WHEN ratio >= _moderate() THEN 'moderate' ELSE 'low' END
     END AS band_of_f,
     CASE WHEN status = 'ok' THEN NULL
          WHEN status = 'error' THEN 'a value is not finite'
+         WHEN status = 'unpaired' THEN 'the task has no corrupt prompts'
          WHEN status = 'inverted' THEN 'the corrupt prompts score better than the clean ones'
          WHEN status = 'noisy' AND n_distinct = 1
             THEN 'one pair gives no interval' || if(n > 1, ', however often it is repeated', '')
@@ -97,17 +108,19 @@ WITH distinct_examples AS (
         sum(total_b * total_b) AS bb, sum(total_a * w) AS aw, sum(total_b * w) AS bw, sum(w * w)::DOUBLE AS ww,
         sum(w * (y_clean > 0 AND y_corrupt > 0)::INTEGER) AS n_both_correct,
         sum(w * ((y_circuit > 0) <> (y_clean > 0))::INTEGER) AS n_unlike_clean,
-        sum(w * ((y_circuit > 0) <> (y_corrupt > 0))::INTEGER) AS n_unlike_corrupt
+        sum(w * ((y_circuit > 0) <> (y_corrupt > 0))::INTEGER) AS n_unlike_corrupt,
+        sum(w * (y_circuit <= 0)::INTEGER) AS n_wrong
     FROM totals GROUP BY ALL
 )
 FROM _scored('example_sums');
 
 -- Paired differences in F, from rows with first_copy, y_first, y_second and the baselines of one example.
+-- With no corrupt prompts there is no F, and the difference is in the metric's own units.
 CREATE MACRO _differences(pairs) AS TABLE
 WITH distinct_pairs AS (
     SELECT * EXCLUDE (y_first, y_second), count(*) AS w, sum(y_first - y_corrupt) AS first_total,
         sum(y_second - y_corrupt) AS second_total, sum(y_first - y_second) AS total_a,
-        sum(y_clean - y_corrupt) AS total_b
+        sum(if(_is_unpaired(degenerate_below), 1, y_clean - y_corrupt)) AS total_b
     FROM query_table(pairs) GROUP BY ALL
 ), sums AS (
     SELECT * EXCLUDE (first_copy, y_clean, y_corrupt, w, first_total, second_total, total_a, total_b),
@@ -117,8 +130,10 @@ WITH distinct_pairs AS (
     FROM distinct_pairs GROUP BY ALL
 )
 SELECT *,
-    CASE WHEN broken THEN NULL WHEN degenerate THEN 0.0 ELSE first_sum / b END AS first_score,
-    CASE WHEN broken THEN NULL WHEN degenerate THEN 0.0 ELSE second_sum / b END AS second_score
+    CASE WHEN broken OR _is_unpaired(degenerate_below) THEN NULL WHEN degenerate THEN 0.0
+        ELSE first_sum / b END AS first_score,
+    CASE WHEN broken OR _is_unpaired(degenerate_below) THEN NULL WHEN degenerate THEN 0.0
+        ELSE second_sum / b END AS second_score
 FROM _with_ratio('sums');
 
 -- Paired differences between two Fs that have their own baselines, as on two models. Each row has one example's
@@ -145,7 +160,7 @@ SELECT * EXCLUDE (terms), if(has_both, f_a, NULL) AS first_score, if(has_both, f
     first_score - second_score AS difference, difference - reach AS ci_low, difference + reach AS ci_high
 FROM reaches;
 
-CREATE MACRO _has_f(status) AS status NOT IN ('error', 'degenerate');
+CREATE MACRO _has_f(status) AS status NOT IN ('error', 'degenerate', 'unpaired');
 
 -- F on a scale where the empty circuit is 0.
 CREATE MACRO _above(y_circuit, y_empty, y_clean, status, degenerate_below) AS

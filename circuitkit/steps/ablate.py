@@ -10,14 +10,18 @@ import numpy
 import pyarrow
 
 from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.positions import EVERYWHERE
 from circuitkit.engine import Floats
 from circuitkit.engine.warm import BatchCache
+from circuitkit.metrics.spec import Reads
+from circuitkit.metrics.texts import of_texts
 from circuitkit.progress import advance
 from circuitkit.prompts.example import Example
 from circuitkit.steps.job import SAVE_SECONDS, Done, Job
 from circuitkit.steps.reuse import Reuse, known_values
 from circuitkit.store import results, schemas
 from circuitkit.store.folder import Folder
+from circuitkit.store.texts import by_example
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Ablate(Job):
         default_factory=dict
     )  # by result, if each has its own in place of means
     mean_set: list[Example] = field(default_factory=list)  # for the means of units
+    texts: dict[str, list[str]] = field(default_factory=dict)  # by result, the files of what it generated
+    own_texts: list[str] = field(default_factory=list)  # those of the unmodified model
 
     def perform_warm(self, warm: BatchCache) -> Done:
         """Do the job for a caller in this process, which keeps the batches for its next job."""
@@ -50,9 +56,11 @@ class Ablate(Job):
         baselines = numpy.array([self.baselines[row] for row in rows])
         values = known_values(folder, self.reuse, keys, rows, baselines)  # [result, example]
         unknown = numpy.isnan(values).any(0)
-        scorer = _Scorer(self, folder, warm) if unknown.any() else None
+        scorer: _Scorer | _TextScorer | None = None
+        if unknown.any():
+            scorer = _TextScorer(self, folder) if self.texts else _Scorer(self, folder, warm)
         # A GPU needs every block at once to be busy; a CPU is as fast on one block's worth of examples.
-        enough = math.inf if scorer and scorer.session.on_gpu else schemas.BLOCK
+        enough = math.inf if scorer and scorer.on_gpu else schemas.BLOCK
         for blocks in _rounds(list(self.blocks), block_of[unknown].tolist(), enough):
             in_round = numpy.isin(block_of, blocks)
             columns, new = (
@@ -71,7 +79,7 @@ class Ablate(Job):
                 output.add([keys[i] for i in done], blocks, values[numpy.ix_(done, columns)])
                 left = left[len(done) :]
         output.save()
-        return Done(scorer.session.device_name if scorer else None, dict.fromkeys(keys, int(unknown.sum())))
+        return Done(scorer.device_name if scorer else None, dict.fromkeys(keys, int(unknown.sum())))
 
 
 def _rounds(blocks: list[int], blocks_to_compute: list[int], enough: float) -> Iterator[list[int]]:
@@ -90,6 +98,7 @@ class _Scorer:
 
     def __init__(self, job: Ablate, folder: Folder, warm: BatchCache | None) -> None:
         self.session, self._job, self._folder, context = job.session(), job, folder, job.context
+        self.on_gpu, self.device_name = self.session.on_gpu, self.session.device_name
         self._replacer = job.replacer(self.session, folder, job.means)
         self._splitter = self.session.splitter(job.circuits.values(), job.mean_set)
         model = (context.loading, context.process_weights, context.device)
@@ -101,6 +110,9 @@ class _Scorer:
         from circuitkit.engine.scoring import Scoring, Work
 
         job, circuits = self._job, [self._job.circuits[key] for key in keys]
+        if job.context.metric.reads is Reads.TOKENS:
+            advance(len(examples))
+            return self._losses(examples, keys[0])[None]
         if job.constants:
             advance(len(examples))
             return self.session.score(
@@ -122,6 +134,35 @@ class _Scorer:
                 scoring.ask_only_for(progress.n_done)
         values: Floats = scoring.values().numpy()
         return values
+
+    def _losses(self, examples: Sequence[Example], key: str) -> Floats:
+        from circuitkit.engine.texts.losses import losses
+        from circuitkit.engine.texts.one_pass import Intervened
+
+        job, replacer, splitter = self._job, self._replacer, self._splitter
+        if job.constants:
+            replacer = job.replacer(self.session, self._folder, job.constants[key])
+            splitter = self.session.splitter([job.circuits[key]])
+        values: Floats = losses(Intervened(splitter, job.circuits[key], replacer, EVERYWHERE), examples).numpy()
+        return values
+
+
+class _TextScorer:
+    """It reads texts that are stored, and needs no model."""
+
+    on_gpu, device_name = False, None
+
+    def __init__(self, job: Ablate, folder: Folder) -> None:
+        self._job, self._folder, self._own = job, folder, by_example(folder, job.own_texts)
+
+    def first_values(self, examples: Sequence[Example], keys: Sequence[str], seconds: float) -> Floats:
+        job, drawn = self._job, by_example(self._folder, self._job.texts[keys[0]])
+        owners = [number for number, example in enumerate(examples) for _ in drawn[example.row]]
+        texts = [text for example in examples for text in drawn[example.row]]
+        repeated = [examples[number] for number in owners]
+        values = of_texts(job.context.metric, job.note, repeated, texts, [self._own[x.row][0] for x in repeated])
+        advance(len(examples))
+        return (numpy.bincount(owners, values) / numpy.bincount(owners))[None]
 
 
 class _Output:

@@ -24,6 +24,14 @@ SPLICED = Finding(
     NOT_APPLICABLE,
     "This test is for a circuit that is kept, and this intervention replaces the circuit.",
 )
+NO_SWAP = Finding(None, NOT_APPLICABLE, "This test is for a direction, under `noising` or `denoising`.")
+
+
+def _unfit(test: AuditTest, candidate: Candidate, intervention: str) -> Finding | None:
+    how = INTERVENTIONS[intervention]
+    if test.of_directions:
+        return None if candidate.circuit.has_directions and how.paired else NO_SWAP
+    return SPLICED if how.is_splice else None
 
 
 class Audit:
@@ -44,7 +52,7 @@ class Audit:
         related = run.plan.related[setting.model, setting.task].get(test.name, ())
         self._settings = {other.setting.task.label: other.setting for other in related}
         self.subject = Audited(
-            candidate.claim,
+            candidate.spliced if test.of_directions else candidate.claim,
             candidate.graph,
             study.seed,
             study.n_random,
@@ -56,12 +64,13 @@ class Audit:
             other_tasks={other.setting.task.label: self._described(other, others) for other in related},
             folds=candidate.folds,
             norms=norms,
+            intervention=intervention,
         )
-        self._rounds, is_splice = test.rounds(self.subject), INTERVENTIONS[intervention].is_splice
-        first = [] if is_splice else next(self._rounds)
+        self._rounds, unfit = test.rounds(self.subject), _unfit(test, candidate, intervention)
+        first = [] if unfit else next(self._rounds)
         self.asked = [self._wanted(variant) for variant in first]  # empty once it has ended
         self._scored: dict[tuple[str | None, str], WantedResult] = {}
-        self._findings = [SPLICED] if is_splice else []
+        self._findings = [unfit] if unfit else []
 
     def _described(self, other: RelatedTask, others: Sequence[Candidate]) -> OtherTask:
         setting, own_circuit = other
@@ -124,6 +133,7 @@ def audits_of(run: Run, candidates: Sequence[Candidate]) -> list[Audit]:
         if candidate.graph.marks_circuit
         for intervention in candidate.setting.interventions
         for test in tests
+        if not test.of_directions or candidate.circuit.has_directions or test.name in run.study.audit
     ]
 
 

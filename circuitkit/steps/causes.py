@@ -6,6 +6,7 @@ from itertools import combinations
 import numpy
 
 from circuitkit.interventions import INTERVENTIONS
+from circuitkit.metrics.spec import Reads
 from circuitkit.steps.missing import RequestedResults, stored_baselines
 from circuitkit.steps.run import Run
 from circuitkit.store import results
@@ -71,4 +72,6 @@ def _outputs(run: Run, requested: RequestedResults, setting: Setting) -> numpy.n
     """Return [example, token]: its top probabilities, on the first rows of this task that were scored."""
     scored = (other for other in requested.settings if other.task is setting.task)
     baselines = next(filter(None, (stored_baselines(run, other) for other in scored)), None)
-    return numpy.array([row["top_probabilities"] for row in baselines.values()]) if baselines else None
+    if not baselines or setting.task.metric.reads is not Reads.ANSWER:
+        return None
+    return numpy.array([row["top_probabilities"] for row in baselines.values()])

@@ -10,8 +10,9 @@ from circuitkit.circuits.positions import Position
 from circuitkit.circuits.sites import Site
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
+from circuitkit.steps import texts
 from circuitkit.steps.ablate import Ablate
-from circuitkit.steps.missing import MissingResults, Round, stored_baselines
+from circuitkit.steps.missing import MissingResults, Round, is_whole, stored_baselines
 from circuitkit.steps.reuse import EarlierRows, ReusableResult
 from circuitkit.steps.run import Run
 from circuitkit.study.wanted import Candidate
@@ -70,6 +71,8 @@ def jobs(run: Run, missing: Round) -> Iterator[Ablate]:
                     parent=likeness.parent.circuit if likeness.parent else None,
                     constants={key: constants[key] for key in circuits if constants},
                     mean_set=setting.means.prompts if setting.means and means and likeness.are_fine else [],
+                    texts={x.result.key: [*one.files] for x in share for one in texts.of_result(x.result)},
+                    own_texts=[file for one in texts.of_baselines(setting)[:1] for file in one.files],
                 )
 
 
@@ -80,6 +83,8 @@ def _by_likeness(
     n_trials = Counter(result.candidate for result in lacking.results if result.variant.trial)
     groups = defaultdict(list)
     for result in lacking.results:
+        if is_whole(result, run.stored) or not texts.are_stored(run, texts.of_result(result)):
+            continue  # only its texts were lacking, or they have failed
         sources, candidate = earlier.sources(result), result.candidate
         is_trial = (
             result.variant.trial
@@ -117,3 +122,8 @@ def _shares(
     for start in range(0, len(blocks), blocks_a_job):
         for share in shares.values():
             yield blocks[start : start + blocks_a_job], share
+
+
+def text_jobs(run: Run, missing: Round) -> Iterator[texts.Generate]:
+    for lacking in missing.lacking:
+        yield from texts.circuit_jobs(run, *lacking)

@@ -11,6 +11,7 @@ from circuitkit.audit.subject import Cost
 from circuitkit.circuits.derived import random_edges
 from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.score_table import scores_in
+from circuitkit.models.fitting import width_of_site
 from circuitkit.steps.audit import Audit, audits_of
 from circuitkit.steps.graphs import is_done
 from circuitkit.steps.missing import RequestedResults, is_whole
@@ -76,6 +77,11 @@ def _stand_ins(run: Run, discovery: Discovery) -> Iterator[Candidate]:
     """Yield a random circuit for each that it will select, of that size."""
     assert discovery.scored_on
     catalog, entry, rng = discovery.catalog, discovery.entry, random.Random(0)
+    if search := discovery.direction:
+        site = search.site or "r0"
+        rows = numpy.eye(search.rank, width_of_site(site, discovery.model.card))
+        yield fit(discovery.scored_on, discovery.name, Graph(search.names_at(site), directions=rows))
+        return
     shape, kind = catalog.shape, "nodes" if entry.finds_nodes else "edges"
     scores = scores_in(catalog, numpy.random.default_rng(0).random(len(catalog), numpy.float32))
     scored = entry.with_background(Graph(scores=scores, shape=shape, dictionaries=discovery.dictionaries))

@@ -82,12 +82,11 @@ class Job:
 
         context = self.context
         model = resident(context.loading, context.device)
-        note = (
-            partial(note_read, Folder(context.store), context.metric.key[1])
-            if context.metric.source
-            else None
-        )
-        return Session(model, metric_function(context.metric, note), context.budget, dictionaries.load)
+        return Session(model, metric_function(context.metric, self.note), context.budget, dictionaries.load)
+
+    def note(self, path: str, content: str) -> None:
+        """Note a file that the user's metric has read."""
+        note_read(Folder(self.context.store), self.context.metric.key[1], path, content)
 
     def replacer(self, session: "Session", folder: Folder, means_file: str | None) -> "Replacer":
         """Return the intervention that the job is named after, with its means or constants."""

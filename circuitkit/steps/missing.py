@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from circuitkit.models.memory import MemoryNeeds, needs, with_tables
 from circuitkit.prompts.example import Example
-from circuitkit.steps import graphs, heads, performance, routing, units
+from circuitkit.steps import graphs, heads, performance, routing, texts, units
 from circuitkit.steps.audit import audits_of, stored_values
 from circuitkit.steps.job import Job
 from circuitkit.steps.run import Run
@@ -97,7 +97,8 @@ class RequestedResults:
         for result in (result for result in asked if result.key):
             place = result.setting, result.intervention
             group = lacking.setdefault(place, MissingResults(result.setting, result.intervention, []))
-            if result.key not in self._listed and not is_whole(result, self._run.stored):
+            is_stored = is_whole(result, self._run.stored) and texts.are_stored(self._run, texts.of_result(result))
+            if result.key not in self._listed and not is_stored:
                 self._listed.add(result.key)
                 group.results.append(result)
         settings = [setting.whole or setting for setting, _ in lacking]
@@ -158,6 +159,8 @@ def stored_baselines(run: Run, setting: Setting) -> dict[int, Fields] | None:
 def has_work(run: Run, missing: Round) -> bool:
     if any(group.results for group in missing.lacking) or any(unknown_baselines(run, missing).values()):
         return True
+    if not all(texts.are_stored(run, texts.of_baselines(setting)) for setting in missing.settings):
+        return True
     return any(unknown_examples(run, performance.without_bos(run, setting)) for setting in missing.settings)
 
 
@@ -192,7 +195,8 @@ def memory_needed(run: Run, model: Model) -> MemoryNeeds:
             longest = max(len(prompt.clean) for prompt in setting.means.prompts)
             n_slots = max(n_slots, len(setting.means.groups) * longest)
     gradients = any(discovery.entry.method.gradients for discovery in discoveries)
-    length = max(len(example.clean) for example in examples)
+    n_new = max((x.task.metric.decoding.max_new_tokens for x in settings if x.task.metric.decoding), default=0)
+    length = max(len(example.clean) for example in examples) + n_new
     need = needs(
         model.card,
         model.entry.dtype,

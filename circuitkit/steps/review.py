@@ -26,12 +26,13 @@ FROM _scores WHERE role IN ('circuit', 'empty', 'map') OR status = 'error' GROUP
 """
 
 
-# Under noising, a circuit does well by lowering F.
+# Under noising or a knockout, a circuit does well by lowering F.
 _OVERFITTED = f"""
 SELECT model, task, circuit, intervention, held.faithfulness AS held_out, trained.faithfulness AS trained
 FROM (FROM _scores WHERE role = 'circuit') held
 JOIN (FROM _scores WHERE role = 'trained') trained USING (model, task, circuit, intervention)
-WHERE held.status = 'ok' AND trained.status = 'ok' AND if(intervention = 'noising',
+WHERE held.status = 'ok' AND trained.status = 'ok' AND if(
+    _is_splice(intervention) AND intervention <> 'denoising',
     held.faithfulness - trained.faithfulness > {FAR_BELOW} AND held.ci_low > trained.faithfulness,
     trained.faithfulness - held.faithfulness > {FAR_BELOW} * greatest(1, trained.faithfulness)
         AND held.ci_high < trained.faithfulness)
@@ -68,7 +69,7 @@ def _note_unusual(run: Run, by_model: Sequence[RequestedResults], groups: list[F
         for place in row["broken"] or ():
             cause = "a value is NaN or infinite, so there is no score. Check the metric, or use float32."
             run.log.fail(cause, model=row["model"], task=row["task"], **place)
-        if row["status"] == "error":
+        if row["status"] in ("error", "unpaired"):
             continue
         where = f"{row['model']}, {row['task']}:"
         means = (

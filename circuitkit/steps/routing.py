@@ -105,18 +105,11 @@ def planned(run: Run, model: Model, wanted: Sequence[WantedResult]) -> Iterator[
         defaultdict(list),
     )
     for result in (result for result in own if result.candidate.name in first):
-        alike[result.setting, result.intervention, _means_file(result)].append(result)
+        alike[result.setting, result.intervention, result.means_file].append(result)
     for results in alike.values():
         yield Observation(
             _rerouting_job(run, results), [x.candidate for x in results], results[0].intervention
         )
-
-
-def _means_file(result: WantedResult) -> str | None:
-    setting, how = result.setting, INTERVENTIONS[result.intervention]
-    if how.trained:
-        return setting.keys.constants_file(result.circuit, how.name)
-    return setting.keys.means_file(setting.positional) if how.means else None
 
 
 def _rerouting_job(run: Run, results: list[WantedResult]) -> ObserveRerouting:
@@ -126,7 +119,7 @@ def _rerouting_job(run: Run, results: list[WantedResult]) -> ObserveRerouting:
     key = digest([result.key for result in results], "rerouting", sorted(sample))
     mean_set = setting.means.prompts if setting.means else []
     context, size = run.context(setting.model, setting.task), int(not run.has("graphs", key))
-    return ObserveRerouting(context, name, key, size, examples, circuits, _means_file(results[0]), mean_set)
+    return ObserveRerouting(context, name, key, size, examples, circuits, results[0].means_file, mean_set)
 
 
 def facts(run: Run, observation: Observation) -> Iterator[WantedResult]:

@@ -8,6 +8,7 @@ from circuitkit.circuits.background import Background
 from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.files import digest
+from circuitkit.steps import texts
 from circuitkit.steps.graphs import found_graphs, needs_norms
 from circuitkit.steps.missing import RequestedResults, stored_baselines
 from circuitkit.steps.performance import without_bos
@@ -41,6 +42,8 @@ def tables(run: Run, by_model: Sequence[RequestedResults]) -> Fields:
         for discovery in run.plan.discoveries_on(model):
             uses.update(f"graphs/{key}" for key in discovery.graph_keys(run.study))
         uses.update(f"graphs/{job.key}" for job in requested.observing)
+        generated = [*map(texts.of_baselines, requested.settings), *map(texts.of_result, requested.wanted)]
+        uses.update(f"texts/{file}" for some in generated for one in some for file in one.files)
         if needs_norms(run):
             uses.add(f"graphs/{model.norms_key}")
         for marks in {result.candidate.graph.found_on for result in requested.wanted}:
@@ -51,6 +54,10 @@ def tables(run: Run, by_model: Sequence[RequestedResults]) -> Fields:
     graphs = {
         result.candidate: result.candidate.graph for requested in by_model for result in requested.wanted
     }
+    for directions in {graph.directions for graph in graphs.values()} - {None}:
+        uses.add(f"graphs/{directions.identity}")
+        if not run.folder.has("graphs", directions.identity):
+            run.folder.write_json("graphs", directions.identity, {"directions": directions.rows.tolist()})
     sources = {
         one.identity: one.as_data() for graph in graphs.values() for one in graph.dictionaries.values()
     }
@@ -84,6 +91,7 @@ def _keep_predictions(run: Run, setting: Setting, uses: set[str]) -> str | None:
         return None
     uses.update(f"baselines/{row['file']}" for row in baselines.values())
     key = digest(setting.keys.examples, [(row["y_clean"], row["y_corrupt"]) for row in baselines.values()])
+    key = key if setting.task.has_pairs else digest(key, "unpaired")
     uses.add(run.folder.keep("predictions", key, partial(_predictions, setting, baselines)))
     return key
 
@@ -104,8 +112,9 @@ def _keep_attributions(run: Run, requested: RequestedResults, uses: set[str]) ->
 
 def _predictions(setting: Setting, baselines: dict[int, Fields]) -> list[Fields]:
     text = setting.model.card.tokens.text
+    unpaired = {} if setting.task.has_pairs else {"y_corrupt": None}
     return [
-        row | {"example": n, "top_tokens": [*map(text, row["top_tokens"])]} for n, row in baselines.items()
+        row | unpaired | {"example": n, "top_tokens": [*map(text, row["top_tokens"])]} for n, row in baselines.items()
     ]
 
 

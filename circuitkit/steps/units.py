@@ -73,6 +73,7 @@ def planned(run: Run, candidates: Sequence[Candidate]) -> dict[Candidate, Observ
         sites = [
             (site.name, site.dictionary and site.dictionary.identity) for site in claim.space.dictionary_sites
         ]
+        sites += [("directions", x.identity) for x in [claim.space.directions] if x]
         if not (units or sites):
             continue
         key = digest(setting.keys.examples, "units", sites, [unit.name for unit in units])

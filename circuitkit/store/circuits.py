@@ -65,6 +65,7 @@ def stored_circuit(
             found_on=_marks(location, facts.found_on, name),
             background=(facts.background_names or "").split(),
             dictionaries=_dictionaries(location, row["run_id"], facts.dictionaries or ""),
+            directions=_directions(location, facts.directions, name),
         )
 
     return read(location, find, [run] if run else [])
@@ -80,7 +81,7 @@ def shape_in(row: Mapping[str, Any]) -> Shape | None:
 def _content(row: dict[str, Any]) -> str:
     facts = CircuitFacts.from_tags(row["tags"])
     columns = [row[key] for key in ("nodes", "edges", "n_layers", "n_heads")]
-    return repr([*columns, facts.listed, facts.background_names, facts.dictionaries])
+    return repr([*columns, facts.listed, facts.background_names, facts.dictionaries, facts.directions])
 
 
 def _check_listing(first: dict[str, Any], spliced: list[dict[str, Any]]) -> None:
@@ -107,12 +108,18 @@ def _dictionaries(location: str, run_id: str, tag: str) -> dict[str, object]:
 
 
 def _marks(location: str, key: str | None, circuit: str) -> frozenset[str]:
-    if key is None:
-        return frozenset()
+    return frozenset(_kept(location, "marks", key, circuit)["found_on"] if key else ())
+
+
+def _directions(location: str, key: str | None, circuit: str) -> object:
+    return _kept(location, "graphs", key, circuit)["directions"] if key else None
+
+
+def _kept(location: str, kind: str, key: str, circuit: str) -> Any:
     folder = Folder(location)
-    if not (stored := folder.find("marks", key, folder.read_json)):
+    if not (stored := folder.find(kind, key, folder.read_json)):
         raise InputError(
-            f"{location}/{folder.name('marks', key)} is missing or damaged, and says what {shown(circuit)} "
-            "was found on. Run its study again."
+            f"{location}/{folder.name(kind, key)} is missing or damaged, and is part of {shown(circuit)}. Run "
+            "its study again."
         )
-    return frozenset(stored["found_on"])
+    return stored

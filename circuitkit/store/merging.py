@@ -19,6 +19,7 @@ _OTHER_KINDS = (
     "prompts",
     "predictions",
     "attributions",
+    "texts",
     "manifests",
     "graphs",
     "marks",
@@ -63,7 +64,7 @@ def copy_what_is_used(source: Folder, target: Folder, record: Fields) -> None:
     """
     keys, files = used_by(source, [record])
     target.create()
-    for kind in ("baselines", "graphs", *_METRIC_KINDS):
+    for kind in ("baselines", "graphs", "texts", *_METRIC_KINDS):
         for key in source.survey(kind):
             if kind in _METRIC_KINDS or f"{kind}/{key}" in files:
                 target.write(kind, key, source.path(kind, key).read_bytes())

@@ -1,4 +1,4 @@
-"""The columns of the store's files. A change here is a new format version."""
+"""The columns of the store's files. A change to those of a file is a new format version."""
 
 import pyarrow as pa
 
@@ -25,6 +25,8 @@ TABLES = {
         {"predictions": _TEXT, "example": _INT, **_BASELINES, "top_tokens": _NAMES, **_PREDICTIONS}
     ),
     "attributions": pa.schema({"attributions": _TEXT, "name": _TEXT, "score": _FLOAT}),
+    # `drawn` has one text, or under `resample` one for each donor. `key` is that of the example's alone.
+    "texts": pa.schema({"texts": _TEXT, "example": _INT, "key": _TEXT, "drawn": _NAMES}),
     "manifests": pa.schema(
         {
             "manifest": _TEXT,

@@ -21,6 +21,9 @@ class CircuitFacts(Facts):
     n_possible: int | None = None  # parts at that level
     dictionaries: str | None = None  # each as SITE=IDENTITY, separated by spaces
     defaults: str | None = None  # those that decide its score and were once otherwise
+    directions: str | None = None  # the key of the file that has their array
+    texts: str | None = None  # the key of what it generates
+    clean_texts: str | None = None  # and of what the unmodified model does
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 # A source of the views -> the kind of its files. The first two have only what the shown runs need.
 SOURCES = {
-    **{kind: kind for kind in ("results", "manifests", "prompts", "predictions", "attributions")},
+    **{kind: kind for kind in ("results", "manifests", "prompts", "predictions", "attributions", "texts")},
     **{f"all_{kind}": kind for kind in ("results", "manifests")},
     "repeating": "prompts",  # those that may have identical rows, which every interval must know of
 }
@@ -71,7 +71,7 @@ def snapshot(
 def _files(folder: Folder, chosen: list[Fields], history: list[Fields]) -> _Files:
     manifests, stored, faults = folder.survey("manifests"), stored_results(folder), {}
     keys: dict[str, Collection[str]] = {
-        kind: folder.survey(kind) for kind in ("prompts", "predictions", "attributions")
+        kind: folder.survey(kind) for kind in ("prompts", "predictions", "attributions", "texts")
     }
     distinct = {key for run in (*chosen, *history) for key in run.get("distinct_prompts", ())}
     keys["repeating"] = sorted(set(keys["prompts"]) - distinct)

@@ -91,7 +91,7 @@ def clean(folder: Folder) -> int:
 
 def repair(folder: Folder, study: str) -> list[str]:
     """Set aside what is unsound. Returns the study's runs whose manifests are gone, now marked `lost`."""
-    for kind in ("prompts", "predictions", "attributions"):
+    for kind in ("prompts", "predictions", "attributions", "texts"):
         folder.survey(kind)
     runs = scored_runs(read_records(folder), study)  # first: a record is written after the files it names
     manifests = folder.survey("manifests")

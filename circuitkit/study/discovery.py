@@ -10,6 +10,7 @@ from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.units import Dictionary, UnitSpace, dictionaries_of
 from circuitkit.discovery.options import CIRCUIT_KEYS, pick_name
+from circuitkit.engine import ENGINE_VERSION
 from circuitkit.errors import InputError, at
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS, PATCHING
@@ -19,6 +20,7 @@ from circuitkit.prompts.example import Example
 from circuitkit.prompts.marks import marks_of, unseen
 from circuitkit.prompts.table import Table
 from circuitkit.study.circuits import GivenCircuit, one_graph
+from circuitkit.study.directions import plan_search
 from circuitkit.study.keys import examples_key
 from circuitkit.study.models import Model
 from circuitkit.study.places import places_in
@@ -27,12 +29,17 @@ from circuitkit.study.request import Request
 from circuitkit.study.schema import CircuitEntry, Study
 from circuitkit.study.setting import Setting
 from circuitkit.study.tasks import Task, Warn
+from circuitkit.training import DirectionSearch
 
 _PHRASES = {
     "start": " from {}",
     "objective": " of the objective {}",
     "intervention": " under {}",
     "avoid": " avoiding {}",
+    "site": " in {}",
+    "position": " at the position {}",
+    "against": " against {}",
+    "rank": " of rank {}",
 }
 
 
@@ -49,6 +56,7 @@ class Discovery:
     other: Graph | None = field(default=None, repr=False)  # its `start`, or what it is to `avoid`
     after: "Discovery | None" = None  # or what finds that
     trained_on: Setting | None = field(default=None, repr=False)  # of a mask: its examples and intervention
+    direction: DirectionSearch | None = field(default=None, repr=False)
 
     @property
     def name(self) -> str:
@@ -71,6 +79,10 @@ class Discovery:
     def key(self) -> str:
         """Return the key of its scores. The size of the circuit is not part of it."""
         entry = self.entry
+        if search := self.direction:
+            metric = self.task.metric
+            used = [metric.key, metric.lower_is_better] if search.is_judged_by_metric else None
+            return digest(ENGINE_VERSION, self.model.key, entry.discover, search.key, used)
         options = [self._other_key if key in CIRCUIT_KEYS else x for key, x in entry.own_options.items()] or [
             None
         ]
@@ -143,10 +155,11 @@ class Discovery:
             if value != ""
         )
         first, last, n = self.examples[0].row, self.examples[-1].row, len(self.examples)
+        counted = f"{n} {'pairs' if self.task.has_pairs else 'prompts'}"
         rows = (
-            f"examples {first} to {last} ({n} pairs)"
+            f"examples {first} to {last} ({counted})"
             if last - first < n
-            else f"{n} pairs among examples {first} to {last}"
+            else f"{counted} among examples {first} to {last}"
         )
         assert self.scored_on
         return f"found by {self.entry.discover}{options} on {rows}, {scored_where(self.scored_on, self.seen)}"
@@ -176,6 +189,12 @@ def plan_entry(
     warn: Warn,
 ) -> Discovery:
     method, study = entry.method, request.study
+    if method.finds_direction:
+        search = plan_search(request, entry, model, task, encoder, rows)
+        catalog, marks = Catalog(model.card.shape, "node"), marks_of(encoder, rows)
+        return Discovery(entry, model, task, encoder, catalog, search.examples, marks, direction=search)
+    task.require_answers(f"`{method.name}`")
+    task.require_pairs(f"`{method.name}`")
     if method.gradients and not task.metric.differentiable and entry.own_options.get("objective") != "kl":
         raise InputError(f"`{task.metric.name}` has no gradient. Use the method `exact`, or another metric.")
     if why := method.refuses.get(task.metric.name):
@@ -199,6 +218,8 @@ def plan_entry(
 
     usual = PATCHING.name if PATCHING.name in study.interventions else study.interventions[0]
     name = entry.intervention or usual
+    if INTERVENTIONS[name].steers:
+        raise InputError(f"a mask cannot be trained under `{name}`. Give its entry another `intervention`.")
     request = replace(request, study=study.model_copy(update={"interventions": [name]}))
     setting = make_setting(request, model, task, encoder, rows, warn)
     needs_pairs = INTERVENTIONS[name].paired or entry.target

@@ -91,6 +91,8 @@ def view_needs(study: Study, planned: Sequence[ScoreName], scored_graphs: bool) 
         "pillars": ViewRequirement("an ablation", any(name.intervention in ABLATIONS for name in planned)),
         "maps": ViewRequirement("`maps` or `paths`", bool(study.maps or study.paths)),
         **dict.fromkeys(("attention", "direct_effects"), ViewRequirement("`attention`", study.attention)),
+        "side_effects": ViewRequirement("`side_effects`", bool(study.side_effects)),
+        "generations": ViewRequirement("`task.generate`", any(task.generate for task in study.task)),
         "audit": ViewRequirement("`audit`", bool(study.tests)),
         "variants": ViewRequirement(
             "`controls`, `knockouts` or another test", bool(asked or study.tests or has_mask)

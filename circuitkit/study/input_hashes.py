@@ -7,7 +7,7 @@ from circuitkit.facts import Facts
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.interventions.intervention import ReplacementInputs
-from circuitkit.prompts.columns import ROLES, names_for
+from circuitkit.prompts.columns import LOOSE_NAMES, ROLES, names_for
 from circuitkit.study.setting import Setting
 
 
@@ -48,9 +48,9 @@ def input_hashes(setting: Setting, intervention: str) -> InputHashes:
 
 def _of_setting(setting: Setting) -> InputHashes:
     model, task, encoder, examples = setting.model, setting.task, setting.encoder, setting.examples
-    named = {name for role in ROLES for name in names_for(role, task.entry.columns)}
+    named = {name for role in ROLES for name in names_for(role, task.entry.columns)} - {*LOOSE_NAMES}
     known = [column for column in sorted(encoder.table.columns) if column in named]  # read or not
-    columns = [encoder.roles["clean"], encoder.roles["corrupt"], *known]
+    columns = [encoder.roles["clean"], encoder.roles.get("corrupt", ""), *known]
     prompts = [(e.row, *map(encoder.table.rows[e.row].cells.get, columns)) for e in examples]
     return InputHashes(
         model=_short([model.key, model.entry.prepend_bos, bool(model.entry.chat)]),

@@ -26,7 +26,8 @@ def examples_key(model: Model, task: Task, examples: Sequence[Example]) -> str:
         for example in examples
     ]
     aligned = [(example.row, example.counterparts) for example in examples if example.counterparts]
-    return digest(ENGINE_VERSION, model.key, task.metric.key, content + aligned)
+    cells = [example.cells for example in examples if example.cells]
+    return digest(ENGINE_VERSION, model.key, task.metric.key, [*content, *aligned, *cells])
 
 
 def example_key(model: Model, metric: MetricSpec, example: Example) -> str:
@@ -39,6 +40,7 @@ def example_key(model: Model, metric: MetricSpec, example: Example) -> str:
         example.corrupt,
         example.correct,
         example.incorrect,
+        *[example.cells] * bool(example.cells),
     )
 
 

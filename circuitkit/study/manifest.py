@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
+from circuitkit.circuits.names import EVERY_LAYER
 from circuitkit.circuits.shape import Kind, members
 from circuitkit.facts import Facts
 from circuitkit.files import digest
@@ -13,6 +14,7 @@ from circuitkit.study.coverage import coverage
 from circuitkit.study.defaults import of_circuit, of_setting
 from circuitkit.study.input_hashes import input_hashes
 from circuitkit.study.schema import Study
+from circuitkit.study.texts import circuit_texts, own_texts
 from circuitkit.study.wanted import WantedResult
 
 
@@ -51,7 +53,7 @@ def _scored_columns(study: Study, result: WantedResult) -> dict[str, Any]:
         "n_examples": setting.n_examples(result.intervention),
         "metric": setting.task.metric.name,
         "lower_is_better": setting.task.metric.lower_is_better,
-        "degenerate_below": study.degenerate_below,
+        "degenerate_below": study.degenerate_below if _has_f(result) else None,
         "mean_set": setting.means.described(how.positional) if setting.means and how.uses_mean_set else None,
         "kind": circuit.kind,
         "n_nodes": circuit.n_parts,
@@ -62,11 +64,16 @@ def _scored_columns(study: Study, result: WantedResult) -> dict[str, Any]:
     }
 
 
+def _has_f(result: WantedResult) -> bool:
+    return result.setting.task.has_pairs and result.variant.role != "side_effects"
+
+
 class _CircuitDescriber:
     """It describes the study's own circuits, and works out once what those of a setting share."""
 
     def __init__(self, study: Study, wanted: Sequence[WantedResult]) -> None:
         self._study, self._coverage, self._hashes = study, cache(coverage), cache(input_hashes)
+        self._own_texts = cache(own_texts)
         self._defaults = cache(lambda setting, name: list(of_setting(study, setting, name)))
         self._empties = {(x.setting, x.intervention): x.key for x in wanted if x.variant.role == "empty"}
         self._backgrounds = {
@@ -109,6 +116,9 @@ class _CircuitDescriber:
             n_possible=len(candidate.claim.possible) if units else None,
             dictionaries=" ".join(f"{x.name}={x.dictionary.identity}" for x in sites if x.dictionary) or None,
             defaults=" and ".join(defaults),
+            directions=graph.directions and graph.directions.identity,
+            texts=circuit_texts(setting, circuit, name).key if setting.task.metric.decoding else None,
+            clean_texts=self._own_texts(setting).key if setting.task.metric.decoding else None,
         )
 
 
@@ -138,7 +148,7 @@ def _listing(result: WantedResult) -> list[str] | None:
     if names is None or not _is_first_row(result):
         return None
     if graph.edges is None:
-        is_changed = "input" in names
+        is_changed = "input" in names or any(EVERY_LAYER in name for name in names)
     else:
         is_changed = len({name.partition("@")[0] for name in names}) != circuit.n_edges
     return sorted(names) if is_changed or graph.background else None

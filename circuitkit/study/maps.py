@@ -12,7 +12,7 @@ from circuitkit.circuits.sites import Site
 from circuitkit.circuits.units import Units, UnitSpace
 from circuitkit.errors import InputError, at, shown
 from circuitkit.facts import Facts
-from circuitkit.interventions import SPLICES
+from circuitkit.interventions import DENOISING, NOISING
 from circuitkit.study.preparing import aligned
 from circuitkit.study.schema import Study
 from circuitkit.study.setting import Setting
@@ -32,6 +32,8 @@ class MapCell(Facts):
 def check_maps(study: Study, setting: Setting, warn: Warn) -> None:
     shape = setting.model.card.shape
     if study.maps or study.paths:
+        setting.task.require_answers("a map")
+        setting.task.require_pairs("a map")
         aligned(setting.examples, setting.encoder, "a map")
     if "mlps" in study.maps and not shape.mlps:
         raise InputError(f"`maps` has `mlps`, and {setting.model.label} has none. Remove it.")
@@ -48,7 +50,7 @@ def check_maps(study: Study, setting: Setting, warn: Warn) -> None:
 def map_results(study: Study, setting: Setting) -> Iterator[WantedResult]:
     owner = no_candidate(setting)
     for variant in (*_site_variants(study, setting), *_path_variants(study, setting.model.card.shape)):
-        yield from (wanted_result(owner, variant, name) for name in SPLICES)
+        yield from (wanted_result(owner, variant, name) for name in (DENOISING.name, NOISING.name))
 
 
 def _site_variants(study: Study, setting: Setting) -> Iterator[Variant]:

@@ -15,6 +15,7 @@ from circuitkit.study.request import Request
 from circuitkit.study.schema import MeanSet
 from circuitkit.study.setting import Setting
 from circuitkit.study.tasks import Task, Warn
+from circuitkit.study.texts import for_metric
 from circuitkit.study.unscored import unscored_prompts
 
 
@@ -22,12 +23,14 @@ def make_setting(
     request: Request, model: Model, task: Task, encoder: Encoder, rows: Sequence[int], warn: Warn
 ) -> Setting:
     study, examples, means = request.study, encoder.examples(rows), None
-    names = list(dict.fromkeys(study.interventions))
+    examples, names = for_metric(examples, task, encoder), _that_apply(request, task)
     interventions = [INTERVENTIONS[name] for name in names]
     for how in interventions:
         if how.paired:
             aligned(how.prepare(examples, study.seed), encoder, how.name)
     if any(how.uses_mean_set for how in interventions):
+        if study.mean.over == "corrupt" and not study.mean.path:
+            task.require_pairs("`mean.over: corrupt`")
         examples = with_groups(examples, encoder.table, study.mean)
         means = plan_means(request, task, encoder, examples, warn)
         examples = [replace(example, from_end=means.from_end) for example in examples]
@@ -40,6 +43,18 @@ def make_setting(
     return Setting(model, task, encoder, examples, names, means, study.seed, study.mean.draws, unscored)
 
 
+def _that_apply(request: Request, task: Task) -> list[str]:
+    """With no corrupt prompts, leave out what needs them, or refuse it if the study asked for it."""
+    names = list(dict.fromkeys(request.study.interventions))
+    if task.has_pairs:
+        return names
+    kept = [name for name in names if not INTERVENTIONS[name].paired]
+    for name in names:
+        if name not in kept and (request.asks_for(name) or not kept):
+            task.require_pairs(f"`{name}`")
+    return kept
+
+
 def _that_replace_something(
     request: Request,
     names: list[str],
@@ -49,10 +64,10 @@ def _that_replace_something(
     warn: Warn,
 ) -> list[str]:
     """Leave out a positional mean that would change no value, or refuse it if the study asked for it."""
-    kept, is_asked_for = list(names), "interventions" in request.study.model_fields_set and not request.chosen
+    kept = list(names)
     for name in names:
         if INTERVENTIONS[name].positional and (why := means.replaces_nothing(examples, encoder, name)):
-            if is_asked_for or len(kept) == 1:
+            if request.asks_for(name) or len(kept) == 1:
                 raise InputError(f"{why} Use more examples, larger groups or `mean: {{over: corrupt}}`.")
             warn(f"{why} It is left out.")
             kept.remove(name)

@@ -31,6 +31,7 @@ def plan_related(
 ) -> RelatedTask:
     """Plan another task, without the pairs that any circuit of the study was found on."""
     study, drawn, graph = request.study, isinstance(task.prompts, str), None
+    task.require_pairs(f"the test `{test}`")
     name = task.entry.circuit if isinstance(task.entry, RelatedTaskEntry) else None
     if name:
         with at(f"`circuit: {name}` of {task.label}"):

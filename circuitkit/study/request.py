@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ class Request:
     folder: Path
     store: str  # its location
     source: str | None = None  # the study file, from the store if that is a folder
-    chosen: bool = False  # whether Python chose the interventions, in place of the caller
+    chosen: Collection[str] = ()  # the interventions that were chosen for the caller, who did not name them
     renewal: str | None = None  # names this request, if it is to compute everything afresh
     seen: frozenset[str] = frozenset()  # the marks of pairs that no circuit is to be scored on
     together: bool = False  # whether every circuit avoids the pairs that any of them was found on
@@ -52,6 +52,10 @@ class Request:
     def afresh(self, fresh: bool = True) -> "Request":
         return replace(self, renewal=uuid.uuid4().hex[:16]) if fresh else self
 
+    def asks_for(self, intervention: str) -> bool:
+        """Say whether the user named it. One that is only a default is left out where it does not apply."""
+        return "interventions" in self.study.model_fields_set and intervention not in self.chosen
+
     def path(self, text: str) -> Path:
         return self.folder / Path(text).expanduser()
 
@@ -60,7 +64,8 @@ def open_study(study: str | Path, store: str | Path | None = None) -> Request:
     """Open a study file, or a built-in study, whose store is in the current folder."""
     path, built_in = Path(study).expanduser(), data.files("studies")
     if not path.is_file() and str(study).casefold() in built_in:
-        path, folder = built_in[str(study).casefold()], Path.cwd()
+        path = built_in[str(study).casefold()]
+        folder = path.parent
     elif path.is_file():
         folder = path.absolute().parent
     else:
@@ -72,7 +77,7 @@ def open_study(study: str | Path, store: str | Path | None = None) -> Request:
         if (content := parse_yaml(text)) is None:
             raise InputError("the file is empty. `circuitkit init` writes a study to start from.")
         parsed = validate(Study, content)
-        location = resolve(parsed.store, folder)
+        location = resolve(parsed.store, Path.cwd() if path in built_in.values() else folder)
     location, name = store_of(str(store)) if store else location, parsed.name or path.stem
     if printable(name) != name:
         raise InputError(f"{printable(str(path))}: the file's name is not UTF-8. Rename it.")

@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
+    FiniteFloat,
     StrictBool,
     StrictInt,
     TypeAdapter,
@@ -24,6 +25,7 @@ from circuitkit.discovery.options import Options, Selection
 from circuitkit.errors import InputError, shown
 from circuitkit.interventions import INTERVENTIONS, USUAL
 from circuitkit.interventions.intervention import DRAWS
+from circuitkit.interventions.steering import STEER, steering_name
 from circuitkit.models.placement import MAIN, Limits
 from circuitkit.prompts.columns import check_mapping
 from circuitkit.prompts.table import column_name
@@ -32,6 +34,25 @@ from circuitkit.statistics import DEGENERATE_BELOW
 
 MAPS = ("stream", "heads", "mlps", "experts")
 InterventionName = Annotated[Word[str], one_of("intervention", INTERVENTIONS)]
+RANDOM_DIRECTIONS = 10  # the controls of a study that discovers a direction, unless it says
+_STRENGTHS = TypeAdapter(Annotated[Many[FiniteFloat], Field(min_length=1, max_length=100)])
+
+
+def intervention_names(given: Any) -> list[Any]:
+    """Spell out `{steer: [-1, 0.5]}` and `steer +1.0` as one intervention for each strength."""
+    names = []
+    for entry in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(entry, str) and word(entry).startswith(STEER):
+            entry = {STEER: word(entry).removeprefix(STEER).strip(" :")}
+        if not isinstance(entry, Mapping):
+            names.append(entry)
+            continue
+        try:
+            [strengths] = [entry[key] for key in entry if word(key) == STEER and len(entry) == 1]
+            names += map(steering_name, _STRENGTHS.validate_python(strengths))
+        except ValueError:
+            raise InputError("steering takes from 1 to 100 strengths. Write `{steer: [-1, 0.5]}`.") from None
+    return names
 
 
 def _dtype(value: Any) -> Any:
@@ -98,6 +119,16 @@ class ModelEntry(Section):
         return None if self.chat and "prepend_bos" not in self.model_fields_set else self.prepend_bos
 
 
+class Generate(Section):
+    max_new_tokens: Annotated[int, Field(ge=1, le=100_000)] = 32
+    temperature: Annotated[float, Field(ge=0, le=100)] = 0
+
+
+def _switch(value: Any) -> Any:
+    """`true` stands for a section with its defaults."""
+    return {"true": {}, "false": None}.get(str(value).casefold(), value) if isinstance(value, str | bool) else value
+
+
 class TaskEntry(Section):
     short = "path"
     path: Text | None = None
@@ -108,6 +139,17 @@ class TaskEntry(Section):
     encoding: Text = "utf-8"
     literal_answers: bool = False
     align: bool = True
+    generate: Annotated[Generate | None, BeforeValidator(_switch)] = None
+    pattern: Text | None = None
+
+    @field_validator("pattern")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise InputError(f"this is no regular expression: {error}. Correct it.") from None
+        return pattern
 
     @field_validator("columns")
     @classmethod
@@ -221,7 +263,7 @@ class Study(Section):
     model: Annotated[Many[ModelEntry], Field(min_length=1)]
     task: Annotated[Many[TaskEntry], Field(min_length=1)]
     circuits: Many[CircuitEntry] = []
-    interventions: Annotated[Many[InterventionName], Field(min_length=1)] = list(USUAL)
+    interventions: Annotated[list[InterventionName], BeforeValidator(intervention_names), Field(min_length=1)] = list(USUAL)
     mean: MeanSet = MeanSet()
     n_examples: Count | None = None
     seed: int = 0
@@ -233,6 +275,7 @@ class Study(Section):
     maps: Many[Annotated[Word[str], one_of("map", MAPS)]] = []
     paths: Many[Text] = []
     attention: bool = False
+    side_effects: Text | None = None
     audit: Many[Annotated[Word[str], one_of("test", ["all", *AUDIT])]] = []
     robustness: Many[TaskEntry] = []
     generalization: Many[RelatedTaskEntry] = []

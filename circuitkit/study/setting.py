@@ -30,6 +30,7 @@ class Setting:
     draws: int
     unscored: Sequence[Example] = field(default=(), repr=False)  # that constants are trained on
     whole: "Setting | None" = field(default=None, repr=False)  # if it has only some of that one's examples
+    side_effects: "Setting | None" = field(default=None, repr=False)  # other texts, with the same means
     _blocks: dict[str, list[list[Example]]] = field(default_factory=dict, repr=False)
     _samples: dict[frozenset[int], "Setting"] = field(default_factory=dict, repr=False)
 
@@ -51,8 +52,7 @@ class Setting:
             how = INTERVENTIONS[intervention]
             prepared = how.prepare(self.examples, self.seed)
             scored = [example for example in prepared if example.aligned or not how.paired]
-            scored.sort(key=lambda example: (len(example.clean), example.clean))
-            self._blocks[intervention] = [scored[i : i + BLOCK] for i in range(0, len(scored), BLOCK)]
+            self._blocks[intervention] = in_blocks(scored)
         return self._blocks[intervention]
 
     def rows(self, intervention: str) -> list[int]:
@@ -100,7 +100,7 @@ class Setting:
             cells = {name: as_text(cell) for name, cell in self.encoder.table.rows[example.row].cells.items()}
             roles = ("clean", "corrupt", "correct", "incorrect")
             named = {role: cells.get(self.encoder.roles.get(role, "")) for role in roles}
-            prompts = (self.encoder.roles["clean"], self.encoder.roles["corrupt"])
+            prompts = (self.encoder.roles["clean"], self.encoder.roles.get("corrupt"))
             others = [(name, cell) for name, cell in cells.items() if name not in prompts]
             texts.append({"example": example.row, **named, "columns": others})
         return texts
@@ -108,3 +108,8 @@ class Setting:
     @cached_property
     def texts_key(self) -> str:
         return digest(self.texts)
+
+
+def in_blocks(examples: Sequence[Example]) -> list[list[Example]]:
+    ordered = sorted(examples, key=lambda example: (len(example.clean), example.clean))
+    return [ordered[start : start + BLOCK] for start in range(0, len(ordered), BLOCK)]

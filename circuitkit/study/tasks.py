@@ -8,9 +8,10 @@ from pathlib import Path
 from circuitkit.audit import AUDIT
 from circuitkit.data import tasks as built_in
 from circuitkit.errors import InputError, at, choices, shown
-from circuitkit.metrics.spec import ANSWERS, BUILT_IN, MetricSpec, find_metric
+from circuitkit.metrics.spec import ANSWERS, BUILT_IN, MetricSpec, Reads, find_metric, for_generation
 from circuitkit.prompts import chat
-from circuitkit.prompts.columns import find_columns, names_for
+from circuitkit.prompts.columns import find_columns, has_pairs, has_role, names_for
+from circuitkit.prompts.decoding import Decoding
 from circuitkit.prompts.encode import UNSCORED_ANSWER, Encoder
 from circuitkit.prompts.formats import read_table
 from circuitkit.prompts.table import Table, column_name
@@ -31,6 +32,25 @@ class Task:
     entry: TaskEntry
     metric: MetricSpec
     prompts: Table | str  # or the name of a built-in task, which is drawn for each tokenizer
+
+    @property
+    def has_pairs(self) -> bool:
+        return isinstance(self.prompts, str) or has_pairs(self.prompts, self.entry.columns)
+
+    def require_pairs(self, user: str) -> None:
+        if isinstance(self.prompts, Table) and not self.has_pairs:
+            raise InputError(
+                f"{self.prompts.source}: {user} needs a corrupt prompt for each clean one, and there is no "
+                "column `corrupt`. Add one, map yours in `task.columns`, or leave this out."
+            )
+
+    def require_answers(self, user: str) -> None:
+        """Refuse a task whose metric is of whole texts."""
+        if self.metric.reads is not Reads.ANSWER:
+            raise InputError(
+                f"{user} needs a metric of the next token, and `{self.metric.name}` reads "
+                f"{self.metric.reads.value}. Use a task with answers for that."
+            )
 
     @property
     def prompt_headers(self) -> list[str]:
@@ -54,18 +74,18 @@ class Task:
         if isinstance(table, str):
             with at(f"task `{table}` on {model.label}"):
                 table = built_in.draw(table, model.card.tokens, n_drawn, seed)
-        roles = ["clean", "corrupt", *self.metric.needs]
-        if self.metric.source and all(_has(table, role, mapping) for role in ANSWERS):
+        roles, reads = ["clean", *["corrupt"] * self.has_pairs, *self.metric.needs], self.metric.reads
+        if self.metric.source and reads is Reads.ANSWER and all(has_role(table, role, mapping) for role in ANSWERS):
             roles += ANSWERS
-        roles += [role for role in chat.ROLES if model.render and _has(table, role, mapping)]
+        roles += [role for role in chat.ROLES if model.render and has_role(table, role, mapping)]
         for role in sorted(mapping.keys() - roles):
-            if not role.startswith("pos_"):
+            if not role.startswith("pos_") and (role, self.metric.name) != ("correct", "contains"):
                 warn(
                     f"`task.columns.{role}` is not used: neither the metric `{self.metric.name}` nor the "
                     "model reads it."
                 )
         columns = find_columns(table, roles, mapping)
-        if "correct" not in roles and "year" not in roles:
+        if reads is Reads.ANSWER and "correct" not in roles and "year" not in roles:
             present = [name for name in names_for("correct", mapping) if name in table.columns]
             columns |= {UNSCORED_ANSWER: present[0]} if present else {}
         encoder = Encoder(
@@ -73,17 +93,13 @@ class Task:
             columns,
             model.card.tokens,
             model.entry.bos,
-            self.entry.literal_answers,
+            self.entry.literal_answers or reads is Reads.TOKENS,  # no answer takes a space from the text
             self.metric.whole,
             model.render,
             self.entry.align,
         )
         encoder.check_ids()
         return encoder
-
-
-def _has(table: Table, role: str, mapping: Mapping[str, str]) -> bool:
-    return role in mapping or any(name in table.columns for name in names_for(role, mapping))
 
 
 def built_in_task(text: str) -> str | None:
@@ -115,7 +131,7 @@ def plan_tasks(read: Sequence[Task], models: Sequence[Model]) -> list[Task]:
 
 def _fitted_to_answers(task: Task, models: Sequence[Model]) -> Task:
     """All the models of a grid get one metric, so that their scores can be compared."""
-    if task.entry.metric or isinstance(task.prompts, str):
+    if task.entry.metric or isinstance(task.prompts, str) or task.metric != ONE_TOKEN_METRIC:
         return task
     encoders = (task.encoder(model, n_drawn=0, seed=0, warn=lambda warning: None) for model in models)
     return replace(task, metric=WHOLE_METRIC) if any(x.has_long_answers() for x in encoders) else task
@@ -158,14 +174,28 @@ def _task(request: Request, entry: TaskEntry, main: Task | None) -> Task:
         )
         prompts = read_table(request.path(text), entry.encoding, headers)
     if isinstance(prompts, Table) and not prompts.rows:
-        raise InputError(f"{prompts.source}: there are no prompts. Add a row for each pair.")
+        raise InputError(f"{prompts.source}: there are no prompts. Add a row for each.")
     entry = _inheriting(entry, prompts, main) if main else entry
-    spec = find_metric(entry.metric or metric, entry.lower_is_better, request.folder)
+    metric = entry.metric or _usual_metric(entry, prompts) or metric
+    spec, settings = find_metric(metric, entry.lower_is_better, request.folder), entry.generate
+    seed = request.study.seed if settings and settings.temperature else 0
+    decoding = settings and Decoding(settings.max_new_tokens, settings.temperature, seed)
+    spec = for_generation(spec, decoding, entry.pattern)
     if source := spec.source:
         store = Folder(request.store)
         renewed = renewals(store, source.digest) | ({request.renewal} if request.renewal else set())
         spec = replace(spec, source=source.with_history(first_reads(store, source.digest), renewed))
     return Task(entry.name if entry.name and entry.path else label, entry, spec, prompts)
+
+
+def _usual_metric(entry: TaskEntry, prompts: Table | str) -> str | None:
+    """Return the metric of a task that generates, or has no pairs and no two answers to compare."""
+    has_answer = isinstance(prompts, str) or has_role(prompts, "correct", entry.columns)
+    if entry.generate:
+        return "contains" if has_answer or entry.pattern else "changed"
+    if isinstance(prompts, str) or has_pairs(prompts, entry.columns) or has_role(prompts, "incorrect", entry.columns):
+        return None
+    return "answer_logprob" if has_answer else "loss"
 
 
 def _taking(entry: TaskEntry, **settings: object) -> TaskEntry:
@@ -177,6 +207,12 @@ def _taking(entry: TaskEntry, **settings: object) -> TaskEntry:
 def _inheriting(entry: TaskEntry, prompts: Table | str, main: Task) -> TaskEntry:
     """Columns and the metric carry over where this task has what they read. A built-in one has its own."""
     entry = _taking(entry, literal_answers=main.entry.literal_answers, align=main.entry.align)
+    if main.entry.generate:
+        return _taking(
+            entry,
+            **main.entry.model_dump(include={"metric", "lower_is_better", "pattern"}),
+            generate=main.entry.generate,
+        )
     if isinstance(prompts, str):
         same_kind = (
             isinstance(main.prompts, str)
@@ -190,8 +226,8 @@ def _inheriting(entry: TaskEntry, prompts: Table | str, main: Task) -> TaskEntry
             role: name for role, name in main.entry.columns.items() if column_name(name) in prompts.columns
         }
         entry = entry.model_copy(update={"columns": present | entry.columns})
-        readable = all(_has(prompts, role, entry.columns) for role in main.metric.needs)
-        if "year" in main.metric.needs and _has(prompts, "incorrect", entry.columns):
+        readable = all(has_role(prompts, role, entry.columns) for role in main.metric.needs)
+        if "year" in main.metric.needs and has_role(prompts, "incorrect", entry.columns):
             readable = "year" in prompts.columns or "label" in prompts.columns  # `correct` is then no year
     is_default = not main.entry.metric and main.metric in (ONE_TOKEN_METRIC, WHOLE_METRIC)
     if readable and not is_default and entry.metric in (None, main.metric.name):

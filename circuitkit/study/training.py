@@ -39,7 +39,7 @@ def training_results(candidate: Candidate) -> Iterator[WantedResult]:
     if not candidate.graph.marks_circuit:
         return
     if name in candidate.setting.interventions:
-        setting, circuit = training.setting.fewer(name, MOST_TRAINED), _circuit(candidate, name)
+        setting, circuit = training.setting.fewer(name, MOST_TRAINED), candidate.under(name)
         yield WantedResult(
             candidate, Variant("trained", None, circuit), setting, name, setting.keys.result(circuit, name)
         )
@@ -48,12 +48,8 @@ def training_results(candidate: Candidate) -> Iterator[WantedResult]:
         ours, theirs = candidate.claim.names(of_nodes), other.claim.names(of_nodes)
         counts = SharedParts(len(ours), len(theirs), len(ours & theirs))
         for name in candidate.setting.interventions:
-            variant = Variant("avoided", training.avoided_name, _circuit(other, name), counts)
+            variant = Variant("avoided", training.avoided_name, other.under(name), counts)
             yield wanted_result(candidate, variant, name)
-
-
-def _circuit(candidate: Candidate, intervention: str) -> Circuit:
-    return candidate.spliced.circuit if INTERVENTIONS[intervention].is_splice else candidate.circuit
 
 
 def _curve(training: Training) -> list[tuple[int, int, int, float]]:

@@ -10,9 +10,9 @@ from circuitkit.analyses.additions import MOST_ADDED
 from circuitkit.analyses.analysis import Subject, Variant
 from circuitkit.audit.subject import Folds
 from circuitkit.circuits.background import covered, numbered
-from circuitkit.circuits.circuit import Circuit, empty
+from circuitkit.circuits.circuit import Circuit, at_every_token, check_suits, empty
 from circuitkit.circuits.claims import AnyClaim, UnitClaim
-from circuitkit.circuits.graph import Graph, claim_in, edge_list_size
+from circuitkit.circuits.graph import Graph, claim_in, edge_list_size, space_of
 from circuitkit.circuits.names import is_unit, places_of
 from circuitkit.circuits.positions import Place
 from circuitkit.circuits.score_table import ScoreTable
@@ -59,6 +59,9 @@ class Candidate:
         )
         return claim_in(graph, circuit)
 
+    def under(self, intervention: str) -> Circuit:
+        return self.spliced.circuit if INTERVENTIONS[intervention].is_splice else self.circuit
+
     @property
     def listed(self) -> tuple[int, int]:
         """Count its nodes and edges before pruning."""
@@ -85,16 +88,27 @@ class WantedResult(NamedTuple):
         assert self.variant.circuit
         return self.variant.circuit
 
+    @property
+    def means_file(self) -> str | None:
+        """Return the key of the means, or of the trained constants, that it is scored with."""
+        how, keys = INTERVENTIONS[self.intervention], self.setting.keys
+        if how.trained:
+            return keys.constants_file(self.circuit, how.name)
+        return keys.means_file(self.setting.positional) if how.means else None
+
 
 def fit(setting: Setting, name: str, graph: Graph, curves: bool = False) -> Candidate:
     card, graph = setting.model.card, setting.model.fitted(graph)
     circuit = (graph.top_n(0) if curves and not graph.marks_circuit else graph).fit(card.shape, card.d_model)
     setting.positions.check(circuit.positions)
-    space = UnitSpace.of(card.shape, graph.d_mlp, graph.dictionaries)
+    space = space_of(graph, card.shape)
     numbered(space, (node for nodes in graph.groups.values() for node in nodes))
     if curves and graph.scores:
         setting.positions.check(_scored_places(graph, space))
-    return Candidate(setting, name, circuit, graph)
+    candidate = Candidate(setting, name, circuit, graph)
+    for how in (INTERVENTIONS[name] for name in setting.interventions):
+        check_suits(candidate.spliced.circuit if how.steers else circuit, how)
+    return candidate
 
 
 def _scored_places(graph: Graph, space: UnitSpace) -> set[Place]:
@@ -117,7 +131,19 @@ def wanted_results(study: Study, candidate: Candidate) -> Iterator[WantedResult]
             for variant in _variants(
                 study, candidate.graph, candidate.spliced if is_splice else candidate.claim
             ):
-                yield from (wanted_result(candidate, variant, name) for name in names)
+                for name in (name for name in names if _is_defined(variant, candidate, name)):
+                    yield wanted_result(candidate, variant, name)
+    if (texts := setting.side_effects) and candidate.graph.marks_circuit:
+        for name in texts.interventions:
+            circuit = at_every_token(candidate.under(name))
+            variant = Variant("side_effects", None, circuit)
+            yield WantedResult(candidate, variant, texts, name, texts.keys.result(circuit, name))
+
+
+def _is_defined(variant: Variant, candidate: Candidate, intervention: str) -> bool:
+    """Neither steering nor a direction has anything to say of the whole model, or of the rest of it."""
+    is_whole = variant.name in ("empty", "full", "complement") or variant.role == "errors"
+    return not (is_whole and (INTERVENTIONS[intervention].steers or candidate.circuit.has_directions))
 
 
 def _variants(study: Study, graph: Graph, claim: AnyClaim) -> Iterator[Variant]:
@@ -163,6 +189,6 @@ def empty_results(candidate: Candidate) -> Iterator[WantedResult]:
     Under patching or a splice, the empty circuit's value is a baseline.
     """
     nothing = empty(candidate.circuit.shape)
-    for name in candidate.setting.interventions:
+    for name in candidate.setting.interventions if candidate.setting.task.has_pairs else ():
         if name != PATCHING.name and not INTERVENTIONS[name].is_splice:
             yield wanted_result(candidate, Variant("empty", None, nothing), name)

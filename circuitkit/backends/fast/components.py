@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from circuitkit.engine.components import Activations, Attention, DenseMlp, Reader
+from circuitkit.engine.edits import Step
 from circuitkit.engine.layout import Layout, RowSet, indices
 from circuitkit.engine.matmuls import ACTIVATIONS, Linear, batched, linear
 from circuitkit.engine.norms import Norm, inverse_divisor, normalize
@@ -56,14 +57,17 @@ class FastAttention(Attention):
     def projections(self, head: int) -> list[Tensor]:
         return [self.w_qkv[self.projection(kind, head)] for kind in range(3)]
 
-    def project_all(self, stream: Tensor) -> Tensor:
-        n_heads, d_head, _ = self.w_out.shape
+    def _project_shared(self, stream: Tensor) -> Tensor:
+        """Map [row, d_model] to [projection, row, d_head], in the order of `w_qkv`."""
         flat = linear(normalize(stream, self.norm), Linear(self.w_qkv.flatten(0, 1)))
-        qkv = flat.unflatten(1, (-1, d_head)) + self.b_qkv
+        qkv = flat.unflatten(1, (-1, self.d_head)) + self.b_qkv
         if self.wide_norms:
             q, k, v = (qkv[:, self.of_kind(kind)].flatten(1) for kind in range(3))
             qkv = torch.cat([*map(normalize, (q, k), self.wide_norms), v], dim=1).view_as(qkv)
-        qkv = qkv.transpose(0, 1)
+        return qkv.transpose(0, 1)
+
+    def project_all(self, stream: Tensor) -> Tensor:
+        qkv, n_heads = self._project_shared(stream), self.n_heads
         shared = qkv[n_heads:]
         return torch.cat([qkv[:n_heads], shared.repeat_interleave(2 * n_heads // len(shared), dim=0)])
 
@@ -102,7 +106,41 @@ class FastAttention(Attention):
             scales[:, self.of_kind(kind)] = scale.unflatten(1, (-1, scales.shape[2]))
         return scales
 
+    @property
+    def remembered_floats(self) -> int:
+        return (len(self.w_qkv) - self.n_heads) * self.d_head
+
+    def z(self, stream: Tensor, step: Step, wired: bool = False) -> Tensor:
+        if step.layout.past is None:
+            return super().z(stream, step, wired)
+        qkv = self._project_shared(stream)
+        q, k, v = (qkv[self.of_kind(kind)] for kind in range(3))
+        return self._attend_with_past(q, k, v, step.rows, step.layout)
+
+    def _attend_with_past(self, q: Tensor, k: Tensor, v: Tensor, rows: RowSet, layout: Layout) -> Tensor:
+        """Each is [head, row, d_head]. Query heads that share a key and a value attend as one."""
+        assert layout.past
+        size = (2, len(k), len(layout.grid), layout.past.n_positions, self.d_head)
+        keys, values = layout.past.state(lambda: k.new_zeros(size))
+        at, owners = layout.position[layout.grid], torch.arange(len(layout.grid), device=k.device)[:, None]
+        q, k = self._turned(q[:, rows.queries], k[:, layout.grid], rows.positions, at)
+        keys[:, owners, at], values[:, owners, at] = k, v[:, layout.grid]
+        group, seen = len(q) // len(k), slice(layout.n_positions)
+        visible = self._visible(rows.positions, layout.n_positions).repeat(1, group, 1)
+        together = q.unflatten(0, (-1, group)).transpose(1, 2).flatten(2, 3)  # [kv, example, query, d_head]
+        z = self._attended(together, keys[:, :, seen], values[:, :, seen], visible)
+        z = z.unflatten(2, (group, -1)).transpose(1, 2).flatten(0, 1)
+        return z.flatten(1, 2).index_select(1, rows.pick)
+
+    def _attended(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+        if self.soft_cap is None:
+            return functional.scaled_dot_product_attention(q, k, v, visible[None], scale=self.scale)
+        return self._weights(q, k, visible) @ v
+
     def attend(self, qkv: Tensor, heads: Sequence[int], rows: RowSet, layout: Layout) -> Tensor:
+        if layout.past:
+            q, k, v = qkv.chunk(3)
+            return self._attend_with_past(q, k, v, rows, layout)
         return self.attend_entries(qkv, torch.arange(len(qkv), device=qkv.device).view(3, -1), rows, layout)
 
     def attend_entries(self, table: Tensor, which: Tensor, rows: RowSet, layout: Layout) -> Tensor:
@@ -115,11 +153,7 @@ class FastAttention(Attention):
         q = functional.embedding(starts[0] + rows.queries, flat)  # [head, example, query, d_head]
         k, v = functional.embedding(starts[1:] + layout.grid, flat)  # [head, example, position, d_head]
         q, k, visible = self._positioned(q, k, rows.positions)
-        if self.soft_cap is None:
-            z = functional.scaled_dot_product_attention(q, k, v, visible[None], scale=self.scale)
-        else:
-            z = self._weights(q, k, visible) @ v
-        return z.flatten(1, 2).index_select(1, rows.pick)
+        return self._attended(q, k, v, visible).flatten(1, 2).index_select(1, rows.pick)
 
     def pattern(self, run: Activations, head: int, at: Tensor, layout: Layout) -> Tensor:
         q, k, _ = run.qkv.chunk(3)
@@ -127,13 +161,18 @@ class FastAttention(Attention):
 
     def _positioned(self, q: Tensor, k: Tensor, at: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return q and k as they are multiplied, and which keys each query sees. `k` has every position."""
-        positions = torch.arange(k.shape[-2], device=k.device)
+        n_positions = k.shape[-2]
+        q, k = self._turned(q, k, at, torch.arange(n_positions, device=k.device))
+        return q, k, self._visible(at, n_positions)
+
+    def _turned(self, q: Tensor, k: Tensor, q_at: Tensor, k_at: Tensor) -> tuple[Tensor, Tensor]:
         if self.q_norm and self.k_norm:
             q, k = normalize(q, self.q_norm), normalize(k, self.k_norm)
-        if self.rotary:
-            q, k = self.rotary.rotate(q, at), self.rotary.rotate(k, positions)
-        distance = at[..., None] - positions
-        return q, k, distance >= 0 if self.window is None else (distance >= 0) & (distance < self.window)
+        return (self.rotary.rotate(q, q_at), self.rotary.rotate(k, k_at)) if self.rotary else (q, k)
+
+    def _visible(self, at: Tensor, n_positions: int) -> Tensor:
+        distance = at[..., None] - torch.arange(n_positions, device=at.device)
+        return distance >= 0 if self.window is None else (distance >= 0) & (distance < self.window)
 
     def _weights(self, q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
         return soft_cap(q @ k.mT * self.scale, self.soft_cap).masked_fill(~visible, -torch.inf).softmax(-1)

@@ -30,7 +30,7 @@ POOL_BATCHES = 8  # the nodes of circuits that share a program have at most so m
 
 def choose_runner(weights: "Weights", work: Work) -> ChosenRunner | None:
     """The sparse pass knows whole edges and nodes. Anything finer is left to the engine's edits."""
-    if any(circuit.is_fine for circuit in work.circuits):
+    if work.replacer.intervention.steers or any(circuit.is_fine for circuit in work.circuits):
         return None
     if sites := [circuit for circuit in work.circuits if isinstance(circuit, Site)]:
         return ChosenRunner(SiteRunner(weights, sites)) if len(sites) == len(work.circuits) else None

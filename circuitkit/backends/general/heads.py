@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from circuitkit.backends.general.blocks import Block
+from circuitkit.backends.general.caching import Timeline
 from circuitkit.backends.general.hooks import Change, given, hooked, one_token, widened
 from circuitkit.backends.general.measuring import measured_norm, plain_linear_of, widths_of_linear
 from circuitkit.backends.general.modules import bare
@@ -41,8 +42,10 @@ class BridgedHeads(Heads):
 
     def _z_of(self, stream: Tensor, rows: RowSet, layout: Layout, changes: Sequence[Change] = ()) -> Tensor:
         """Map [row, d_model] to [head, selected, d_head]."""
-        grid = self._block.on_prompts(stream[layout.grid], self._modules.o.hook_in, changes)
-        return self.by_head(layout.of_grid(grid.reshape(*layout.grid.shape, -1), rows))
+        timeline = layout.past and Timeline.of(self._block.stack, layout)
+        call, padded = timeline.call(self._block.number) if timeline else None, timeline or layout
+        grid = self._block.on_prompts(stream[padded.grid], self._modules.o.hook_in, changes, call)
+        return self.by_head(padded.of_grid(grid.reshape(*layout.grid.shape, -1), rows))
 
     def z(self, stream: Tensor, step: Step, wired: bool = False) -> Tensor:
         return self._z_of(
@@ -123,6 +126,10 @@ class BridgedAttention(BridgedHeads, Attention):
     def z(self, stream: Tensor, step: Step, wired: bool = False) -> Tensor:
         return Attention.z(self, stream, step) if wired else BridgedHeads.z(self, stream, step)
 
+    @property
+    def remembered_floats(self) -> int:
+        return super().remembered_floats // self._group
+
     z_of_readers = Attention.z_of_readers
     after_readers = Attention.after_readers
     reader_gradients = Attention.reader_gradients
@@ -197,10 +204,11 @@ class BridgedAttention(BridgedHeads, Attention):
                     outputs[end].index_copy(1, projection.columns[heads].flatten(), own),
                     stop,
                 )
+        grid = Timeline.of(self._block.stack, layout).grid if layout.past else layout.grid
         spared = {projection.module.hook_in for projections in self._parts for projection in projections}
         return [
             *((x, one_token) for x in spared),
-            *((x, given(out[layout.grid])) for x, out in outputs.items()),
+            *((x, given(out[grid])) for x, out in outputs.items()),
         ]
 
 

@@ -61,6 +61,7 @@ class BridgedLayer:
 
 class Bridged(Network):
     layers: list[BridgedLayer]
+    is_cache_sound = False
 
     @torch.no_grad()
     def __init__(self, modules: ModelModules, offload: Offload, holds_divisors: bool = False) -> None:
@@ -104,7 +105,7 @@ class Bridged(Network):
     def with_positions(self, embedded: Tensor, layout: Layout) -> Tensor:
         if not self.modules.has_position_table:
             return embedded
-        return embedded + self._positions(layout.grid.shape[1])[layout.position] / self.scale(0)
+        return embedded + self._positions(layout.n_positions)[layout.position] / self.scale(0)
 
     @exact_matmuls()
     def logits(self, stream: Tensor) -> Tensor:

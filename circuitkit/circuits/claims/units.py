@@ -47,7 +47,7 @@ class UnitClaim(Claim[Placed]):
 
     @cached_property
     def _sites(self) -> list[UnitSite]:
-        return [*self.space.mlp_sites, *self.space.dictionary_sites]
+        return [*self.space.mlp_sites, *self.space.dictionary_sites, *self.space.direction_sites]
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -72,7 +72,7 @@ class UnitClaim(Claim[Placed]):
         return self.node_name(part.node)
 
     def _is_free(self, site: UnitSite) -> bool:
-        return bool(site.dictionary) or self.background.nodes.get(self.shape.mlp(site.layer)) != EVERYWHERE
+        return bool(site.identity) or self.background.nodes.get(self.shape.mlp(site.layer)) != EVERYWHERE
 
     @cached_property
     def places(self) -> dict[int, Where]:
@@ -173,7 +173,8 @@ class UnitClaim(Claim[Placed]):
         for part in self.parts:
             if not (unit := self.unit(part.node)):
                 continue
-            if part in staying or (unit.number not in range(unit.site.n_alike) and not apart):
+            has_stand_in = unit.number in range(unit.site.n_alike) and not unit.site.directions
+            if part in staying or not (has_stand_in or apart):
                 chosen.append(part)
             else:
                 places[unit.site].append(part.where)
@@ -183,6 +184,11 @@ class UnitClaim(Claim[Placed]):
             tried = rng.sample(range(first, first + site.n_alike), n_tried)
             chosen += map(Placed, (node for node in tried if node not in taken), wheres)
         return chosen
+
+    def control(self, rng: random.Random) -> Circuit:
+        """A direction's stand-in is a random one of the same length, and is the same at all of its sites."""
+        drawn, directions = super().control(rng), self.space.directions
+        return drawn.with_directions(directions.at_random(rng.getrandbits(64))) if directions else drawn
 
     def drawn_of_size(self, rng: random.Random, size: int) -> list[Placed]:
         return [self.possible[index] for index in rng.sample(range(len(self.possible)), size)]

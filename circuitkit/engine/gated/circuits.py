@@ -9,7 +9,7 @@ from torch import Tensor
 
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.positions import END, EVERYWHERE, NOWHERE, Where
-from circuitkit.circuits.shape import INPUT, members
+from circuitkit.circuits.shape import INPUT, members, set_of
 from circuitkit.circuits.sites import Site
 from circuitkit.circuits.units import Units, UnitSite
 from circuitkit.engine import dense, memory
@@ -18,10 +18,11 @@ from circuitkit.engine.gated import edges
 from circuitkit.engine.gated.batch import GatedBatch
 from circuitkit.engine.gated.lockstep import Pass, finished, in_lockstep
 from circuitkit.engine.gated.nodes import NodeEdits, site_gates
+from circuitkit.engine.gated.steering import Steering
 from circuitkit.engine.layout import Layout, RowSet, indices
 from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
-from circuitkit.engine.units.splitter import SiteGates, Splitter
+from circuitkit.engine.units.splitter import SiteGates, Splitter, listed_at
 
 # In lockstep, so many circuits go together, as long as they hold no more than so many whole runs do.
 MOST_AT_ONCE, MOST_RUNS = 32, 8
@@ -45,6 +46,8 @@ class GatedCircuit:
 
     def run(self, batch: GatedBatch) -> Pass:
         circuit, layout = self.circuit, batch.layout
+        if batch.strength is not None:
+            return Steering(batch, self.splitter, circuit, batch.strength).run()
         if not self.wiring:
             return self._edits(batch, layout.rows(EVERYWHERE)).run()
         places = [circuit.edge_places.get(edge, EVERYWHERE) for edge in circuit.edge_list()]
@@ -71,14 +74,12 @@ class GatedCircuit:
         if units := self.circuit.units:
             for site in units.listed:
                 sites[site] = self._site_gates(units, site, layout, whole_gate(model, site, nodes, gates))
-        return NodeEdits(batch, rows, nodes, gates[rows.at], self.splitter, sites)
+        untouched = self.circuit.nodes & ~set_of(self.circuit.places)
+        return NodeEdits(batch, rows, nodes, gates[rows.at], self.splitter, sites, untouched)
 
     def _site_gates(self, units: Units, site: UnitSite, layout: Layout, whole: Tensor | None) -> SiteGates:
-        numbers, device = units.numbers(site), self.model.device
-        listed = layout.marks([NOWHERE]).repeat(1, len(numbers))
-        for where, some in units.listed[site].items():
-            listed[:, indices(numpy.searchsorted(numbers, some), device)] |= layout.marks([where])
-        return site_gates(site, indices(numbers, device), listed.to(self.model.dtype), whole, units.removed)
+        numbers, listed = indices(units.numbers(site), layout.device), listed_at(units, site, layout)
+        return site_gates(site, numbers, listed.to(self.model.dtype), whole, units.removed)
 
 
 def node_gates(model: Network, circuit: Circuit, layout: Layout) -> tuple[int, Tensor]:
@@ -97,8 +98,10 @@ def node_gates(model: Network, circuit: Circuit, layout: Layout) -> tuple[int, T
 
 def whole_gate(model: Network, site: UnitSite, nodes: int, gates: Tensor) -> Tensor | None:
     """Return the gate [live row, 1] of the MLP of a site of neurons or experts, if that is computed whole."""
+    if site.dictionary or not site.name.startswith("m"):
+        return None
     mlp = model.shape.mlp(site.layer)
-    return None if site.dictionary or not nodes >> mlp & 1 else gates[:, mlp, None]
+    return gates[:, mlp, None] if nodes >> mlp & 1 else None
 
 
 def first_change(circuit: Circuit) -> tuple[int, Where] | None:
@@ -141,6 +144,7 @@ class GatedRunner:
             passes = []
             for number in range(first, min(first + self._at_once, n_circuits)):
                 gated, start = GatedCircuit(self.splitter, self.circuits[number]), self._starts[number]
+                start = start if batch.strength is None else None
                 passes.append(gated.run_from_own(batch, *start) if start else gated.run(batch))
             yield torch.stack([stream[batch.layout.last] for stream in in_lockstep(passes)])
 

@@ -28,6 +28,7 @@ class NodeEdits:
     gates: Tensor  # [selected, source]
     splitter: Splitter
     sites: Mapping[UnitSite, SiteGates]
+    untouched: int = 0  # the nodes whose gates are known to be 1 at every token, which need no edit
 
     def run(self) -> Pass:
         """Compute [live row, d_model]: what the logits read.
@@ -40,29 +41,21 @@ class NodeEdits:
         stream = base[first].attention_in[self.rows.at] + self.gates[:, INPUT, None] * self.batch.input_change
         for layer in range(first, shape.n_layers):
             yield layer
-            step = Step(self.batch.layout, self.rows, list(self.of_layer(layer)), base[layer])
+            others = base[layer] if len(self.rows) < self.batch.layout.n_rows else None
+            step = Step(self.batch.layout, self.rows, list(self.of_layer(layer)), others)
             stream = dense.through_layer(self.batch.model, layer, stream, step)
         return stream
 
     def of_layer(self, layer: int) -> Iterator[Edit]:
         sites = {self.splitter.coders[site].parts.writes: site for site in self.sites if site.layer == layer}
-        yield from self._of_heads(layer, sites.pop(Hook.Z, None))
-        if self.batch.model.shape.has_mlp(layer):
-            yield from self._watching(layer)
+        shape = self.batch.model.shape
+        if Hook.Z in sites or set_of(shape.heads(layer)) & ~self.untouched:
+            yield from self._of_heads(layer, sites.pop(Hook.Z, None))
+        yield from self.batch.watching(layer, self.rows)
+        if shape.has_mlp(layer) and (Hook.MLP_RAW in sites or not self.untouched >> shape.mlp(layer) & 1):
             yield self._of_mlp(layer, sites.pop(Hook.MLP_RAW, None))
         for hook, site in sites.items():
             yield Edit(layer, hook, self._splitting(site))
-
-    def _watching(self, layer: int) -> Iterator[Edit]:
-        """The edit comes before the MLP's own, so it is reached only if the MLP is computed."""
-
-        def tell(live: Live) -> Tensor:
-            assert self.batch.watch
-            self.batch.watch(layer, self.rows, live.read)
-            return live.value
-
-        if self.batch.watch:
-            yield Edit(layer, Hook.MLP_OUT, tell)
 
     def _towards(self, replaced: Tensor, gates: Tensor) -> Callable[[Live], Tensor]:
         return lambda live: torch.lerp(replaced[..., self.rows.at, :], live.value, gates)
@@ -139,6 +132,8 @@ def site_gates(
     others = listed.new_ones(len(listed), 1) if removed and whole is None else whole
     if others is not None:
         listed = others * (1 - listed) if removed else others + listed * (1 - others)
+    if site.directions and site.directions.standing_for == "whole site":
+        return SiteGates(numbers[:0], listed[:, :0], None, listed.amin(1, keepdim=True))
     if site.dictionary and len(numbers) and int(numbers[0]) == ERROR:
         return SiteGates(numbers[1:], listed[:, 1:], listed[:, :1], others)
     return SiteGates(numbers, listed, None, others)

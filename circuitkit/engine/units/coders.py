@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from circuitkit.circuits.units import Dictionary, UnitSite
+from circuitkit.circuits.units import EMBEDDING_SITE, Dictionary, UnitSite
 from circuitkit.engine.components import Activations, DenseMlp, Mixture
 from circuitkit.engine.edits import Hook
 from circuitkit.engine.layout import Layout, indices
@@ -19,6 +19,14 @@ from circuitkit.errors import InputError
 
 # From what a site reads [row, in], and some units' numbers or None for all, to their values [row, unit].
 Encode = Callable[[Tensor, Tensor | None], Tensor]
+# What a direction's site reads and writes, by its name or its letter.
+_DIRECTION_HOOKS = {
+    EMBEDDING_SITE: (Hook.EMBEDDED, Hook.EMBEDDED),
+    "r": (Hook.STREAM, Hook.STREAM),
+    "a": (Hook.Z, Hook.Z),
+    "m": (Hook.MLP_IN, Hook.MLP_RAW),
+}
+DEPENDENT = 1e-8  # rows that differ by less than the root of this are one direction, since float32 rounds
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,8 @@ def coder_of(model: Network, site: UnitSite, load: Load) -> "Coder":
     mlp = model.layers[site.layer].mlp
     if site.dictionary:
         return Coder(model, site, load(site.dictionary, model.device, model.dtype))
+    if site.directions:
+        return DirectionCoder(model, site, torch.from_numpy(site.directions.rows.copy()))
     if isinstance(mlp, Mixture):
         return ExpertCoder(model, site, _of_experts(model, site, mlp))
     assert isinstance(mlp, DenseMlp)
@@ -59,6 +69,8 @@ def coder_of(model: Network, site: UnitSite, load: Load) -> "Coder":
 
 class Coder:
     """A unit's value is a number, which multiplies the unit's direction."""
+
+    scale = 1.0  # the model's own value at the site, over the engine's
 
     def __init__(self, model: Network, site: UnitSite, parts: Autoencoder) -> None:
         self.model, self.site, self.layer, self.parts = model, site, model.layers[site.layer], parts
@@ -160,8 +172,9 @@ class Coder:
         directions = self.parts.directions(numbers if units.shape[1] < self.site.width else None)
         return linear(units, Linear(directions.T)).to(units.dtype)
 
-    def gated(self, units: Tensor, gates: Tensor) -> Tensor:
-        return units * gates
+    def written(self, changes: Tensor, gates: Tensor, numbers: Tensor) -> Tensor:
+        """Return [row, out]: what these units write, if each changes as far as its gate [row, unit] says."""
+        return self.decoded(changes * gates, numbers)
 
     def effects(self, changes: Tensor, gradient: Tensor) -> Tensor:
         """Return [row, unit]: each unit's change times the gradient [row, out] at the site."""
@@ -181,11 +194,69 @@ class ExpertCoder(Coder):
     def decoded(self, units: Tensor, numbers: Tensor | None = None) -> Tensor:
         return (self.parts.directions(numbers).T @ units).flatten(1)
 
-    def gated(self, units: Tensor, gates: Tensor) -> Tensor:
-        return units * gates[..., None]
+    def written(self, changes: Tensor, gates: Tensor, numbers: Tensor) -> Tensor:
+        return self.decoded(changes * gates[..., None], numbers)
 
     def effects(self, changes: Tensor, gradient: Tensor) -> Tensor:
         return (changes @ gradient.unflatten(1, (2, -1)).mT * self.parts.directions(None)).sum(2)
+
+
+class DirectionCoder(Coder):
+    """A direction's value is its dot product with the stream, an MLP's neurons, or the heads side by side."""
+
+    def __init__(self, model: Network, site: UnitSite, rows: Tensor) -> None:
+        self.model, self.site, self.layer = model, site, model.layers[site.layer]
+        rows = rows.to(model.device, model.dtype)
+        if site.directions and site.directions.standing_for == "read part":
+            reader = self._reader()
+            rows = rows @ torch.linalg.pinv(reader) @ reader
+        self._rows, self._inverses = rows, dict[tuple[bool, ...], Tensor]()
+        reads, writes = _DIRECTION_HOOKS.get(site.name) or _DIRECTION_HOOKS[site.name[0]]
+        if site.name.startswith("r"):
+            self.scale = model.scale(int(site.name[1:]) + 1)
+        outputs = rows @ self._reader().T if writes is Hook.MLP_RAW else rows
+
+        def encode(read: Tensor, numbers: Tensor | None) -> Tensor:
+            return self.coordinates(read) @ rows_of(rows, numbers).T
+
+        bias = torch.zeros_like(outputs[0])
+        parts = Autoencoder(encode, partial(rows_of, outputs), bias, reads, writes, False, False, True)
+        super().__init__(model, site, parts)
+
+    def _reader(self) -> Tensor:
+        """Return [d_model, width]: the matrix through which the model reads the neurons or the heads."""
+        if self.site.name.startswith("a"):
+            return self.layer.attention.w_out.flatten(0, 1).T.to(self.model.dtype)
+        assert isinstance(self.layer.mlp, DenseMlp)
+        return self.layer.mlp.down.weight.to(self.model.dtype)
+
+    def coordinates(self, read: Tensor) -> Tensor:
+        """Map what the site reads to [row, width]: the values that its directions lie in."""
+        if self.site.name.startswith("m") and isinstance(mlp := self.layer.mlp, DenseMlp):
+            return mlp.neurons(read).to(read.dtype)
+        return read
+
+    def written(self, changes: Tensor, gates: Tensor, numbers: Tensor) -> Tensor:
+        """The rows that change at a token need not be orthogonal. The value moves within their span."""
+        patterns, which = (gates != 0).cpu().unique(dim=0, return_inverse=True)
+        moved, which, steps = changes * gates, which.to(gates.device), torch.zeros_like(gates)
+        for number, pattern in enumerate(patterns):
+            if pattern.any():
+                among_all = torch.zeros(self.site.width, dtype=torch.bool)
+                among_all[numbers.cpu()[pattern]] = True
+                inverse = self._inverse(tuple(among_all.tolist()))[numbers][:, numbers]
+                steps = steps + (which == number)[:, None] * (moved @ inverse)
+        return self.decoded(steps, numbers)
+
+    def _inverse(self, chosen: tuple[bool, ...]) -> Tensor:
+        """Return the pseudoinverse of the chosen rows' dot products, with zeros for the other rows."""
+        if chosen not in self._inverses:
+            rows = self._rows.cpu().double()
+            scales = torch.tensor(chosen) / rows.norm(dim=1).clamp(min=torch.finfo(torch.float32).tiny)
+            units = rows * scales[:, None]
+            inverse = torch.linalg.pinv(units @ units.T, rtol=DEPENDENT, hermitian=True)
+            self._inverses[chosen] = (scales[:, None] * inverse * scales).to(self._rows)
+        return self._inverses[chosen]
 
 
 def _of_neurons(model: Network, mlp: DenseMlp) -> Autoencoder:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from circuitkit.circuits.circuit import Circuit
-from circuitkit.circuits.units import ERROR, Numbers, UnitSite
+from circuitkit.circuits.positions import NOWHERE
+from circuitkit.circuits.units import ERROR, Numbers, Units, UnitSite
 from circuitkit.engine.batches import default_budget
 from circuitkit.engine.components import Activations
 from circuitkit.engine.layout import Layout, indices
@@ -55,9 +56,8 @@ class Splitter:
     def floats_a_row(self) -> int:
         """Count one site's units for a moment, and what a batch keeps of each site's replacement."""
         widest = max((coder.n_values for coder in self.coders.values()), default=0)
-        return 4 * widest + sum(
-            len(numbers) + len(coder.parts.bias) for coder, numbers in self.wanted.items()
-        )
+        values = {site.name: len(coder.parts.bias) for site, coder in self.coders.items()}
+        return 4 * widest + sum(map(len, self.wanted.values())) + sum(values.values())
 
     @property
     def floats_with_gradients(self) -> int:
@@ -81,9 +81,7 @@ class Splitter:
             mixed = mixed + (gates.error - others) * error_change
         if len(gates.numbers):
             units = coder.units(read, gates.numbers) if every is None else every[:, gates.numbers]
-            mixed = mixed + coder.decoded(
-                coder.gated(units - replaced.units, gates.units - others), gates.numbers
-            )
+            mixed = mixed + coder.written(units - replaced.units, gates.units - others, gates.numbers)
         return mixed.expand(len(read), -1)
 
     def means(self, positional: bool) -> UnitMeans:
@@ -163,3 +161,12 @@ def units_in(circuits: Iterable[Circuit]) -> dict[UnitSite, Numbers]:
         for site in units.listed:
             wanted[site] = numpy.union1d(wanted.get(site, units.numbers(site)), units.numbers(site))
     return wanted
+
+
+def listed_at(units: Units, site: UnitSite, layout: Layout) -> Tensor:
+    """Return [live row, unit]: whether each of a site's listed units is listed at that token."""
+    numbers = units.numbers(site)
+    listed = layout.marks([NOWHERE]).repeat(1, len(numbers))
+    for where, some in units.listed[site].items():
+        listed[:, indices(numpy.searchsorted(numbers, some), layout.device)] |= layout.marks([where])
+    return listed

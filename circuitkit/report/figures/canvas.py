@@ -17,7 +17,6 @@ from circuitkit.report.paths import without_folders
 from circuitkit.statistics import MODERATE, STRONG
 
 WIDTH = 4.4  # inches, which is narrow enough to read on a phone
-COLOURS = {name: one.colour for name, one in INTERVENTIONS.items()}
 INK, GREY, PAPER = "#1c2430", "#66707d", "#ffffff"
 HELPS, HURTS = "#40309a", "#b3261e"  # of a node or an edge, in every figure. No intervention has either.
 STRONG_SHADE, MODERATE_SHADE = "#dff2e4", "#fdf3d7"
@@ -53,6 +52,10 @@ class Panel:
     def svg(self) -> str:
         svg = self.render("svg").decode()
         return svg[svg.index("<svg") :]
+
+
+def colour_of(intervention: str) -> str:
+    return INTERVENTIONS[intervention].colour
 
 
 def panel(name: str, title: str, height: float, draw: Callable[[Axes], None], caption: str = "") -> Panel:

@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 from circuitkit.circuits.names import is_unit
-from circuitkit.interventions import NOISING, in_order
+from circuitkit.interventions import in_order
 from circuitkit.report.details import Featured
 from circuitkit.report.figures.canvas import (
-    COLOURS,
+    colour_of,
     GREY,
     INK,
     Panel,
@@ -27,6 +27,7 @@ from circuitkit.report.figures.drawing import picture_panel
 from circuitkit.report.figures.heat_map import HeatCell, HeatMap
 from circuitkit.report.figures.map_plots import pattern_panel
 from circuitkit.report.summary import ViewRow
+from circuitkit.report.words.judgements import is_kept_or_restored
 from circuitkit.report.words.mechanisms import about_scores
 from circuitkit.report.words.numbers import change, counted, has_f
 from circuitkit.statistics import STRONG
@@ -92,7 +93,7 @@ class _Plots:
 
     def _effects(self, intervention: str) -> dict[str, tuple[float, str]]:
         """Return how much each head and MLP helps the behaviour, and the measurement that says so."""
-        sign, effects = -1 if intervention == NOISING.name else 1, {}  # there a node that matters lowers F
+        sign, effects = 1 if is_kept_or_restored(intervention) else -1, {}
         for view, side, verb in (("additions", 1, "Putting back"), ("knockouts", -1, "Removing")):
             for row in self._changes(intervention, view):
                 if not is_unit(row["node"]) and row["node"] != "input":
@@ -196,7 +197,7 @@ class _Plots:
 
 
 def _intervals(rows: list[ViewRow], name: str, value: str, meaning: str, axes: Axes) -> None:
-    colour = COLOURS[rows[0]["intervention"]]
+    colour = colour_of(rows[0]["intervention"])
     for y, row in enumerate(rows):
         if math.isfinite(row["ci_low"] + row["ci_high"]):
             axes.plot([row["ci_low"], row["ci_high"]], [y, y], color=colour, linewidth=2)
@@ -219,10 +220,10 @@ def _by_value(rows: list[ViewRow], axes: Axes) -> None:
         own = [row for row in rows if row["intervention"] == name and has_f(row)]
         ys = [values.index(row["value"]) + 0.7 * ((number + 0.5) / len(names) - 0.5) for row in own]
         axes.plot(
-            [row["faithfulness"] for row in own], ys, "o", color=COLOURS[name], markersize=3, label=name
+            [row["faithfulness"] for row in own], ys, "o", color=colour_of(name), markersize=3, label=name
         )
         axes.hlines(
-            ys, [row["ci_low"] for row in own], [row["ci_high"] for row in own], COLOURS[name], linewidth=1
+            ys, [row["ci_low"] for row in own], [row["ci_high"] for row in own], colour_of(name), linewidth=1
         )
     counts = {row["value"]: row["n_examples"] for row in rows}
     name_rows(axes, [f"{label(value, 16)} ({counts[value]})" for value in values])
@@ -235,7 +236,7 @@ def _by_value(rows: list[ViewRow], axes: Axes) -> None:
 
 def _spread(spread: list[ViewRow], axes: Axes) -> None:
     for y, row in enumerate(spread):
-        colour, (least, low, median, high, most) = COLOURS[row["intervention"]], row["quantiles"]
+        colour, (least, low, median, high, most) = colour_of(row["intervention"]), row["quantiles"]
         axes.plot([least, most], [y, y], color=colour, linewidth=1)
         axes.plot([low, high], [y, y], color=colour, linewidth=8, solid_capstyle="butt")
         axes.plot(median, y, "|", color=INK, markersize=11)
@@ -261,7 +262,7 @@ def _controls(controls: list[ViewRow], axes: Axes) -> None:
         axes.plot(
             [row["empty_score"], row["full_score"]], [y, y], "|", color=INK, markersize=10, label=names[1]
         )
-        axes.plot(row["faithfulness"], y, "D", color=COLOURS[row["intervention"]], label=names[2])
+        axes.plot(row["faithfulness"], y, "D", color=colour_of(row["intervention"]), label=names[2])
     p_values = (f"\np = {row['p_value']:.2g}" if row["p_value"] else "" for row in controls)
     name_rows(axes, [row["intervention"] + p for row, p in zip(controls, p_values, strict=True)])
     axes.set_xlabel("F")
@@ -272,7 +273,7 @@ def _controls(controls: list[ViewRow], axes: Axes) -> None:
 def _over(rows: list[ViewRow], x: Callable[[ViewRow], Any], axes: Axes, joined: bool = True) -> None:
     for name in in_order(row["intervention"] for row in rows):
         own = [row for row in rows if row["intervention"] == name]
-        xs, colour = list(map(x, own)), COLOURS[name]
+        xs, colour = list(map(x, own)), colour_of(name)
         lows, highs = [row["ci_low"] for row in own], [row["ci_high"] for row in own]
         style = "o-" if joined else "o"
         axes.plot(xs, [row["faithfulness"] for row in own], style, color=colour, markersize=3, label=name)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from matplotlib.axes import Axes
 
-from circuitkit.interventions import SPLICES
+from circuitkit.interventions import is_splice
 from circuitkit.report.details import Details
 from circuitkit.report.figures.canvas import (
-    COLOURS,
+    colour_of,
     GREY,
     INK,
     MARKERS,
@@ -45,12 +45,13 @@ _CORNERS = {
 
 def score_panels(details: Details) -> Iterator[Panel]:
     summary = details.summary
-    entries, interventions = summary.entries, summary.interventions
+    entries, interventions = summary.entries, summary.interventions_with_f
     scores = [score for entry in entries for score in entry.scores.values() if score["meaningful"]]
     ends = [0, 1.05, *(score[end] for score in scores for end in ("ci_low", "ci_high"))]
     limits = min(ends) - 0.05, max(ends) + 0.05
     if 0 < len(entries) * len(interventions) <= MOST_IN_ONE:
-        rows = [_Row(name, entry, name) for entry in entries for name in [None, *entry.scores]]
+        own = {entry.names: [name for name in entry.scores if name in interventions] for entry in entries}
+        rows = [_Row(name, entry, name) for entry in entries for name in [None, *own[entry.names]]]
         yield panel("scores", "Faithfulness", 1 + 0.22 * len(rows), partial(_scores, rows, limits), _SHADES)
         return
     for name in interventions:
@@ -102,12 +103,12 @@ def _scores(rows: Sequence[_Row], limits: tuple[float, float], axes: Axes) -> No
                 [keys["random circuits"]] = axes.plot(random, [y] * len(random), "|", color=GREY, alpha=0.5)
             if judgements.empty_matters(score):
                 [keys["keeping nothing"]] = axes.plot(score["empty_score"], y, "x", color=INK, markersize=4)
-            axes.plot([score["ci_low"], score["ci_high"]], [y, y], color=COLOURS[intervention], linewidth=2)
-            axes.plot(score["faithfulness"], y, "o", color=COLOURS[intervention], markersize=4)
+            axes.plot([score["ci_low"], score["ci_high"]], [y, y], color=colour_of(intervention), linewidth=2)
+            axes.plot(score["faithfulness"], y, "o", color=colour_of(intervention), markersize=4)
     low, high = axes.get_xlim()
     axes.set_xlim(min(low, limits[0]), max(high, limits[1]))
     axes.set_xlabel("F" if len(counts) > 1 else f"F, over {counts.pop():,} examples")
-    shade_bands(axes, any(row.intervention not in (None, *SPLICES) for row in rows))
+    shade_bands(axes, any(row.intervention and not is_splice(row.intervention) for row in rows))
     name_rows(axes, names)
     if keys:
         axes.figure.legend(keys.values(), keys, loc="outside lower center", ncols=2)
@@ -115,14 +116,14 @@ def _scores(rows: Sequence[_Row], limits: tuple[float, float], axes: Axes) -> No
 
 def _histogram(bins: list[ViewRow], intervention: str, axes: Axes) -> None:
     starts, counts, widths = ([row[name] for row in bins] for name in ("start", "n", "width"))
-    axes.bar(starts, counts, widths, align="edge", color=COLOURS[intervention], zorder=2)
+    axes.bar(starts, counts, widths, align="edge", color=colour_of(intervention), zorder=2)
     axes.set(xlabel="F", ylabel="circuits")
-    shade_bands(axes, intervention not in SPLICES)
+    shade_bands(axes, not is_splice(intervention))
 
 
 def _verdicts(points: ViewRow, named: list[ScoredCircuit], axes: Axes) -> None:
     intervention, many = points["intervention"], len(points["patching"]) > 300
-    size, alpha, colour = (5, 0.35, COLOURS[intervention]) if many else (28, 1, COLOURS[intervention])
+    size, alpha, colour = (5, 0.35, colour_of(intervention)) if many else (28, 1, colour_of(intervention))
     if not named:
         axes.scatter(points["patching"], points["ablation"], size, colour, alpha=alpha, lw=0, rasterized=many)
     limits = []
@@ -182,7 +183,7 @@ def _curves(lines: list[list[ViewRow]], axes: Axes) -> None:
             [point["normalized"] for point in points],
             marker=marker,
             linestyle=dashes,
-            color=COLOURS[first["intervention"]],
+            color=colour_of(first["intervention"]),
             fillstyle="none",
             markersize=5,
             linewidth=1,
@@ -212,7 +213,7 @@ def _training(points: list[ViewRow], axes: Axes) -> None:
     bands = groupby(points, lambda row: f"{row['smallest']:,} to {row['largest']:,} parts kept")
     for (name, band), dashes in zip(bands, [":", "--", "-"], strict=False):
         steps, losses = zip(*((row["step"], row["loss"]) for row in band), strict=True)
-        axes.plot(steps, losses, dashes, marker=".", color=COLOURS[points[0]["intervention"]], label=name)
+        axes.plot(steps, losses, dashes, marker=".", color=colour_of(points[0]["intervention"]), label=name)
     is_kl = points[0]["objective"] == "kl"
     axes.set(xlabel="step", ylabel="KL from the model" if is_kl else "loss: the metric, signed")
     axes.set_yscale("log" if is_kl and min(row["loss"] for row in points) > 0 else "linear")

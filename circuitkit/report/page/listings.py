@@ -79,6 +79,11 @@ def of_worst(worst: list[ViewRow]) -> Table:
     return Table.of([*header, *["best single edit"] * has_edits], rows)
 
 
+def of_replies(replies: list[ViewRow]) -> Table:
+    rows = ([str(x["example"]), *(_prompt(x[name]) for name in ("prompt", "clean_text", "text"))] for x in replies)
+    return Table.of(["example", "prompt", "before", "after"], rows)
+
+
 def of_units(units: list[ViewRow]) -> Table:
     def most_active(row: ViewRow) -> Cell:
         found = zip(row["contexts"], row["tokens"], row["activations"], strict=True)
@@ -115,7 +120,7 @@ def of_changes(changes: list[ViewRow]) -> Table:
         [
             Cell(row["circuit"], [f"{row['model']}, {row['task']}"]),
             row["intervention"],
-            f"{row['test']} {row['detail'] or ''}".strip() if row["test"] else "F",
+            f"{row['test']} {row['detail'] or ''}".strip() if row["test"] else row["detail"] or "F",
             side(row, "before"),
             side(row, "after"),
             change(row) if row["kind"] == "changed" else row["kind"],

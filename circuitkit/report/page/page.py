@@ -13,6 +13,7 @@ from markupsafe import Markup, escape
 from circuitkit.report.details import Details
 from circuitkit.report.figures.canvas import THEMED, Panel, file_stem
 from circuitkit.report.figures.circuit_plots import CircuitPanels, circuit_panels
+from circuitkit.report.figures.effect_plots import steering_panels
 from circuitkit.report.figures.map_plots import map_panels, routing_panels
 from circuitkit.report.figures.overview_plots import (
     curve_panels,
@@ -28,6 +29,7 @@ from circuitkit.report.tables.latex import as_latex
 from circuitkit.report.tables.table import as_csv
 from circuitkit.report.words import (
     audit,
+    effects,
     findings,
     judgements,
     mechanisms,
@@ -41,6 +43,7 @@ from circuitkit.report.words import (
 FOLDER = Path(__file__).parent
 _MODULES = (
     audit,
+    effects,
     explorer,
     findings,
     judgements,
@@ -142,7 +145,7 @@ def draw(details: Details) -> Page:
     }
     return Page(
         details,
-        list(score_panels(details)),
+        [*score_panels(details), *steering_panels(details.summary, taken)],
         list(verdict_panels(details)),
         curves,
         maps,

@@ -7,10 +7,10 @@ from string import ascii_lowercase
 from typing import TypeVar
 
 from circuitkit.report.paths import without_folders
-from circuitkit.report.summary import ScoredCircuit, Summary
+from circuitkit.report.summary import ScoredCircuit, Summary, is_read_by_change
 from circuitkit.report.tables import scores as score_table
 from circuitkit.report.tables.table import Grid
-from circuitkit.report.words import audit, judgements, names, numbers
+from circuitkit.report.words import audit, effects, judgements, names, numbers
 from circuitkit.report.words.notes import caveats
 
 T = TypeVar("T")
@@ -96,6 +96,8 @@ def _circuit_line(entry: ScoredCircuit, interventions: Sequence[str], marks: Map
             f"n = {score['n_examples']:,}",
         ]
         asides += [f"above empty {numbers.number(score['above_empty'])}"] * judgements.empty_matters(score)
+        asides += [judgements.change_in_metric(score)] * (numbers.has_f(score) and is_read_by_change(score))
+        asides += [f"side effect {effects.side_effect(entry, name)}"] * (name in entry.side_effects)
         lines = [f"{value}$^{marks[why]}$" if why else value]
         lines += [rf"{{\scriptsize {_cell(aside)}}}" for aside in asides]
         return _stacked(lines)

@@ -6,7 +6,7 @@ from circuitkit.interventions import ABLATIONS, in_order
 from circuitkit.report.summary import Names, ScoredCircuit, Setting, Summary, ViewRow
 from circuitkit.report.tables import scores
 from circuitkit.report.tables.table import Cell, Table
-from circuitkit.report.words import judgements, names
+from circuitkit.report.words import effects, judgements, names
 from circuitkit.report.words.numbers import (
     amount,
     change_amount,
@@ -38,15 +38,31 @@ def of_scores(summary: Summary) -> Table:
     with_counts = len({x["n_examples"] for x in summary.scores}) > 1
     for entry in summary.entries:
         places = [Cell(getattr(entry.names, name)) for name in varying]
-        cells = (_score(entry, name, with_counts) for name in summary.interventions)
+        cells = (_score(entry, name, with_counts) for name in summary.interventions_with_f)
         rows.append([Cell(entry.names.circuit, [names.short_size(entry)]), *places, *cells])
     copied = scores.grid(summary, [])
-    return Table(["circuit", *varying, *summary.interventions], rows, copied)
+    return Table(["circuit", *varying, *summary.interventions_with_f], rows, copied)
 
 
 def scores_title(summary: Summary) -> str:
     counts = {score["n_examples"] for score in summary.scores}
-    return f"Faithfulness, over {counted(counts.pop(), 'example')}" if len(counts) == 1 else "Faithfulness"
+    title = "Faithfulness" if summary.interventions_with_f else effects.title(summary)
+    return f"{title}, over {counted(counts.pop(), 'example')}" if len(counts) == 1 else title
+
+
+def of_effects(summary: Summary) -> Table:
+    """Return a row for each score that is read by its change, or has a side effect."""
+    pairs = effects.shown(summary)
+    columns = {
+        "circuit": [entry.label for entry, _ in pairs],
+        "intervention": [score["intervention"] for _, score in pairs],
+        "metric": [f"{amount(score['y_clean'])} to {amount(score['y_circuit'])}" for _, score in pairs],
+        "change": [change_amount(score) for _, score in pairs],
+        "random": [effects.beside_random(*pair) for pair in pairs],
+        "side effect": [effects.side_effect(entry, score["intervention"]) for entry, score in pairs],
+    }
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
+    return Table.of(columns, zip(*columns.values(), strict=True))
 
 
 def _score(entry: ScoredCircuit, intervention: str, with_count: bool) -> Cell:
@@ -60,9 +76,13 @@ def _score(entry: ScoredCircuit, intervention: str, with_count: bool) -> Cell:
 
 def _beside(entry: ScoredCircuit, score: ViewRow) -> Iterator[str]:
     """Yield the other numbers that F is read beside."""
+    if score["interchange_accuracy"] is not None and score["level"] == "direction":
+        yield f"interchange accuracy {number(score['interchange_accuracy'])}"
     if not has_f(score):
         if score["change"] is not None:
             yield f"{score['metric']} changes by {change_amount(score)}"
+        if random := effects.beside_random(entry, score):
+            yield f"random circuits by {random}"
         if score["n_flipped"]:
             yield f"flips {score['n_flipped']:,} of {counted(score['n_examples'], 'answer')}"
         return

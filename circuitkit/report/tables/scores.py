@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from circuitkit.errors import InputError, choices, shown
-from circuitkit.report.summary import ScoredCircuit, Summary, ViewRow
+from circuitkit.report.summary import ScoredCircuit, Summary, ViewRow, is_read_by_change
 from circuitkit.report.tables.table import Grid
-from circuitkit.report.words import audit, findings, judgements, names, notes, numbers
+from circuitkit.report.words import audit, effects, findings, judgements, names, notes, numbers
 from circuitkit.report.words.methods import example_counts
 
 
@@ -56,10 +56,12 @@ COLUMNS: dict[str, tuple[str, Callable[[ScoredCircuit, ViewRow], str]]] = {
     "above_empty": ("above empty", lambda entry, score: _in_units_of_f(score, "above_empty")),
     "random": ("random", lambda entry, score: _control(entry, score, "random_mean", "z.2f")),
     "p": ("p", lambda entry, score: _control(entry, score, "p_value", ".2g")),
+    "random_change": ("random change", lambda entry, score: _control(entry, score, "random_change", "+z.2f")),
+    "side_effect": ("side effect", lambda entry, score: effects.side_effect(entry, score["intervention"])),
     "held_out": ("held out", _held_out),
     **{name: (name, lambda entry, score, name=name: score[name]) for name in ("model", "task", "metric")},
 }
-_ALWAYS, _IF_ANY = list(COLUMNS)[:8], ("random", "p", "held_out")
+_ALWAYS, _IF_ANY = list(COLUMNS)[:8], ("random", "p", "side_effect", "held_out")
 
 
 def grid(summary: Summary, columns: Sequence[str]) -> Grid:
@@ -70,8 +72,9 @@ def grid(summary: Summary, columns: Sequence[str]) -> Grid:
         if name not in COLUMNS:
             raise InputError(f"unknown column {shown(name)}. {choices(name, COLUMNS)}")
     chosen = chosen or [
-        *_ALWAYS,
-        *["change", "flipped"] * (not all(numbers.has_f(score) for _, score in pairs)),
+        *(_ALWAYS if summary.interventions_with_f or not pairs else _ALWAYS[:4]),
+        *["change", "flipped"] * any(is_read_by_change(x) or not numbers.has_f(x) for _, x in pairs),
+        *["random_change"] * any(effects.beside_random(*pair) for pair in pairs),
         *["empty", "above_empty"] * any(judgements.empty_matters(score) for _, score in pairs),
         *(name for name in _IF_ANY if any(COLUMNS[name][1](*pair) for pair in pairs)),
     ]

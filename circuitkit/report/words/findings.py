@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from circuitkit.interventions import DENOISING, INTERVENTIONS, NOISING, SPLICES
-from circuitkit.report.summary import ScoredCircuit, Summary, ViewRow
-from circuitkit.report.words import judgements, names
+from circuitkit.interventions import DENOISING, INTERVENTIONS, NOISING, is_splice
+from circuitkit.report.summary import ScoredCircuit, Summary, ViewRow, is_read_by_change
+from circuitkit.report.words import effects, judgements, names
 from circuitkit.report.words.numbers import amount, counted, faithfulness, is_shown_f, listed, percent
 from circuitkit.statistics import EMPTY_MATTERS, STRONG
 
@@ -17,13 +17,13 @@ def finding(summary: Summary) -> list[str]:
     """Return the headline, and then a sentence or two for each other leading circuit."""
     if not summary.entries:
         return [_without_circuits(summary)]
-    if summary.n_circuits <= N_LEADING or not set(summary.interventions) - set(SPLICES):
+    if summary.n_circuits <= N_LEADING or all(map(is_splice, summary.interventions_with_f)):
         first, *others = summary.entries if summary.n_circuits <= N_LEADING else leading(summary)
         return [*_account(summary, first), *(" ".join(_account(summary, x, first)) for x in others)]
     best, what = leading(summary)[0], _all_circuits(summary)
     if summary.n_meaningless == summary.n_circuits:
         return [f"{what}, none has a faithfulness score, because {best.main['why_no_band']}."]
-    n, judged = summary.n_always_strong, [name for name in summary.interventions if name not in SPLICES]
+    n, judged = summary.n_always_strong, [name for name in summary.interventions if not is_splice(name)]
     how = names.under(judged[0]) if len(judged) == 1 else f"under all {len(judged)} interventions"
     counts = listed(f"{summary.strong[name]:,} {names.under(name)}" for name in judged)
     return [
@@ -68,13 +68,16 @@ def _account(summary: Summary, entry: ScoredCircuit, after: ScoredCircuit | None
         subject, on_task = names.opening(subject), ""
     else:
         subject = f"On {names.model(entry.names.model)}, {subject}"
-    scores = [score for score in entry.scores.values() if score["meaningful"]]
+    with_f = [score for score in entry.scores.values() if not is_read_by_change(score)]
+    scores = [score for score in with_f if score["meaningful"]]
+    if not with_f and (effect := effects.strongest(entry, on_task)):
+        return [f"{subject} {effect}."]
     if not scores:
         why = entry.main["why_no_band"]
         return [f"{subject} has no faithfulness score{on_task}, because {why}.", *_changes(entry)]
-    kept = [score for score in scores if score["intervention"] not in SPLICES]
+    kept = [score for score in scores if not is_splice(score["intervention"])]
     clauses = [_kept(kept, on_task, briefly=bool(after))] if kept else []
-    clauses += _spliced(entry, "" if kept else on_task)
+    clauses += [*_spliced(entry, "" if kept else on_task), *filter(None, [effects.strongest(entry, "")])]
     sentences = [f"{subject} {clauses[0]}.", *(f"It {clause}." for clause in clauses[1:])]
     if entry.main["status"] == "inverted":
         sentences[0] += " But the corrupt prompts score better than the clean ones, so read this with care."
@@ -125,15 +128,16 @@ def _changes(entry: ScoredCircuit) -> Iterator[str]:
     for name, score in entry.scores.items():
         if score["change"] is not None:
             own_f = f" has F = {faithfulness(score['faithfulness'])} and" if is_shown_f(score) else ""
-            yield f"{names.opening(names.under(name))}, it{own_f} {judgements.change_in_metric(score)}."
+            yield f"{names.opening(names.under(name))}, it{own_f} {judgements.change_in_metric(score)}{effects.cost(entry, name)}."
 
 
 def performance(row: ViewRow) -> str:
     """Say how the whole model does."""
+    sides = ""
+    if row["y_corrupt"] is not None:
+        sides = f" on the clean prompts and {amount(row['y_corrupt'], 3)} on the corrupt ones,"
     text = (
-        f"With the whole model, {names.metric(row['metric'])} averages {amount(row['y_clean'], 3)} on the "
-        "clean "
-        f"prompts and {amount(row['y_corrupt'], 3)} on the corrupt ones, over "
+        f"With the whole model, {names.metric(row['metric'])} averages {amount(row['y_clean'], 3)}{sides} over "
         f"{counted(row['n_examples'], 'example')}."
     )
     if row.get("median_rank") is not None:

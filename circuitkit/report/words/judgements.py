@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from circuitkit.interventions import INTERVENTIONS, NOISING, SPLICES, in_order
-from circuitkit.report.summary import ScoredCircuit, ViewRow
+from circuitkit.interventions import DENOISING, INTERVENTIONS, NOISING, in_order, is_splice
+from circuitkit.interventions.steering import STEER
+from circuitkit.report.summary import ScoredCircuit, ViewRow, is_read_by_change
 from circuitkit.report.words import names
 from circuitkit.report.words.numbers import HIGH, MIDDLING, change_amount, counted, has_f, listed
 from circuitkit.statistics import EMPTY_MATTERS, MODERATE, STRONG
@@ -26,6 +27,10 @@ VERDICTS = {
     "fragile under patching": "only the score under the ablation does",
     "poor": "neither does",
 }
+STEERING = (
+    "Each part of the circuit gains that multiple of a vector: a direction as it is stored, a neuron's or a "
+    "feature's output weights, or any other part's mean output."
+)
 _AREAS = (
     "CPR and CMD are areas under the curve of F against the circuit's size. A higher CPR is better, and so "
     "is a lower CMD."
@@ -34,7 +39,7 @@ _AREAS = (
 
 def why_unjudged(score: ViewRow) -> str:
     """A splice that is `ok` needs no reason, since it never has a band."""
-    is_plain_splice = score["status"] == "ok" and score["intervention"] in SPLICES
+    is_plain_splice = score["status"] == "ok" and is_splice(score["intervention"])
     return "" if is_plain_splice else score["why_no_band"] or ""
 
 
@@ -42,7 +47,7 @@ def band(score: ViewRow) -> str:
     """Return the band and any other that its interval reaches, or what stands in its place."""
     if why_unjudged(score):
         return "not judged"
-    if score["intervention"] == NOISING.name:
+    if score["intervention"] == NOISING.name or is_read_by_change(score):
         return f"destroys {1 - score['faithfulness']:z.0%}"
     if not score["band"]:
         return f"restores {score['faithfulness']:z.0%}"
@@ -52,6 +57,11 @@ def band(score: ViewRow) -> str:
     return f"{score['band']}, may be {listed(others, 'or')}" if score["uncertain"] else score["band"]
 
 
+def is_kept_or_restored(intervention: str) -> bool:
+    """Say whether a circuit that matters has a high F under it. Under the others, it takes F down."""
+    return intervention == DENOISING.name or not is_splice(intervention)
+
+
 def verdict(entry: ScoredCircuit, ablation: str) -> str:
     row = entry.verdicts.get(ablation)
     return row["verdict"] + " (uncertain)" * row["uncertain"] if row and row["verdict"] else ""
@@ -59,7 +69,7 @@ def verdict(entry: ScoredCircuit, ablation: str) -> str:
 
 def empty_matters(score: ViewRow) -> bool:
     """Say whether a circuit that keeps nothing scores so well that F must be read beside it."""
-    is_kept = has_f(score) and score["intervention"] not in SPLICES
+    is_kept = has_f(score) and not is_splice(score["intervention"])
     return is_kept and (score["empty_score"] or 0) >= EMPTY_MATTERS
 
 
@@ -82,7 +92,9 @@ def intervention_key(scores: Iterable[ViewRow]) -> dict[str, str]:
         mean_sets.setdefault(score["intervention"], {})[score["mean_set"]] = None
     key = {}
     for name in in_order(mean_sets):
-        how = INTERVENTIONS[name]
+        if (how := INTERVENTIONS[name]).steers:
+            key[STEER] = STEERING
+            continue
         key[name] = (
             f"Each output {'of' if how.is_splice else 'outside'} the circuit is replaced by {how.phrase}."
         )
@@ -104,7 +116,8 @@ def table_key(entries: Sequence[ScoredCircuit]) -> Iterator[str]:
             'The background is kept but is no part of the claim. "Background alone" is F with nothing '
             "else kept."
         )
-    if any(row["p_value"] is not None for entry in entries for row in entry.controls.values()):
+    controls = (row for entry in entries for row in entry.controls.values())
+    if any(row["p_value"] is not None and not row["by_change"] for row in controls):
         yield (
             '"Random" is the mean F of random circuits of the same size. Counting this circuit among them, p '
             "is the share that do at least as well as it does."

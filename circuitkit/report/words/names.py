@@ -17,7 +17,7 @@ _GPT2 = {
     "gpt2-large": "large",
     "gpt2-xl": "XL",
 }
-_KINDS = ("neuron", "expert", "feature", "error node", "head", "MLP")
+_KINDS = ("direction", "neuron", "expert", "feature", "error node", "head", "MLP")
 
 
 def model(label: str) -> str:

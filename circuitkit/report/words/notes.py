@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from circuitkit.interventions import DENOISING, SPLICES
-from circuitkit.report.summary import ExampleSet, ScoredCircuit, Summary, ViewRow, setting_of
+from circuitkit.interventions import DENOISING, is_splice
+from circuitkit.report.summary import ExampleSet, ScoredCircuit, Summary, ViewRow, is_read_by_change, setting_of
 from circuitkit.report.words import findings, judgements, names
 from circuitkit.report.words.numbers import change, counted, listed, number, some_of
 from circuitkit.statistics import MODERATE
@@ -84,13 +84,14 @@ def edit(entry: ScoredCircuit) -> str:
     if not entry.edits:
         return ""
     differences = (f"{change(row, 'difference')} {names.under(name)}" for name, row in entry.edits.items())
-    return f"This edit of {next(iter(entry.edits.values()))['base']} changes F by {listed(differences)}."
+    what = names.metric(entry.main["metric"]) if entry.main["status"] == "unpaired" else "F"
+    return f"This edit of {next(iter(entry.edits.values()))['base']} changes {what} by {listed(differences)}."
 
 
 def _unjudged(entry: ScoredCircuit) -> Iterator[str]:
     by_reason: dict[str, list[str]] = {}
     for name, score in entry.scores.items():
-        if reason := judgements.why_unjudged(score):
+        if not is_read_by_change(score) and (reason := judgements.why_unjudged(score)):
             by_reason.setdefault(reason, []).append(name)
     for reason, some in by_reason.items():
         where = f" {names.under(*some, word='or')}" * (len(some) < len(entry.scores))
@@ -193,7 +194,7 @@ def _beside_avoided(entry: ScoredCircuit) -> str:
 def _restores_but_fails(entry: ScoredCircuit) -> str:
     """Say what it means that a circuit does next to nothing by itself, and restores much of the behaviour."""
     scores = {name: score["faithfulness"] for name, score in entry.scores.items() if score["meaningful"]}
-    failing = [name for name, value in scores.items() if name not in SPLICES and value < NEAR_ZERO]
+    failing = [name for name, value in scores.items() if not is_splice(name) and value < NEAR_ZERO]
     if not failing or scores.get(DENOISING.name, 0) < MODERATE:
         return ""
     return (

@@ -40,7 +40,8 @@ SELECT key, block, file, count(*) AS n,
     sum((y_clean - y_corrupt) * (y_clean - y_corrupt)) AS bb,
     count_if(y_clean > 0 AND y_corrupt > 0) AS n_both_correct,
     count_if((y_circuit > 0) <> (y_clean > 0)) AS n_unlike_clean,
-    count_if((y_circuit > 0) <> (y_corrupt > 0)) AS n_unlike_corrupt
+    count_if((y_circuit > 0) <> (y_corrupt > 0)) AS n_unlike_corrupt,
+    count_if(y_circuit <= 0) AS n_wrong
 FROM query_table(results)
 GROUP BY key, block, file
 QUALIFY file = min(file) OVER (PARTITION BY key, block);

@@ -2,7 +2,8 @@
 -- A macro that names a view is bound as it is created, which reads files. One that takes it as `_of` is not.
 
 CREATE VIEW examples AS
-SELECT study, model, task, circuit, intervention, example, y_clean, y_corrupt, y_circuit
+SELECT study, model, task, circuit, intervention, example, y_clean,
+    if(_is_unpaired(degenerate_below), NULL, y_corrupt) AS y_corrupt, y_circuit
 FROM _values WHERE role = 'circuit'
 ORDER BY study, ordinal, example;
 
@@ -61,7 +62,8 @@ SELECT study, model, task, circuit, intervention, n_examples, y_clean, y_corrupt
     ci_low, ci_high, status, band, recovered, uncertain, metric, mean_set, kind, n_nodes, n_edges,
     n_nodes_listed, n_edges_listed, found,
     CASE WHEN _has_f(status) THEN
-        CASE WHEN intervention IN ('patching', 'denoising') THEN 0 WHEN intervention = 'noising' THEN 1 ELSE f_empty END
+        CASE WHEN intervention IN ('patching', 'denoising') THEN if(metric = 'loss', NULL, 0)
+             WHEN _is_splice(intervention) THEN 1 ELSE f_empty END
     END AS empty_score,
     _above(y_circuit, if(intervention IN ('patching', 'denoising'), y_corrupt, y_empty), y_clean, status, degenerate_below)
         AS above_empty,
@@ -69,7 +71,8 @@ SELECT study, model, task, circuit, intervention, n_examples, y_clean, y_corrupt
     CASE WHEN _has_f(status) THEN f_background END AS background_score,
     coalesce(tags['level'], rtrim(kind, 's')) AS level, tags['n_tokens']::DOUBLE AS n_tokens,
     why_no_band, change, change_low, change_high, n_flipped, n_distinct, tags['n_aligned']::INTEGER AS n_aligned,
-    tags['n_first_token']::INTEGER AS n_first_token, tags['n_left_out']::INTEGER AS n_left_out, run_id, ordinal, tags
+    tags['n_first_token']::INTEGER AS n_first_token, tags['n_left_out']::INTEGER AS n_left_out,
+    interchange_accuracy, run_id, ordinal, tags
 FROM query_table(own_scores);
 
 CREATE VIEW scores AS
@@ -179,8 +182,8 @@ ORDER BY study, ordinal, try_cast(value AS DOUBLE), value;
 -- The score of every circuit that an analysis derives.
 CREATE VIEW variants AS
 SELECT study, model, task, circuit, intervention, role, variant, tags['share']::DOUBLE AS share, n_nodes, n_edges,
-    n_examples, y_circuit, faithfulness, ci_low, ci_high, status, tags
-FROM _scores WHERE role NOT IN ('circuit', 'empty', 'map')
+    n_examples, y_circuit, faithfulness, ci_low, ci_high, status, tags, change, change_low, change_high
+FROM _scores WHERE role NOT IN ('circuit', 'empty', 'map', 'side_effects')
 ORDER BY study, ordinal;
 
 -- Each example of each derived circuit in a role, beside the circuit's own value.

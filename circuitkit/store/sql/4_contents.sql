@@ -43,7 +43,7 @@ SELECT DISTINCT study, model, task, circuit, node,
     stage - (parallel AND starts_with(node, 'm'))::INTEGER AS reach,
     if(starts_with(node, 'a') AND coalesce(irregular[stage // 2 + 1][2], 1) = 1, ['<q>', '<k>', '<v>'], ['']) AS inputs
 FROM (
-    SELECT *, unnest([split_part(name, '@', 1) FOR name IN nodes IF NOT regexp_matches(name, '^[\w-]+\.[nfes]')] || ['input', 'logits']) AS node
+    SELECT *, unnest([split_part(name, '@', 1) FOR name IN nodes IF NOT regexp_matches(name, '^[\w-]+\.[nfesd]')] || ['input', 'logits']) AS node
     FROM _circuits JOIN _shapes USING (study, model) WHERE kind = 'nodes'
 );
 

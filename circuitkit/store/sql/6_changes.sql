@@ -23,8 +23,9 @@ WITH own AS MATERIALIZED (
     SELECT coalesce(b.model, a.model) AS model, coalesce(b.task, a.task) AS task,
         coalesce(b.circuit, a.circuit) AS circuit, coalesce(b.intervention, a.intervention) AS intervention,
         CASE WHEN a.key IS NULL THEN 'added' WHEN b.key IS NULL THEN 'removed' ELSE 'changed' END AS kind,
-        if(a.status = 'degenerate', NULL, a.faithfulness) AS before,
-        if(b.status = 'degenerate', NULL, b.faithfulness) AS after,
+        CASE a.status WHEN 'degenerate' THEN NULL WHEN 'unpaired' THEN a.change ELSE a.faithfulness END AS before,
+        CASE b.status WHEN 'degenerate' THEN NULL WHEN 'unpaired' THEN b.change ELSE b.faithfulness END AS after,
+        if(coalesce(b.status, a.status) = 'unpaired', 'change in the metric', NULL) AS detail,
         _differs(a.tags, b.tags, 'prompts', a.prompts <> b.prompts) AS other_prompts,
         coalesce(nullif(concat_ws(', ',
             _changed_defaults(a.tags, b.tags),
@@ -44,6 +45,7 @@ WITH own AS MATERIALIZED (
         a.n_examples, b.prompts, coalesce(b.ordinal, a.ordinal) AS ordinal
     FROM (FROM placed WHERE run_id = run_a) a FULL JOIN (FROM placed WHERE run_id = run_b) b USING (place)
     WHERE a.key IS NULL OR b.key IS NULL OR a.status <> b.status OR abs(a.faithfulness - b.faithfulness) > 1e-12
+        OR (b.status = 'unpaired' AND abs(a.change - b.change) > 1e-12)
 ), valued AS MATERIALIZED (
     FROM _stored_results SEMI JOIN _blocks USING (key, block, file)
     WHERE key IN (SELECT unnest([key_a, key_b]) FROM changed WHERE paired)
@@ -61,6 +63,6 @@ WITH own AS MATERIALIZED (
     FROM residuals GROUP BY ALL HAVING sum(n_copies) = any_value(n_examples)
 )
 SELECT model, task, circuit, intervention, kind, before, after, after - before AS change,
-    change - reach AS ci_low, change + reach AS ci_high, if(kind = 'changed', cause, NULL) AS cause
+    change - reach AS ci_low, change + reach AS ci_high, if(kind = 'changed', cause, NULL) AS cause, detail
 FROM changed LEFT JOIN reaches USING (model, task, circuit, intervention)
 ORDER BY kind = 'removed', ordinal;

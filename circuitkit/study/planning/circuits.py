@@ -21,6 +21,8 @@ def add_circuits(draft: Draft, given: list[GivenCircuit], settings: list[dict[st
             )
         if not (discovery.entry.absolute or discovery.entry.marks_circuit):
             raise InputError("`absolute` is for selecting from scores. Give a size, or remove it.")
+        if discovery.direction and discovery.scored_on and discovery.direction.is_placed:
+            discovery.scored_on.positions.check({discovery.direction.position})
         if study.curves and discovery.entry.method.schedule:
             draft.notes.warn(
                 f"`{discovery.entry.discover}` scores only the edges that it tries, so its curves are over "

@@ -13,6 +13,7 @@ from circuitkit.study import split
 from circuitkit.study.circuits import GivenCircuit
 from circuitkit.study.discovery import plan_entry, with_other_circuit
 from circuitkit.study.models import Model
+from circuitkit.study.other_prompts import with_side_effects
 from circuitkit.study.planning.draft import Draft
 from circuitkit.study.preparing import make_setting
 from circuitkit.study.request import Request
@@ -36,7 +37,10 @@ def add_settings(draft: Draft, model: Model, task: Task, given: Sequence[GivenCi
     n_for_discovery = max((size.asked or study.split.n_examples or size.usual for size in sizes), default=0)
     encoder = task.encoder(model, (n_wanted or 0) + max(n_for_discovery, len(seen)), study.seed, warn)
     rows, first_rows = split.RowChooser(study, encoder, is_drawn, warn), _first_rows(encoder, n_wanted, warn)
-    setting_on = cache(lambda numbers: make_setting(request, model, task, encoder, numbers, warn))
+
+    @cache
+    def setting_on(numbers: tuple[int, ...]) -> Setting:
+        return with_side_effects(request, make_setting(request, model, task, encoder, numbers, warn), warn)
 
     usual = rows.avoiding(first_rows, request.seen, n_wanted)
     if study.held_out:
