@@ -1,7 +1,18 @@
 """The pipeline. The command, `Pipeline`, workers and schedules all run this, with their own `submit`."""
 
 from circuitkit.flows.executor import Executor, Submit
-from circuitkit.steps import baselines, circuits, constants, directions, discover, masks, means, search, spellings, texts
+from circuitkit.steps import (
+    baselines,
+    circuits,
+    constants,
+    directions,
+    discover,
+    masks,
+    means,
+    search,
+    spellings,
+    texts,
+)
 from circuitkit.steps.missing import RequestedResults, Round
 from circuitkit.steps.record import recorded
 from circuitkit.steps.run import Run

@@ -17,8 +17,8 @@ def _derive(subject: Subject) -> Iterator[Variant]:
 
 _SQL = f"""
 -- The p-value counts the circuit among the random ones, so it is never below 1 / (n_random + 1).
--- Under noising, a circuit does well by lowering F. A knockout or steering does well by changing the metric much,
--- either way. So does any splice with no F, and a kept circuit with no F by changing it little.
+-- Under noising, a circuit does well by lowering F. A knockout or steering does well by changing the metric
+-- much, either way. So does any splice with no F, and a kept circuit with no F by changing it little.
 CREATE VIEW controls AS
 WITH scored AS MATERIALIZED (FROM _scores),
 expected AS (
@@ -27,7 +27,8 @@ expected AS (
 ), gathered AS (
     SELECT study, model, task, circuit, intervention, own.ordinal, own.faithfulness, own.status,
         own.change, own.status = 'unpaired' OR (_is_splice(intervention)
-            AND (intervention NOT IN ('noising', 'denoising') OR own.status NOT IN ('ok', 'inverted'))) AS by_change,
+            AND (intervention NOT IN ('noising', 'denoising') OR own.status NOT IN ('ok', 'inverted')))
+            AS by_change,
         avg(c.change) FILTER (c.variant LIKE 'random-%') AS random_change,
         max(c.faithfulness) FILTER (c.variant = 'empty') AS empty_score,
         max(c.faithfulness) FILTER (c.variant = 'full') AS full_score,

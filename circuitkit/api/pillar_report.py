@@ -13,9 +13,7 @@ from circuitkit.study.schema import intervention_names
 PILLARS = ("patching", "ablation")
 
 
-def chosen(
-    pillars: str | Sequence[str], intervention: object, default: str
-) -> tuple[list[str], list[str]]:
+def chosen(pillars: str | Sequence[str], intervention: object, default: str) -> tuple[list[str], list[str]]:
     """Return the interventions, and the audit's tests.
 
     Tests alone run under the interventions named, or patching.

@@ -32,7 +32,15 @@ from circuitkit.store.records import Fields
 from circuitkit.store.texts import by_example
 from circuitkit.study.planning import make_plan, plan_discovery
 from circuitkit.study.request import Request
-from circuitkit.study.schema import CircuitEntry, ModelEntry, RelatedTaskEntry, Split, Study, TaskEntry, intervention_names
+from circuitkit.study.schema import (
+    CircuitEntry,
+    ModelEntry,
+    RelatedTaskEntry,
+    Split,
+    Study,
+    TaskEntry,
+    intervention_names,
+)
 from circuitkit.study.tasks import built_in_task
 
 DEFAULT_SPARSITY = 0.3
@@ -299,7 +307,7 @@ class Pipeline:
         temperature: float = 0,
         mean: Mapping[str, object] | None = None,
     ) -> list[str]:
-        """Return the new text after each prompt. `prompts` is one text, a list of them, or rows as for `task`.
+        """Return the new text after each prompt. `prompts` is a text, a list of them, or rows as for `task`.
 
         With no `intervention`, the texts are the unmodified model's. With one, such as "knockout-zero" or
         "steer 2", `circuit` defaults to the pipeline's. The texts are stored, so the same call is then free.
@@ -311,7 +319,10 @@ class Pipeline:
         if isinstance(prompts, list | tuple) and any(isinstance(x, str) and not x.strip() for x in prompts):
             raise InputError("one of the prompts is empty. Fill it in, or remove it.")
         task |= {"path": self._prompts(prompts, "generated"), "metric": "changed"}
-        graphs, keys = dict[str, Graph](), {"task": [task], "interventions": [KNOCKOUT_ZERO.name], "mean": mean}
+        graphs, keys = (
+            dict[str, Graph](),
+            {"task": [task], "interventions": [KNOCKOUT_ZERO.name], "mean": mean},
+        )
         if intervention is not None:
             given = self.circuit if circuit is None else circuit
             entry = self._entry(given, _name_of(given), graphs) | {"held_out": False}
@@ -328,7 +339,7 @@ class Pipeline:
     def _prompts(self, given: Any, name: str) -> str | None:
         """Return the path of a file of prompts, or the name under which these are handed to the run."""
         if given is None or isinstance(given, str | PathLike):
-            return given and fspath(given)
+            return None if given is None else fspath(given)
         self._tables[name] = from_python(given, name)
         return name
 

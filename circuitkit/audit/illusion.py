@@ -22,7 +22,8 @@ def _run(subject: Audited, own: Values) -> Rounds[list[Finding]]:
     in_stream = any(site.directions and site.name.startswith("r") for site in circuit.units.listed)
     names = list(_STAND_INS)[: 1 if in_stream else None]  # the model reads all of the stream
     values = yield [
-        Variant("illusion", name, circuit.with_directions(replace(directions, standing_for=name))) for name in names
+        Variant("illusion", name, circuit.with_directions(replace(directions, standing_for=name)))
+        for name in names
     ]
     before = own.corrupt if subject.intervention == DENOISING.name else own.clean
     effect, details, shares = own.circuit - before, [], []
@@ -35,7 +36,10 @@ def _run(subject: Audited, own: Values) -> Rounds[list[Finding]]:
         details.append(Finding(name, share.above(HALF), note, share, statistic=own.mean(other.circuit)))
     decision = all_of([detail.decision for detail in details])
     note = " ".join(
-        [f"Swapping the direction changes the metric by {own.mean(effect):+z.2f}.", *(x.note for x in details)]
+        [
+            f"Swapping the direction changes the metric by {own.mean(effect):+z.2f}.",
+            *(x.note for x in details),
+        ]
     )
     least = min(shares, key=lambda share: share.value)
     headline = Finding(None, NONE_FOUND if decision == PASSED else decision, note, least)

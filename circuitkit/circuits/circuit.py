@@ -192,7 +192,9 @@ def check_suits(circuit: Circuit, how: Intervention) -> None:
     if not how.is_splice and circuit.has_directions:
         raise InputError(ONLY_CHANGED.format(how.name))
     if how.steers and (circuit.edges or circuit.nodes >> INPUT & 1):
-        raise InputError("steering has no vector for an edge or for `input`. List heads, MLPs or their parts.")
+        raise InputError(
+            "steering has no vector for an edge or for `input`. List heads, MLPs or their parts."
+        )
 
 
 def at_every_token(circuit: Circuit) -> Circuit:

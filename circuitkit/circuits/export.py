@@ -64,7 +64,9 @@ def _eap_ig(graph: Graph) -> dict[str, Any]:
     circuit = graph.fit(shape, graph.d_model) if graph.marks_circuit else empty(shape)
     scored = next(iter(graph.scores), "")
     if circuit.units or is_unit(scored):
-        raise InputError("EAP-IG's format has no hidden units, experts, features or directions. Export our JSON.")
+        raise InputError(
+            "EAP-IG's format has no hidden units, experts, features or directions. Export our JSON."
+        )
     if circuit.positions or "@" in scored:
         raise InputError("EAP-IG's format has no positions. Remove each `@position`, or export our JSON.")
     kept = circuit.edge_names()

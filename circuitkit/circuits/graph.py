@@ -232,9 +232,7 @@ class Graph:
         return background.beside_nodes(places, grouped(units))
 
     def _background(self, shape: Shape, left_out: bool = False) -> Background:
-        return Background.of(
-            self.background, shape, left_out, space_of(self, shape)
-        )
+        return Background.of(self.background, shape, left_out, space_of(self, shape))
 
 
 def _check_size(n: int, n_scored: int) -> None:

@@ -65,7 +65,9 @@ def export(arguments: Namespace) -> None:
         elif graph.directions:
             graph.directions.save(out)
         else:
-            raise InputError(f"{out.suffix} is for directions, and the circuit has none. End `--out` in .json.")
+            raise InputError(
+                f"{out.suffix} is for directions, and the circuit has none. End `--out` in .json."
+            )
     else:
         model = None if arguments.store else arguments.model
         if not out:

@@ -85,7 +85,9 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     export = command("export", "files:export", "write a circuit as our JSON, as EAP-IG's, or as a picture")
     export.add_argument("circuit", metavar="CIRCUIT", help="a file, a built-in circuit, or one in `--store`")
     export.add_argument(
-        "--out", metavar="FILE", help="a .json, .svg, .pdf or .png to write, or a .npy or .safetensors for its directions (default: stdout)"
+        "--out",
+        metavar="FILE",
+        help="a .json, .svg, .pdf or .png; or, of directions, a .npy or .safetensors (default: stdout)",
     )
     export.add_argument(
         "--format", choices=("circuitkit", "eap-ig"), default="circuitkit", help="default: ours"

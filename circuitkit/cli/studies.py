@@ -64,8 +64,9 @@ def discover(arguments: Namespace) -> None:
     [graph] = map(Graph.of, found_graphs(finished, discovery).values())
     graph.to_json(out)
     if discovery.direction:
-        found = f"{discovery.entry.discover} found {listed(sorted(graph.nodes or ()))} on {counted(len(discovery.examples), 'example')}."
-        say(console(), f"{found} Wrote {out}, with its array beside it. To score it, list it under a study's `circuits`.")
+        found, n_examples = listed(sorted(graph.nodes or ())), counted(len(discovery.examples), "example")
+        say(console(), f"{discovery.entry.discover} found {found} on {n_examples}.", "bold")
+        say(console(), f"Wrote {out}, with its array beside it. To score it, list it under `circuits`.")
     else:
         _show_found(graph, discovery, out)
 

@@ -63,7 +63,14 @@ class Replacer:
         """Return the prompt that the model runs on."""
         return example.corrupt if self.intervention.on_corrupt else example.clean
 
-    def lay_out(self, examples: Sequence[Example], model: Network, apart: bool = False, all_live: bool = False, past: Past | None = None) -> Layout:
+    def lay_out(
+        self,
+        examples: Sequence[Example],
+        model: Network,
+        apart: bool = False,
+        all_live: bool = False,
+        past: Past | None = None,
+    ) -> Layout:
         """Its `clean` is the prompt that the model runs on."""
         how = self.intervention
         examples = [example.swapped() for example in examples] if how.on_corrupt else examples

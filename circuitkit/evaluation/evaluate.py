@@ -81,7 +81,9 @@ def evaluate_graph(
     with progress_bar(intervention, len(batches), quiet):
         for examples, labels in batches:
             clean = None if skip_clean else clean_logits(network, examples)
-            lengths = torch.tensor([len(replacer.prompt(example)) for example in examples], device=network.device)
+            lengths = torch.tensor(
+                [len(replacer.prompt(example)) for example in examples], device=network.device
+            )
             draws, by_draw = [replacer.draws(example) for example in examples], []
             for number in range(max(map(len, draws))):  # an example with fewer repeats its last
                 drawn = [own[min(number, len(own) - 1)] for own in draws]

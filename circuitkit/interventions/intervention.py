@@ -50,7 +50,9 @@ class Intervention:
     trained: bool = False  # needs constants, which are trained for each circuit on other prompts
     is_splice: bool = False  # replaces the circuit itself, as it is listed, and recomputes the rest
     on_corrupt: bool = False  # runs the corrupt prompt, and so takes its replacements from the clean one
-    strength: float | None = None  # of steering, which adds to the circuit's outputs in place of replacing them
+    strength: float | None = (
+        None  # of steering, which adds to the circuit's outputs in place of replacing them
+    )
 
     @property
     def done(self) -> str:
@@ -63,7 +65,7 @@ class Intervention:
 
     @property
     def is_read_by_change(self) -> bool:
-        """Say whether a report leads with its change in the metric, since no corrupt prompt has a part in it."""
+        """Say whether a report leads with its change in the metric. No corrupt prompt has a part in it."""
         return self.is_splice and not self.paired
 
     @property

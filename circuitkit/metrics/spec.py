@@ -59,7 +59,11 @@ BUILT_IN = {
         MetricSpec("loss", needs=(), lower_is_better=True, phrase="the loss", reads=Reads.TOKENS),
         MetricSpec("contains", needs=(), phrase="the share of texts that match", reads=Reads.TEXTS),
         MetricSpec(
-            "changed", needs=(), lower_is_better=True, phrase="the share of texts that differ", reads=Reads.TEXTS
+            "changed",
+            needs=(),
+            lower_is_better=True,
+            phrase="the share of texts that differ",
+            reads=Reads.TEXTS,
         ),
     )
 }

@@ -78,7 +78,9 @@ def borrow(model: Any, tokenizer: Any = None, backend: str = "auto") -> Borrowed
         processing = Processing.FOLDED_AND_CENTRED if network.final_norm.centre else Processing.FOLDED
     counts = {"head_width": sizes.head_width}
     widths = [layer.attention.n_heads * layer.attention.d_head for layer in network.layers]
-    card = Card(sizes.shape, sizes.d_model, network.d_mlp, widths, Tokens(**facts), counts, lacking, processing)
+    card = Card(
+        sizes.shape, sizes.d_model, network.d_mlp, widths, Tokens(**facts), counts, lacking, processing
+    )
     return Borrowed(
         network, card, weights or (wrapped.config.to_json_string(), *wrapped.state_dict().values())
     )

@@ -51,7 +51,9 @@ def width_of_site(name: str, card: Card) -> int:
 
 
 def _check_width(site: UnitSite, card: Card) -> None:
-    if site.directions and (own := site.directions.rows.shape[1]) != (width := width_of_site(site.name, card)):
+    if site.directions and (own := site.directions.rows.shape[1]) != (
+        width := width_of_site(site.name, card)
+    ):
         raise InputError(
             f"the directions have {own:,} numbers each, and `{site.name}` has {width:,}. Use an array for "
             "this model and site."

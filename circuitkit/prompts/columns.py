@@ -42,7 +42,11 @@ def has_pairs(table: Table, mapping: Mapping[str, str]) -> bool:
     """A column that seems meant for corrupt prompts counts, so that a slip in its name is refused."""
     others = [name for name in table.columns if name not in (*ROLES["correct"], *ROLES["incorrect"])]
     seems_meant = any(re.search("corrupt|counterfactual", name) for name in others)
-    return has_role(table, "corrupt", mapping) or seems_meant or bool(get_close_matches("corrupt", others, cutoff=0.8))
+    return (
+        has_role(table, "corrupt", mapping)
+        or seems_meant
+        or bool(get_close_matches("corrupt", others, cutoff=0.8))
+    )
 
 
 def find_columns(table: Table, roles: Collection[str], mapping: Mapping[str, str]) -> dict[str, str]:

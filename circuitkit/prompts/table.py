@@ -105,7 +105,7 @@ def from_records(source: str, records: Iterable[tuple[str, Any]]) -> Table:
 
 
 def from_python(data: Any, source: str = "the prompts") -> Table:
-    """Read a list of prompts or dicts, a dict of columns, or a pandas, Polars, Arrow or Hugging Face table."""
+    """Read a list of prompts or dicts, a dict of columns, or a table, such as pandas's or Arrow's."""
     if hasattr(data, "iloc"):
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     elif convert := next((m for m in ("to_pylist", "to_dicts", "to_list") if hasattr(data, m)), None):

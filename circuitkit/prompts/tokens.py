@@ -19,7 +19,13 @@ _ENDINGS = (
 
 class Tokens:
     def __init__(
-        self, definition: str, bos: int | None, vocab: int, context: int, special: Sequence[int] = (), eos: int | None = None
+        self,
+        definition: str,
+        bos: int | None,
+        vocab: int,
+        context: int,
+        special: Sequence[int] = (),
+        eos: int | None = None,
     ) -> None:
         """`special` has the tokens for BOS, EOS, padding and separation."""
         self.bos, self.vocab, self.context, self.special = bos, vocab, context, special
@@ -36,7 +42,10 @@ class Tokens:
         endings = set(self._added).intersection(_ENDINGS)
         if "<|return|>" in endings:  # then `<|end|>` closes one message of a turn
             endings.discard("<|end|>")
-        self.stops: list[int] = sorted({eos, *map(self._tokenizer.token_to_id, endings)} - {None})  # type: ignore[type-var,arg-type]
+        self.stops: list[int] = [
+            *map(self._tokenizer.token_to_id, sorted(endings)),
+            *[eos] * (eos is not None),
+        ]
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Tokenizing takes 150 bytes a character, so a long text is first counted piece by piece."""

@@ -47,7 +47,8 @@ class ExampleSet(NamedTuple):
 
 
 # A circuit ranks by how far F is from 1: under patching or, in a study without it, on average over the
-# ablations. One whose F means nothing ranks last. With no corrupt prompts, it ranks by its change in the metric.
+# ablations. One whose F means nothing ranks last. With no corrupt prompts, it ranks by its change in the
+# metric.
 _TABLES = f"""
 CREATE TEMP TABLE manifest_rows AS FROM _wanted WHERE study IN (FROM studies);
 CREATE TEMP TABLE interventions AS
@@ -104,13 +105,15 @@ JOIN ({_EXAMPLE_SETS}) USING (prompts)
 """
 MOST_REPLIES = 10  # that are shown, of each of the leading circuits under each intervention
 _REPLIES = f"""
-SELECT g.*, clean AS prompt, count(*) OVER same AS n_examples, count(*) FILTER (text <> clean_text) OVER same AS n_changed
-FROM generations g JOIN prompts USING (study, model, task, example) JOIN examples USING ({KEY}, intervention, example)
+SELECT g.*, clean AS prompt, count(*) OVER same AS n_examples,
+    count(*) FILTER (text <> clean_text) OVER same AS n_changed,
+    row_number() OVER (same ORDER BY abs(y_circuit - y_clean) DESC, text = clean_text, example) AS place
+FROM generations g JOIN prompts USING (study, model, task, example)
+JOIN examples USING ({KEY}, intervention, example)
 SEMI JOIN (FROM shown ORDER BY rank LIMIT 3) USING ({KEY})
 WHERE intervention IN (FROM interventions)
 WINDOW same AS (PARTITION BY {KEY}, intervention)
-QUALIFY row_number() OVER (same ORDER BY abs(y_circuit - y_clean) DESC, text = clean_text, example) <= {MOST_REPLIES}
-ORDER BY abs(y_circuit - y_clean) DESC, text = clean_text, example
+QUALIFY place <= {MOST_REPLIES} ORDER BY place
 """
 # Each circuit on each other model, less the same on the first model that the study lists.
 _ACROSS_MODELS = """
@@ -327,9 +330,7 @@ def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[
         )
         if view == "audit":  # a join would lose its order
             query = "FROM audit WHERE list_contains((SELECT list(i) FROM interventions t(i)), intervention)"
-        for row in sorted(
-            rows(database, query), key=lambda row: order_of(row["intervention"])
-        ):
+        for row in sorted(rows(database, query), key=lambda row: order_of(row["intervention"])):
             if (entry := entries.get(names_of(row))) and view == "audit":
                 entry.audit[row["intervention"]].append(row)
             elif entry:

@@ -143,7 +143,9 @@ class _Scorer:
         if job.constants:
             replacer = job.replacer(self.session, self._folder, job.constants[key])
             splitter = self.session.splitter([job.circuits[key]])
-        values: Floats = losses(Intervened(splitter, job.circuits[key], replacer, EVERYWHERE), examples).numpy()
+        values: Floats = losses(
+            Intervened(splitter, job.circuits[key], replacer, EVERYWHERE), examples
+        ).numpy()
         return values
 
 
@@ -160,7 +162,9 @@ class _TextScorer:
         owners = [number for number, example in enumerate(examples) for _ in drawn[example.row]]
         texts = [text for example in examples for text in drawn[example.row]]
         repeated = [examples[number] for number in owners]
-        values = of_texts(job.context.metric, job.note, repeated, texts, [self._own[x.row][0] for x in repeated])
+        values = of_texts(
+            job.context.metric, job.note, repeated, texts, [self._own[x.row][0] for x in repeated]
+        )
         advance(len(examples))
         return (numpy.bincount(owners, values) / numpy.bincount(owners))[None]
 

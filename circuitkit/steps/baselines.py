@@ -56,7 +56,9 @@ class Baselines(Job):
 
         if self.context.metric.reads is Reads.ANSWER:
             return [row._asdict() for row in predict(session.model, examples, session.metric, session.budget)]
-        prompts = list(dict.fromkeys(side for example in examples for side in (example.clean, example.corrupt)))
+        prompts = list(
+            dict.fromkeys(side for example in examples for side in (example.clean, example.corrupt))
+        )
         values = losses(WholeModel(session.splitter([])), [Example(x, x) for x in prompts])
         loss = dict(zip(prompts, values.tolist(), strict=True))
         return [_with_no_prediction(loss[example.clean], loss[example.corrupt]) for example in examples]

@@ -1,7 +1,6 @@
 """A job is one call of a step. It is plain data with all that a worker needs, and it writes its own files."""
 
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 from circuitkit.files import digest

@@ -97,7 +97,9 @@ class RequestedResults:
         for result in (result for result in asked if result.key):
             place = result.setting, result.intervention
             group = lacking.setdefault(place, MissingResults(result.setting, result.intervention, []))
-            is_stored = is_whole(result, self._run.stored) and texts.are_stored(self._run, texts.of_result(result))
+            is_stored = is_whole(result, self._run.stored) and texts.are_stored(
+                self._run, texts.of_result(result)
+            )
             if result.key not in self._listed and not is_stored:
                 self._listed.add(result.key)
                 group.results.append(result)
@@ -195,7 +197,9 @@ def memory_needed(run: Run, model: Model) -> MemoryNeeds:
             longest = max(len(prompt.clean) for prompt in setting.means.prompts)
             n_slots = max(n_slots, len(setting.means.groups) * longest)
     gradients = any(discovery.entry.method.gradients for discovery in discoveries)
-    n_new = max((x.task.metric.decoding.max_new_tokens for x in settings if x.task.metric.decoding), default=0)
+    n_new = max(
+        (x.task.metric.decoding.max_new_tokens for x in settings if x.task.metric.decoding), default=0
+    )
     length = max(len(example.clean) for example in examples) + n_new
     need = needs(
         model.card,

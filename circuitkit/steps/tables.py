@@ -114,7 +114,8 @@ def _predictions(setting: Setting, baselines: dict[int, Fields]) -> list[Fields]
     text = setting.model.card.tokens.text
     unpaired = {} if setting.task.has_pairs else {"y_corrupt": None}
     return [
-        row | unpaired | {"example": n, "top_tokens": [*map(text, row["top_tokens"])]} for n, row in baselines.items()
+        row | unpaired | {"example": n, "top_tokens": [*map(text, row["top_tokens"])]}
+        for n, row in baselines.items()
     ]
 
 

@@ -87,10 +87,14 @@ def own_jobs(run: Run, settings: Sequence[Setting]) -> Iterator[Generate]:
         yield from _jobs(run, setting, OWN, [WantedFile(texts, None) for texts in of_baselines(setting)])
 
 
-def circuit_jobs(run: Run, setting: Setting, name: str, results: Sequence[WantedResult]) -> Iterator[Generate]:
+def circuit_jobs(
+    run: Run, setting: Setting, name: str, results: Sequence[WantedResult]
+) -> Iterator[Generate]:
     """Those whose means or constants have failed are left out."""
     wanted = [WantedFile(texts, result.means_file) for result in results for texts in of_result(result)]
-    yield from _jobs(run, setting, name, [x for x in wanted if not x.means or run.has("cache/means", x.means)])
+    yield from _jobs(
+        run, setting, name, [x for x in wanted if not x.means or run.has("cache/means", x.means)]
+    )
 
 
 def _jobs(run: Run, setting: Setting, name: str, wanted: Sequence[WantedFile]) -> Iterator[Generate]:
@@ -104,4 +108,6 @@ def _jobs(run: Run, setting: Setting, name: str, wanted: Sequence[WantedFile]) -
     mean_set = setting.means.prompts if setting.means and name != OWN and INTERVENTIONS[name].means else []
     for share in in_shares(list(files), min(FILES_A_JOB, -(-len(files) // run.n_workers))) if files else ():
         size = sum(len(files[file].texts.files[file]) for file in share)
-        yield Generate(context, name, digest(share), size, {file: files[file] for file in share}, tokens, mean_set)
+        yield Generate(
+            context, name, digest(share), size, {file: files[file] for file in share}, tokens, mean_set
+        )

@@ -119,7 +119,7 @@ def _kept(location: str, kind: str, key: str, circuit: str) -> Any:
     folder = Folder(location)
     if not (stored := folder.find(kind, key, folder.read_json)):
         raise InputError(
-            f"{location}/{folder.name(kind, key)} is missing or damaged, and is part of {shown(circuit)}. Run "
-            "its study again."
+            f"{location}/{folder.name(kind, key)} is missing or damaged, and is part of {shown(circuit)}. "
+            "Run its study again."
         )
     return stored

@@ -21,4 +21,6 @@ def by_example(folder: Folder, files: Iterable[str]) -> dict[int, list[str]]:
 def by_own_key(folder: Folder, subject: str) -> Mapping[str, list[str]]:
     """Return all that has been generated of one subject, on any examples."""
     files = (file for file, facts in folder.survey("texts").items() if facts.get("subject") == subject)
-    return {row["key"]: row["drawn"] for file in files for row in folder.read_table("texts", file).to_pylist()}
+    return {
+        row["key"]: row["drawn"] for file in files for row in folder.read_table("texts", file).to_pylist()
+    }

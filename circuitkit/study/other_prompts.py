@@ -30,7 +30,11 @@ def read_prompts(request: Request, path: str, task: Task) -> tuple[Table, str]:
 def like(encoder: Encoder, table: Table, column: str) -> Encoder:
     """Return an encoder that reads these prompts as that one reads its task's."""
     shared = {role: name for role, name in encoder.roles.items() if name in table.columns}
-    roles = {role: name for role, name in shared.items() if role in ("system", "prefill") or role.startswith("pos_")}
+    roles = {
+        role: name
+        for role, name in shared.items()
+        if role in ("system", "prefill") or role.startswith("pos_")
+    }
     return Encoder(
         table,
         roles | {"clean": column},
@@ -57,7 +61,9 @@ def with_side_effects(request: Request, setting: Setting, warn: Warn) -> Setting
         warn(f"`side_effects` leaves out {', '.join(others)}, since {why}.")
     table, column = read_prompts(request, study.side_effects, setting.task)
     task = Task("side effects", TaskEntry(path=study.side_effects), BUILT_IN["loss"], table)
-    encoder = Encoder(table, {"clean": column}, model.card.tokens, model.entry.prepend_bos, literal_answers=True)
+    encoder = Encoder(
+        table, {"clean": column}, model.card.tokens, model.entry.prepend_bos, literal_answers=True
+    )
     examples = for_metric(encoder.examples(range(len(table.rows))), task, encoder)
     if setting.means:
         examples = with_groups(examples, table, study.mean)

@@ -126,7 +126,11 @@ class Generate(Section):
 
 def _switch(value: Any) -> Any:
     """`true` stands for a section with its defaults."""
-    return {"true": {}, "false": None}.get(str(value).casefold(), value) if isinstance(value, str | bool) else value
+    return (
+        {"true": {}, "false": None}.get(str(value).casefold(), value)
+        if isinstance(value, str | bool)
+        else value
+    )
 
 
 class TaskEntry(Section):
@@ -263,7 +267,9 @@ class Study(Section):
     model: Annotated[Many[ModelEntry], Field(min_length=1)]
     task: Annotated[Many[TaskEntry], Field(min_length=1)]
     circuits: Many[CircuitEntry] = []
-    interventions: Annotated[list[InterventionName], BeforeValidator(intervention_names), Field(min_length=1)] = list(USUAL)
+    interventions: Annotated[
+        list[InterventionName], BeforeValidator(intervention_names), Field(min_length=1)
+    ] = list(USUAL)
     mean: MeanSet = MeanSet()
     n_examples: Count | None = None
     seed: int = 0

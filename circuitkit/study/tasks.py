@@ -1,7 +1,7 @@
 """A study's tasks, read once and tokenized for each model."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -75,7 +75,11 @@ class Task:
             with at(f"task `{table}` on {model.label}"):
                 table = built_in.draw(table, model.card.tokens, n_drawn, seed)
         roles, reads = ["clean", *["corrupt"] * self.has_pairs, *self.metric.needs], self.metric.reads
-        if self.metric.source and reads is Reads.ANSWER and all(has_role(table, role, mapping) for role in ANSWERS):
+        if (
+            self.metric.source
+            and reads is Reads.ANSWER
+            and all(has_role(table, role, mapping) for role in ANSWERS)
+        ):
             roles += ANSWERS
         roles += [role for role in chat.ROLES if model.render and has_role(table, role, mapping)]
         for role in sorted(mapping.keys() - roles):
@@ -179,7 +183,7 @@ def _task(request: Request, entry: TaskEntry, main: Task | None) -> Task:
     metric = entry.metric or _usual_metric(entry, prompts) or metric
     spec, settings = find_metric(metric, entry.lower_is_better, request.folder), entry.generate
     seed = request.study.seed if settings and settings.temperature else 0
-    decoding = settings and Decoding(settings.max_new_tokens, settings.temperature, seed)
+    decoding = Decoding(settings.max_new_tokens, settings.temperature, seed) if settings else None
     spec = for_generation(spec, decoding, entry.pattern)
     if source := spec.source:
         store = Folder(request.store)
@@ -193,7 +197,11 @@ def _usual_metric(entry: TaskEntry, prompts: Table | str) -> str | None:
     has_answer = isinstance(prompts, str) or has_role(prompts, "correct", entry.columns)
     if entry.generate:
         return "contains" if has_answer or entry.pattern else "changed"
-    if isinstance(prompts, str) or has_pairs(prompts, entry.columns) or has_role(prompts, "incorrect", entry.columns):
+    if (
+        isinstance(prompts, str)
+        or has_pairs(prompts, entry.columns)
+        or has_role(prompts, "incorrect", entry.columns)
+    ):
         return None
     return "answer_logprob" if has_answer else "loss"
 

@@ -24,19 +24,25 @@ def for_metric(examples: list[Example], task: Task, encoder: Encoder) -> list[Ex
     if task.metric.reads is Reads.ANSWER:
         return examples
     table, mapping, decoding, ready = encoder.table, task.entry.columns, task.metric.decoding, []
-    is_read = task.metric.name == "contains" and (has_role(table, "correct", mapping) or not task.metric.pattern)
+    is_read = task.metric.name == "contains" and (
+        has_role(table, "correct", mapping) or not task.metric.pattern
+    )
     column = find_columns(table, ["correct"], mapping)["correct"] if is_read else None
     for example in examples:
         row, lengths = table.rows[example.row], (len(example.clean), len(example.corrupt))
         with at(f"{table.source}, {row.place}"):
             if not decoding and min(lengths) < 2:
-                raise InputError("the text is one token, so none is predicted and it has no loss. Lengthen it.")
+                raise InputError(
+                    "the text is one token, so none is predicted and it has no loss. Lengthen it."
+                )
             if decoding and max(lengths) + decoding.max_new_tokens > encoder.tokens.context + 1:
                 raise InputError(
                     f"with {decoding.max_new_tokens:,} new tokens, the prompt is past the context of "
                     f"{encoder.tokens.context:,}. Shorten it, or lower `max_new_tokens`."
                 )
-            ready.append(replace(example, cells=json.dumps(_cells(task, row, column))) if decoding else example)
+            ready.append(
+                replace(example, cells=json.dumps(_cells(task, row, column))) if decoding else example
+            )
     return ready
 
 

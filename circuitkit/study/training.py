@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from circuitkit.analyses.analysis import Variant
-from circuitkit.circuits.circuit import Circuit
 from circuitkit.facts import Facts
-from circuitkit.interventions import INTERVENTIONS
 from circuitkit.study.wanted import Candidate, Training, WantedResult, fit, wanted_result
 
 MOST_TRAINED, N_WINDOWS = 128, 20  # examples that are scored again; points of a curve

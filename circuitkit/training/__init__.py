@@ -1,4 +1,4 @@
-"""What is learned from examples, with the weights frozen: masks, directions, and the constants of `optimal`."""
+"""What is learned with the weights frozen: masks, directions, and the constants of `optimal`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

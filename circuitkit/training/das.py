@@ -11,6 +11,7 @@ from torch import Tensor
 from circuitkit.circuits.positions import Where
 from circuitkit.engine import dense, memory
 from circuitkit.engine.answers import parts_of
+from circuitkit.engine.batches import default_budget
 from circuitkit.engine.components import Activations, DenseMlp
 from circuitkit.engine.edits import Edit, Hook, Step
 from circuitkit.engine.layout import Layout, RowSet
@@ -18,7 +19,6 @@ from circuitkit.engine.matmuls import Linear, exact_matmuls, linear
 from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
-from circuitkit.engine.batches import default_budget
 from circuitkit.engine.units.sites import value_in
 from circuitkit.interventions import NOISING
 from circuitkit.progress import advance
@@ -45,7 +45,9 @@ def learn_directions(session: Session, search: DirectionSearch, site: str) -> Te
     model, free = session.model, torch.empty(0)
     for step, swap in zip(range(search.n_steps), _swaps(session, search, site), strict=False):
         if not step:
-            start = torch.randn(swap.difference.shape[1], search.rank, generator=torch.Generator().manual_seed(search.seed))
+            start = torch.randn(
+                swap.difference.shape[1], search.rank, generator=torch.Generator().manual_seed(search.seed)
+            )
             free = torch.linalg.qr(start).Q.to(swap.difference).contiguous().requires_grad_()
             optimizer = torch.optim.Adam([free], RATE)
         optimizer.param_groups[0]["lr"] = RATE * (1 - step / search.n_steps)
@@ -65,14 +67,25 @@ def _swaps(session: Session, search: DirectionSearch, site: str) -> Iterator[Swa
     rng.shuffle(parts)
     by_kind: dict[tuple[bool, bool], list[Example]] = {}
     for part in parts:
-        by_kind.setdefault((model.is_long(len(part.clean)), model.is_long(len(part.corrupt))), []).append(part)
-    batches = [some[i : i + EXAMPLES_A_STEP] for some in by_kind.values() for i in range(0, len(some), EXAMPLES_A_STEP)]
+        by_kind.setdefault((model.is_long(len(part.clean)), model.is_long(len(part.corrupt))), []).append(
+            part
+        )
+    batches = [
+        some[i : i + EXAMPLES_A_STEP]
+        for some in by_kind.values()
+        for i in range(0, len(some), EXAMPLES_A_STEP)
+    ]
     kept, room = dict[int, Swap](), session.budget or default_budget(model)
     while True:
         for number in rng.sample(range(len(batches)), len(batches)):
             if not (swap := kept.get(number)):
                 swap = _prepared(model, batches[number], search, site)
-                room -= len(swap.own) * swap.layout.n_rows * memory.layer_floats(model.sizes) * model.dtype.itemsize
+                room -= (
+                    len(swap.own)
+                    * swap.layout.n_rows
+                    * memory.layer_floats(model.sizes)
+                    * model.dtype.itemsize
+                )
                 kept |= {number: swap} if room > 0 else {}
             yield swap
 
@@ -91,7 +104,7 @@ def _prepared(model: Network, examples: Sequence[Example], search: DirectionSear
 
 
 def _swapped_logits(model: Network, site: str, swap: Swap, basis: Tensor) -> Tensor:
-    """Return [example, vocab], with the site's part along `basis` [width, rank] taken from the corrupt run."""
+    """Return [example, vocab], with the site's part along `basis` [width, rank] from the corrupt run."""
     first, change = int(site[1:]), swap.difference @ basis @ basis.T
     if site.startswith("r"):
         hook, change = Hook.STREAM, change / model.scale(first + 1)

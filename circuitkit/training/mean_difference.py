@@ -40,10 +40,12 @@ def mean_difference(session: Session, search: DirectionSearch, lower_is_better: 
     found = {site: row for site, row in found.items() if row.norm() > 1e-5 * ours[site].norm()}
     if not found:
         raise InputError(
-            f"the two lists have the same mean at `{search.position}`, so there is no direction. If each pair "
-            "is also there with its sides swapped, keep one of the two."
+            f"the two lists have the same mean at `{search.position}`, so there is no direction. If each "
+            "pair is also there with its sides swapped, keep one of the two."
         )
-    best = search.site or min(zip(_left(session, search, others, found, lower_is_better), found, strict=True))[1]
+    best = (
+        search.site or min(zip(_left(session, search, others, found, lower_is_better), found, strict=True))[1]
+    )
     advance(1)
     return best, found[best]
 
@@ -55,9 +57,13 @@ def _means(
 
     def sums(batch: list[Example]) -> Tensor:
         layout, found = Layout(batch, model.device), []
-        rows = layout.grid.gather(1, indices([[example.index(position)] for example in batch], model.device))[:, 0]
+        rows = layout.grid.gather(1, indices([[example.index(position)] for example in batch], model.device))[
+            :, 0
+        ]
         for layer, run in zip(range(int(sites[-1][1:]) + 1), dense.clean_run(model, layout), strict=False):
-            found += [value_in(model, x, run, rows).cpu().double().sum(0) for x in sites if int(x[1:]) == layer]
+            found += [
+                value_in(model, x, run, rows).cpu().double().sum(0) for x in sites if int(x[1:]) == layer
+            ]
         return torch.stack(found)
 
     total = torch.stack([part for _, part in map_batches(model, examples, sums, 0, session.budget)]).sum(0)
@@ -86,7 +92,7 @@ def _left(
 
 
 def _unlikeness(session: Session, others: Sequence[Example]) -> Metric:
-    """Return a metric of how unlike the other prompts' the next token is: its KL from their mean prediction."""
+    """Return a metric of how unlike the other prompts' a next token is: its KL from their mean one."""
     model = session.model
 
     def predicted(batch: list[Example]) -> Tensor:
@@ -94,4 +100,6 @@ def _unlikeness(session: Session, others: Sequence[Example]) -> Metric:
 
     usual = torch.stack([part for _, part in map_batches(model, others, predicted, 0, session.budget)]).sum(0)
     log_usual = (usual / len(others)).clamp(min=1e-30).log()
-    return lambda batch: Reading(lambda logits: (logits.softmax(-1) * (logits.log_softmax(-1) - log_usual)).sum(-1))
+    return lambda batch: Reading(
+        lambda logits: (logits.softmax(-1) * (logits.log_softmax(-1) - log_usual)).sum(-1)
+    )

@@ -6,6 +6,6 @@ task:
   generate: {max_new_tokens: 16}
   pattern: (?i)sorry|apolog
 circuits: [{discover: mean-difference, against: apology/requests.txt}]
-interventions: [knockout-mean, {steer: [-2, -1, -0.5, 1]}]
+interventions: [knockout-mean, {steer: [-4, -2, -1, 1]}]
 side_effects: apology/other-texts.txt
 controls: {random: 4}

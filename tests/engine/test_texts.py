@@ -1,4 +1,4 @@
-"""Knockouts, steering, directions, generation and loss, against plain hooks and against passes with no cache."""
+"""Knockouts, steering, directions, generation and loss, against plain hooks and passes with no cache."""
 
 import random
 from dataclasses import replace
@@ -31,7 +31,9 @@ from tests.support.plain_changes import PlainChanges
 
 EXAMPLES = [replace(example, group="") for example in random_examples(4)]
 UNEQUAL = [
-    replace(e, corrupt=(other := (*e.corrupt[:2], 7, *e.corrupt[2:])), counterparts=counterparts(e.clean, other))
+    replace(
+        e, corrupt=(other := (*e.corrupt[:2], 7, *e.corrupt[2:])), counterparts=counterparts(e.clean, other)
+    )
     for e in EXAMPLES[:2]
 ]
 CHANGES = ["knockout-zero", "knockout-mean", "noising", "steer -1.5"]
@@ -52,7 +54,11 @@ class Case:
 
     def likeliest_without_cache(self, texts):
         """The token that follows each start of each text."""
-        starts = [continued(e, tuple(new[:n])) for e, new in zip(self.examples, texts, strict=True) for n in range(N_NEW)]
+        starts = [
+            continued(e, tuple(new[:n]))
+            for e, new in zip(self.examples, texts, strict=True)
+            for n in range(N_NEW)
+        ]
         logits = circuit_logits(self.session.model, starts, self.circuit, self.replacer, self.splitter)
         return logits[:, -1].argmax(1).view(-1, N_NEW).tolist()
 
@@ -87,7 +93,9 @@ def test_values_texts_and_losses_equal_plain_hooks(name, nodes, width, intervent
     expected = [float(x[e.correct[0]] - x[e.incorrect[0]]) for x, e in zip(last, EXAMPLES, strict=True)]
     assert abs(numpy.subtract(expected, case.session.baselines(EXAMPLES)[0])).max() > 0.01
     for n_circuits in (1, 2):  # several start from the unmodified run
-        values = case.session.score(EXAMPLES, [case.circuit] * n_circuits, case.replacer, splitter=case.splitter)
+        values = case.session.score(
+            EXAMPLES, [case.circuit] * n_circuits, case.replacer, splitter=case.splitter
+        )
         assert values[-1] == pytest.approx(expected, abs=2e-4)
     assert case.generated() == [
         plain.generate(intervention, nodes, e.clean, e.corrupt, N_NEW, means) for e in EXAMPLES
@@ -104,7 +112,11 @@ def test_the_cache_changes_no_token(name):
     network, rng = networks(name)[1], random.Random(name)
     for kind, intervention, examples in [
         ("positions", "patching", [*UNEQUAL, *EXAMPLES[2:]]),
-        ("edges" if network.shape.irregular else "placed edges", rng.choice(["mean-positional", "patching", "zero"]), EXAMPLES),
+        (
+            "edges" if network.shape.irregular else "placed edges",
+            rng.choice(["mean-positional", "patching", "zero"]),
+            EXAMPLES,
+        ),
         ("nodes", rng.choice(["denoising", "knockout-mean", "steer 2"]), [*UNEQUAL, *EXAMPLES[2:]]),
     ]:
         case = Case(network, random_graph(network.shape, kind, rng), intervention, examples)
@@ -118,7 +130,9 @@ def test_a_text_ends_before_its_first_stop_token():
     whole = generate(one, prompts, Decoding(6), ())
     assert whole == [PlainChanges(model).generate("knockout-zero", [], e.clean, (), 6) for e in EXAMPLES]
     stop = whole[0][2]
-    assert generate(one, prompts, Decoding(6), [stop]) == [x[: x.index(stop)] if stop in x else x for x in whole]
+    assert generate(one, prompts, Decoding(6), [stop]) == [
+        x[: x.index(stop)] if stop in x else x for x in whole
+    ]
 
 
 def test_sampling_follows_the_softmax_whatever_the_batch():
@@ -127,7 +141,11 @@ def test_sampling_follows_the_softmax_whatever_the_batch():
     prompts = [Prompt(example, seed) for seed in range(3000)]
     drawn = torch.tensor(generate(one, prompts, Decoding(1, 0.7), ()))[:, 0].bincount(minlength=VOCAB)
     expected = (model(torch.tensor([example.clean])).logits[0, -1] / 0.7).softmax(0)
-    assert (drawn / 3000 - expected).abs().max() < 0.025 < (expected - expected**2 / expected.square().sum()).abs().max()
+    assert (
+        (drawn / 3000 - expected).abs().max()
+        < 0.025
+        < (expected - expected**2 / expected.square().sum()).abs().max()
+    )
     mixed = [Prompt(other, 5) for other in EXAMPLES]
     together = generate(one, mixed, Decoding(5, 1.5), ())
     assert together == [generate(one, [prompt], Decoding(5, 1.5), ())[0] for prompt in mixed]
@@ -149,4 +167,9 @@ def test_a_model_whose_cache_changes_its_values_is_refused(monkeypatch):
     monkeypatch.setattr(network, "is_cache_sound", False)
     monkeypatch.setattr(Timeline, "of_grid", lambda self, grid, rows: grid[self._layout.owner[rows.at], 0])
     with pytest.raises(InputError, match="cannot generate"):
-        generate(WholeModel(Session(network, logit_diff).splitter([])), [Prompt(Example((1,), (1,)), 0)], Decoding(2), ())
+        generate(
+            WholeModel(Session(network, logit_diff).splitter([])),
+            [Prompt(Example((1,), (1,)), 0)],
+            Decoding(2),
+            (),
+        )

@@ -31,7 +31,9 @@ class PlainChanges:
 
         def experts(number, module, given, _):
             states, chosen, weights = given
-            each = (module.forward(states, chosen, weights * (chosen == n)) for n in range(module.num_experts))
+            each = (
+                module.forward(states, chosen, weights * (chosen == n)) for n in range(module.num_experts)
+            )
             return sum(change(f"m{number}.e{n}", out) for n, out in enumerate(each))
 
         for number, layer in enumerate(self.layers):
@@ -66,11 +68,19 @@ class PlainChanges:
         """For each site, its listed parts: their letter, their number and where they are."""
         by_site = defaultdict(list)
         for name in names:
-            site, layer, letter, number, at = re.fullmatch(r"(.)(\d+|\*)(?:\.(.)(\d+))?(?:@(.*))?", name).groups()
+            site, layer, letter, number, at = re.fullmatch(
+                r"(.)(\d+|\*)(?:\.(.)(\d+))?(?:@(.*))?", name
+            ).groups()
             index = torch.arange(n_tokens)
             marks = index >= n_prompt - 1 if at == "end" else index == int(at) + 1 if at else index >= 0
             for n in range(len(self.layers)) if layer == "*" else [layer]:
-                key = f"m{n}.e{number}" if letter == "e" else f"n{n}" if site == "m" and letter else f"{site}{n}"
+                key = (
+                    f"m{n}.e{number}"
+                    if letter == "e"
+                    else f"n{n}"
+                    if site == "m" and letter
+                    else f"{site}{n}"
+                )
                 by_site[key].append((letter, int(number or 0), marks))
         return by_site
 
@@ -105,12 +115,16 @@ class PlainChanges:
         """The logits at every token of the prompt and of the `new` tokens after it."""
         strength = float(intervention.split()[1]) if intervention.startswith("steer") else None
         other = {"knockout-zero": lambda: None, "noising": lambda: self.run((*corrupt, *new))[1]}
-        return self.logits((*clean, *new), len(clean), names, strength, other.get(intervention, lambda: means)())
+        return self.logits(
+            (*clean, *new), len(clean), names, strength, other.get(intervention, lambda: means)()
+        )
 
     def generate(self, intervention, names, clean, corrupt, n_new, means=None, stops=()):
         new = []
         for _ in range(n_new):
-            if (token := int(self.under(intervention, names, clean, corrupt, new, means)[-1].argmax())) in stops:
+            if (
+                token := int(self.under(intervention, names, clean, corrupt, new, means)[-1].argmax())
+            ) in stops:
                 break
             new.append(token)
         return new

@@ -130,7 +130,9 @@ class Block:
         """Return the model's own stream for the engine's."""
         return stream if self.scale == 1 else stream * self.scale
 
-    def on_prompts(self, grid: Tensor, point: Any, changes: Sequence[Change] = (), call: Call | None = None) -> Any:
+    def on_prompts(
+        self, grid: Tensor, point: Any, changes: Sequence[Change] = (), call: Call | None = None
+    ) -> Any:
         """Run it on whole prompts [example, position, d_model], as far as a hook point."""
         return self._value_at(point, grid, call or self.stack.calls(*grid.shape[:2])[self.number], changes)
 

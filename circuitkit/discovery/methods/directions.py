@@ -8,7 +8,9 @@ from circuitkit.discovery.method import Method, Option
 from circuitkit.discovery.methods.eap_ig import STEPS
 from circuitkit.sections import Text, Word
 
-_SITE = Option(Annotated[Word[str], Field(pattern=r"^[amr][0-9]{1,4}$")], "", "SITE", "a direction's, such as r8")
+_SITE = Option(
+    Annotated[Word[str], Field(pattern=r"^[amr][0-9]{1,4}$")], "", "SITE", "a direction's, such as r8"
+)
 _POSITION = Option(Text, "", "POSITION", "where a direction is found and changed")
 
 # As in Arditi et al. 2024 (arXiv:2406.11717).

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
-import numpy
 import torch
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""The values that directions lie in: the stream after a layer, its heads side by side, or its MLP's neurons."""
+"""The values that directions lie in: the stream after a layer, its heads side by side, or its neurons."""
 
 from torch import Tensor
 

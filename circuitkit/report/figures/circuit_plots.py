@@ -13,10 +13,10 @@ from circuitkit.circuits.names import is_unit
 from circuitkit.interventions import in_order
 from circuitkit.report.details import Featured
 from circuitkit.report.figures.canvas import (
-    colour_of,
     GREY,
     INK,
     Panel,
+    colour_of,
     file_stem,
     label,
     name_rows,

@@ -11,12 +11,12 @@ from matplotlib.axes import Axes
 from circuitkit.interventions import is_splice
 from circuitkit.report.details import Details
 from circuitkit.report.figures.canvas import (
-    colour_of,
     GREY,
     INK,
     MARKERS,
     STRONG_SHADE,
     Panel,
+    colour_of,
     file_stem,
     label,
     name_rows,

@@ -80,7 +80,10 @@ def of_worst(worst: list[ViewRow]) -> Table:
 
 
 def of_replies(replies: list[ViewRow]) -> Table:
-    rows = ([str(x["example"]), *(_prompt(x[name]) for name in ("prompt", "clean_text", "text"))] for x in replies)
+    rows = (
+        [Cell(str(x["example"])), *(_prompt(x[name]) for name in ("prompt", "clean_text", "text"))]
+        for x in replies
+    )
     return Table.of(["example", "prompt", "before", "after"], rows)
 
 

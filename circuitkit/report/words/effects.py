@@ -23,8 +23,8 @@ def title(summary: Summary) -> str:
 def key(summary: Summary) -> str:
     pairs = shown(summary)
     sentences = [
-        "The change is the metric with the intervention, less the whole model's on the same prompts. Brackets "
-        "hold a 95% interval."
+        "The change is the metric with the intervention, less the whole model's on the same prompts. "
+        "Brackets hold a 95% interval."
     ]
     if any(beside_random(entry, score) for entry, score in pairs):
         sentences.append(
@@ -33,8 +33,8 @@ def key(summary: Summary) -> str:
         )
     if costs := [cost for entry, _ in pairs for cost in entry.side_effects.values()]:
         sentences.append(
-            f"The side effect is the change in loss on {counted(costs[0]['n_examples'], 'other text')}, in nats "
-            "a token. A large one means that the intervention has damaged the model."
+            f"The side effect is the change in loss on {counted(costs[0]['n_examples'], 'other text')}, in "
+            "nats a token. A large one means that the intervention has damaged the model."
         )
     return " ".join(sentences)
 
@@ -47,7 +47,7 @@ def beside_random(entry: ScoredCircuit, score: ViewRow) -> str:
 
 
 def side_effect(entry: ScoredCircuit, intervention: str) -> str:
-    return change_amount(cost) if (cost := entry.side_effects.get(intervention)) else ""
+    return change_amount(row) if (row := entry.side_effects.get(intervention)) else ""
 
 
 def cost(entry: ScoredCircuit, intervention: str) -> str:
@@ -57,7 +57,7 @@ def cost(entry: ScoredCircuit, intervention: str) -> str:
 
 
 def strongest(entry: ScoredCircuit, on_task: str) -> str:
-    """Say what the circuit does under the intervention that changes most, of those that are read by change."""
+    """Say what the circuit does under the strongest of the interventions that are read by change."""
     scores = [x for x in entry.scores.values() if is_read_by_change(x) and x["change"] is not None]
     if not scores:
         return ""
@@ -72,4 +72,5 @@ def strongest(entry: ScoredCircuit, on_task: str) -> str:
 
 def replies_title(first: ViewRow) -> str:
     changed = f"{first['n_changed']:,} of {counted(first['n_examples'], 'text')}"
-    return f"{names.opening(names.under(first['intervention']))}, {changed} {'is' if first['n_changed'] == 1 else 'are'} changed"
+    verb = "is" if first["n_changed"] == 1 else "are"
+    return f"{names.opening(names.under(first['intervention']))}, {changed} {verb} changed"

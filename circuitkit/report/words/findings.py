@@ -128,7 +128,8 @@ def _changes(entry: ScoredCircuit) -> Iterator[str]:
     for name, score in entry.scores.items():
         if score["change"] is not None:
             own_f = f" has F = {faithfulness(score['faithfulness'])} and" if is_shown_f(score) else ""
-            yield f"{names.opening(names.under(name))}, it{own_f} {judgements.change_in_metric(score)}{effects.cost(entry, name)}."
+            change = judgements.change_in_metric(score) + effects.cost(entry, name)
+            yield f"{names.opening(names.under(name))}, it{own_f} {change}."
 
 
 def performance(row: ViewRow) -> str:
@@ -137,8 +138,8 @@ def performance(row: ViewRow) -> str:
     if row["y_corrupt"] is not None:
         sides = f" on the clean prompts and {amount(row['y_corrupt'], 3)} on the corrupt ones,"
     text = (
-        f"With the whole model, {names.metric(row['metric'])} averages {amount(row['y_clean'], 3)}{sides} over "
-        f"{counted(row['n_examples'], 'example')}."
+        f"With the whole model, {names.metric(row['metric'])} averages {amount(row['y_clean'], 3)}{sides} "
+        f"over {counted(row['n_examples'], 'example')}."
     )
     if row.get("median_rank") is not None:
         text += (

@@ -17,12 +17,14 @@ _KINDS = {
 }
 _WHERE = {Reads.TOKENS: "over every token after the first", Reads.TEXTS: "on the generated texts"}
 _FAITHFULNESS = (
-    "Faithfulness is F = (y_circuit - y_corrupt) / (y_clean - y_corrupt), a ratio of means over examples, not "
-    "clamped. Intervals are Fieller's, at 95%, for paired examples."
+    "Faithfulness is F = (y_circuit - y_corrupt) / (y_clean - y_corrupt), a ratio of means over examples, "
+    "not clamped. Intervals are Fieller's, at 95%, for paired examples."
 )
 _CHANGES = "A change is the mean of y_circuit - y_clean, with a paired 95% t interval."
 _DIRECTIONS = "The directions at a site are changed as their span, and the rest of the site is left live."
-_SIDE_EFFECTS = "A side effect is the change in the mean loss of other texts, with the intervention at every token."
+_SIDE_EFFECTS = (
+    "A side effect is the change in the mean loss of other texts, with the intervention at every token."
+)
 
 
 def paragraph(run: ViewRow, choices: ViewRow, shown: Sequence[ScoredCircuit]) -> str:
@@ -40,7 +42,8 @@ def paragraph(run: ViewRow, choices: ViewRow, shown: Sequence[ScoredCircuit]) ->
         where = _WHERE[Reads.TEXTS]
     chats = [model["name"] for model in study["model"] if model.get("chat")]
     sentences = [
-        f"We evaluated {listed(map(_model, run['models']))} on {n} {'prompt pairs' if is_paired else 'prompts'} of the task "
+        f"We evaluated {listed(map(_model, run['models']))} on {n} "
+        f"{'prompt pairs' if is_paired else 'prompts'} of the task "
         f"{choices['task']} (seed {study['seed']}), measuring {names.metric(choices['metric'])} {where}.",
         *(_decoding(*settings) for settings in sorted(decodings) if choices["generates"]),
         *(example_counts(entries) if fewest != most else []),
@@ -78,7 +81,7 @@ def paragraph(run: ViewRow, choices: ViewRow, shown: Sequence[ScoredCircuit]) ->
     if study["controls"] and study["controls"]["random"]:
         sentences.append(
             f"Each circuit is compared with {counted(study['controls']['random'], 'random circuit')} "
-            f"of its kind and size; p is (1 + those {'with at least its F' if is_paired else 'that do as well'}) / (1 + their number)."
+            f"of its kind and size; p is (1 + those that do at least as well) / (1 + their number)."
         )
     if any(map(study.get, ASKING_KEYS)):
         sentences.append(

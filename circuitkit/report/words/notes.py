@@ -4,7 +4,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from circuitkit.interventions import DENOISING, is_splice
-from circuitkit.report.summary import ExampleSet, ScoredCircuit, Summary, ViewRow, is_read_by_change, setting_of
+from circuitkit.report.summary import (
+    ExampleSet,
+    ScoredCircuit,
+    Summary,
+    ViewRow,
+    is_read_by_change,
+    setting_of,
+)
 from circuitkit.report.words import findings, judgements, names
 from circuitkit.report.words.numbers import change, counted, listed, number, some_of
 from circuitkit.statistics import MODERATE
