@@ -42,10 +42,8 @@ class Tokens:
         endings = set(self._added).intersection(_ENDINGS)
         if "<|return|>" in endings:  # then `<|end|>` closes one message of a turn
             endings.discard("<|end|>")
-        self.stops: list[int] = [
-            *map(self._tokenizer.token_to_id, sorted(endings)),
-            *[eos] * (eos is not None),
-        ]
+        stops = (eos, *map(self._tokenizer.token_to_id, endings))
+        self.stops = {token for token in stops if token is not None}  # at which a generated text ends
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Tokenizing takes 150 bytes a character, so a long text is first counted piece by piece."""

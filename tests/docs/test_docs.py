@@ -158,6 +158,7 @@ def test_the_sql_recipes_and_views(lab, monkeypatch):
         "expectations",
         "mechanisms",
         "fine",
+        "texts",
         "../models",
     ],
 )

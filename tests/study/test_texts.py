@@ -9,12 +9,12 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 from scipy import stats
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from circuitkit import Graph, InputError, Pipeline, Report
 from circuitkit.engine.texts import generation
 from tests.support.lab import PROMPTS, read_csv
-from tests.support.models import gpt2_tokenizer
+from tests.support.models import GPT2, gpt2_tokenizer, pretrained
 from tests.support.plain_changes import PlainChanges
 
 ROWS = read_csv(PROMPTS)[:6]
@@ -422,3 +422,44 @@ def test_a_bundle_of_texts_is_verified_and_its_study_removed(lab, plain):
     assert outcome.status == 0, outcome
     assert lab.cli("remove", "study", "--yes").status == 0
     assert not list((lab.store / "texts").iterdir())
+
+
+@pretrained
+@pytest.mark.parametrize("name", [GPT2, "HuggingFaceTB/SmolLM2-135M"])
+def test_real_models_say_what_plain_hooks_make_them_say(lab, name):
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(name),
+    )
+    rows = 0.2 * numpy.random.default_rng(0).standard_normal((1, model.config.hidden_size))
+    nodes, plain = ["a9.h6", "a5.h1@end", "m3.n7", "r8.d0"], PlainChanges(model, rows)
+    Graph(nodes, directions=rows).to_json(lab.folder / "c.json")
+    lab.write(
+        "pairs.csv",
+        pairs := [
+            {"clean": "The cat sat on", "corrupt": "The dog ran to"},
+            {"clean": "I like", "corrupt": "We hate"},
+        ],
+    )
+    lab.write("others.txt", OTHERS[0])
+    task, names = (
+        {"path": "pairs.csv", "generate": {"max_new_tokens": 3}},
+        ["noising", "knockout-mean", "steer 9"],
+    )
+    lab.run(model=name, task=task, circuits="c.json", interventions=names, side_effects="others.txt")
+
+    def tokens(text):
+        return (tokenizer.bos_token_id, *tokenizer.encode(text, add_special_tokens=False))
+
+    means = plain.means(tokens(row["clean"]) for row in pairs)
+    for how in names:
+        new = (plain.generate(how, nodes, tokens(x["clean"]), tokens(x["corrupt"]), 3, means) for x in pairs)
+        assert texts(lab, how) == list(map(tokenizer.decode, new))
+    assert any(row["text"] != row["clean_text"] for row in lab.sql("FROM generations"))
+    everywhere = [
+        *(x for x in nodes if "@" not in x),
+        *(f"a5.h1@{n}" for n in range(len(tokens(OTHERS[0])) - 1)),
+    ]
+    assert [row["loss"] for row in lab.sql("FROM side_effects")] == pytest.approx(
+        [plain.loss(how, everywhere, tokens(OTHERS[0]), means) for how in names[1:]], abs=2e-3
+    )

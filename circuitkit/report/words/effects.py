@@ -5,6 +5,8 @@ from circuitkit.report.summary import ScoredCircuit, Summary, ViewRow, is_read_b
 from circuitkit.report.words import names
 from circuitkit.report.words.numbers import amount, change_amount, counted
 
+SLIGHT_HARM = 0.1  # in nats a token. Side effects up to this count as equal.
+
 
 def shown(summary: Summary) -> list[tuple[ScoredCircuit, ViewRow]]:
     """Return the scores that the table of effects has."""
@@ -57,11 +59,16 @@ def cost(entry: ScoredCircuit, intervention: str) -> str:
 
 
 def strongest(entry: ScoredCircuit, on_task: str) -> str:
-    """Say what the circuit does under the strongest of the interventions that are read by change."""
+    """Say what the circuit does under the intervention that has the most effect for its side effect."""
+
+    def worth(score: ViewRow) -> tuple[bool, float]:
+        harm = entry.side_effects.get(score["intervention"], {}).get("change") or 0
+        return is_splice(score["intervention"]), abs(score["change"]) / max(harm, SLIGHT_HARM)
+
     scores = [x for x in entry.scores.values() if is_read_by_change(x) and x["change"] is not None]
     if not scores:
         return ""
-    score = max(scores, key=lambda x: (is_splice(x["intervention"]), abs(x["change"])))
+    score = max(scores, key=worth)
     name = score["intervention"]
     how = names.under(name) if is_splice(name) else f"when the rest is {INTERVENTIONS[name].done}"
     return (

@@ -182,7 +182,8 @@ ORDER BY study, ordinal, try_cast(value AS DOUBLE), value;
 -- The score of every circuit that an analysis derives.
 CREATE VIEW variants AS
 SELECT study, model, task, circuit, intervention, role, variant, tags['share']::DOUBLE AS share, n_nodes, n_edges,
-    n_examples, y_circuit, faithfulness, ci_low, ci_high, status, tags, change, change_low, change_high
+    n_examples, y_circuit, faithfulness, ci_low, ci_high, status, tags, change, change_low, change_high,
+    interchange_accuracy
 FROM _scores WHERE role NOT IN ('circuit', 'empty', 'map', 'side_effects')
 ORDER BY study, ordinal;
 
