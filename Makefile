@@ -47,13 +47,14 @@ bench-peers: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.speed --peer .venv-peers/bin/python
 
 # Every figure of docs/benchmarks.md. Run it on a machine that does nothing else.
-ALONE := general profiles sweeps maps units discovery precision notebook startup long_prompt growth scale large deep mixture planted_experts generation nightly
+ALONE := general profiles sweeps maps units discovery precision notebook startup long_prompt growth scale large deep mixture planted_experts generation large_transcoders nightly
 bench-all: bench-peers s3-server
 	$(BIN)/python -m benchmarks.search --peer .venv-peers/bin/python
 	for name in $(ALONE); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # The figures of docs/published.md that come from a script, and the audit's calibration.
-published: .venv/installed-dev .venv-peers/installed
+published: .venv/installed-dev .venv-peers/tracer
+	$(BIN)/python -m benchmarks.attribution_graphs .venv-peers/graphs --peer .venv-peers/bin/python
 	$(BIN)/python -m benchmarks.miller --peer .venv-peers/bin/python
 	for name in audit shi acdc calibration methods recovery neurons features; do $(BIN)/python -m benchmarks.$$name || exit; done
 
@@ -79,4 +80,10 @@ published: .venv/installed-dev .venv-peers/installed
 
 .venv-peers/installed: .venv-peers/torch
 	.venv-peers/bin/python $(INSTALL) '$(TORCH)' auto-circuit==1.0.1 'transformer_lens<3' 'transformers<5' 'pyarrow<21'
+	@touch $@
+
+# The package of this name on PyPI is not its authors'.
+TRACER ?= git+https://github.com/decoderesearch/circuit-tracer@4bb8c0e
+.venv-peers/tracer: .venv-peers/installed
+	.venv-peers/bin/python $(INSTALL) '$(TORCH)' '$(TRACER)' 'pyarrow<21'
 	@touch $@

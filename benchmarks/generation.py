@@ -46,7 +46,8 @@ def ours(network: Network, examples: list[Example]) -> dict[str, Work]:
         "5 heads": (heads, "knockout-mean"),
         "all but 5 heads": (Graph(removed=heads.nodes), "patching"),
     }
-    means, prompts, works = compute_means(network, examples), [Prompt(x, 0) for x in examples], {}
+    means, prompts = compute_means(network, examples), [Prompt(x, 0) for x in examples]
+    works: dict[str, Work] = {}
     for name, (graph, how) in cases.items():
         circuit = graph.fit(network.shape, network.d_model, as_listed=is_splice(how))
         one = Intervened(Splitter(network, units_in([circuit])), circuit, Replacer(how, means), END)

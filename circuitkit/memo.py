@@ -36,6 +36,14 @@ def remembered(key: object, compute: Callable[[], Any]) -> Any:
     return value
 
 
+def file_stamp(path: Path) -> object:
+    """Return what changes when a file does, without reading a large one."""
+    stat = path.stat()
+    if stat.st_size < MB:
+        return file_hash(path)
+    return [str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+
+
 def file_hash(path: Path) -> str:
     """Return the SHA-256 of a file, which is read again only when it has changed."""
 

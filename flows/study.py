@@ -2,6 +2,7 @@
 
 from circuitkit.flows.executor import Executor, Submit
 from circuitkit.steps import (
+    active,
     baselines,
     circuits,
     constants,
@@ -33,6 +34,7 @@ def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
                 do("masks", masks.jobs(run, wave))  # gates that are learned
                 do("sizes", discover.sizing_jobs(run, wave))
                 do("search", search.jobs(run, wave))  # circuits that are found by trying edges
+            do("active features", active.jobs(run, model))  # that random rivals are drawn from
             by_model.append(requested := RequestedResults(run, model))
             for missing in requested.rounds():  # one, and more for an audit
                 supply(run, missing, do)

@@ -5,11 +5,13 @@ import os
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from circuitkit.circuits import algebra, graph
+from circuitkit.circuits.attribution_graphs import Reading
 from circuitkit.circuits.export import FORMATS
 from circuitkit.circuits.formats import read_graph
+from circuitkit.circuits.units import with_transcoders
 from circuitkit.errors import InputError, choices
 from circuitkit.files import write_bytes, write_text
 from circuitkit.models.card import describe
@@ -26,9 +28,21 @@ class Graph(graph.Graph):
     __doc__ = graph.Graph.__doc__
 
     @classmethod
-    def from_file(cls, path: str | PathLike[str]) -> Self:
-        """Read a circuit file of any supported format."""
-        return cls.of(read_graph(Path(path)))
+    def from_file(
+        cls,
+        path: str | PathLike[str],
+        *,
+        transcoders: Any = None,
+        pinned: bool | None = None,
+        pins: str | None = None,
+        positions: bool | None = None,
+    ) -> Self:
+        """Read a circuit file of any format. The keywords are a study's, for an attribution graph."""
+        read = cls.of(read_graph(Path(path), Reading(pinned, pins, positions)))
+        if transcoders is None:
+            return read
+        given = with_transcoders(read.dictionaries, transcoders)
+        return replace(read, dictionaries={site: x.starting_at(Path.cwd()) for site, x in given.items()})
 
     from_json = from_file
 

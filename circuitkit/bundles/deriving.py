@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow
 
 from circuitkit.bundles.layout import STORE, STUDY
+from circuitkit.circuits.units import Dictionary
 from circuitkit.flows.executor import Submit
 from circuitkit.flows.study import evaluate
 from circuitkit.report.paths import without_folders
@@ -41,10 +42,16 @@ def derive_store(plan: Plan, source: Folder, last: Fields) -> Run | None:
     if "dictionaries" in record:  # from the bundle's folder
         sources = record["dictionaries"].items()
         record["dictionaries"] = {
-            key: f"dictionaries/{key}" if isinstance(x, str) else x for key, x in sources
+            key: _from_bundle(Dictionary.of(x), plan.request.folder).as_data() for key, x in sources
         }
     run.folder.write_json("runs", run.run_id, record)
     return run
+
+
+def _from_bundle(dictionary: Dictionary, folder: Path) -> Dictionary:
+    if not dictionary.folder:
+        return dictionary
+    return dictionary._replace(folder=Path(dictionary.folder).relative_to(folder.resolve()).as_posix())
 
 
 def _without_paths(value: Any) -> Any:

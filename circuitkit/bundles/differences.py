@@ -111,6 +111,12 @@ def of_graph(theirs: Run, ours: Run, model: Model, key: str) -> Iterator[Differe
     tolerance, label = LOOSER * ROUNDING[model.entry.dtype], model.label
     if "units" in new:
         yield from _of_units(old, new, tolerance, label)
+    elif "active" in new:  # a feature at its threshold may fire on one machine alone
+        found, stored = (
+            {(place, n) for place, some in enumerate(x["active"]) for n in some} for x in (new, old)
+        )
+        share = len(found ^ stored) / max(len(found), 1)
+        yield Difference(share, tolerance, f"{label}, the share of active features that differ")
     elif "norms" in new:
         yield _of_numbers(old.get("norms"), new["norms"], tolerance, f"{label}, a weight norm")
     elif isinstance(new.get("nodes"), dict):

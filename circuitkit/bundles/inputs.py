@@ -10,18 +10,22 @@ from typing import Any
 
 from circuitkit import data
 from circuitkit.bundles.model_folder import write_model
+from circuitkit.circuits.attribution_graphs import Reading
 from circuitkit.circuits.export import as_data, as_plain_list
 from circuitkit.circuits.formats import read_graph
-from circuitkit.circuits.units import Dictionary, dictionaries_of
+from circuitkit.circuits.units import Dictionary, at_each_site
 from circuitkit.discovery.options import CIRCUIT_KEYS
 from circuitkit.errors import InputError
-from circuitkit.files import write_text
+from circuitkit.files import digest, write_text
 from circuitkit.metrics.sources import MetricSource, module_file
-from circuitkit.models import dictionaries
+from circuitkit.models import dictionaries, transcoders
+from circuitkit.models.transcoder_files import is_transcoders
 from circuitkit.prompts.formats import read_table
 from circuitkit.prompts.table import as_typed
-from circuitkit.study.circuits import find_files
+from circuitkit.sections import validate
+from circuitkit.study.circuits import find_files, read_for
 from circuitkit.study.plan import Plan
+from circuitkit.study.schema import CircuitEntry
 from circuitkit.study.tasks import built_in_task
 
 TASK_KEYS = ("task", "robustness", "generalization", "unrelated")
@@ -34,6 +38,7 @@ class Packer:
     folder: Path
     copies: dict[str, str] = field(default_factory=dict)  # a packed model's name -> its original's identity
     _targets: dict[Path, Path] = field(default_factory=dict)  # by the file that is copied
+    _saved: set[Dictionary] = field(default_factory=set)  # the layers of transcoders
 
     def study(self) -> Keys:
         """Return its keys, with each path changed to that of its copy."""
@@ -97,47 +102,64 @@ class Packer:
 
     def _entries(self, entry: Keys) -> list[Keys]:
         """Make an entry for each file that it matches."""
-        for site, dictionary in dictionaries_of(entry.get("dictionaries", {})).items():
-            entry["dictionaries"][site] = self._dictionary(
-                dictionary.starting_at(self.plan.request.folder)
-            ).as_data()
+        given = validate(CircuitEntry, entry)
+        if given.discover and given.given_dictionaries:
+            entry["dictionaries"] = {
+                site: self._dictionary(one.starting_at(self.plan.request.folder), site).as_data()
+                for site, one in given.given_dictionaries.items()
+            }
+        read_with = ("transcoders", *Reading._fields) if given.path else ("transcoders",)
+        entry = {key: value for key, value in entry.items() if key not in read_with}
         if entry.get("against"):
             entry["against"] = self._prompts(entry["against"], self._encoding)
         for key in CIRCUIT_KEYS:
             if entry.get(key) and entry[key] not in self.plan.names:
                 [entry[key]] = self._circuits(entry[key])
         return (
-            [entry | {"path": path} for path in self._circuits(entry["path"])]
+            [entry | {"path": path} for path in self._circuits(entry["path"], given)]
             if entry.get("path")
             else [entry]
         )
 
-    def _circuits(self, text: str) -> list[str]:
-        """They are written anew, without their comments and descriptions."""
-        paths = find_files(self.plan.request, text, lambda warning: None)  # planning has warned
-        if paths[0] in data.files("circuits").values():
+    def _circuits(self, text: str, entry: CircuitEntry | None = None) -> list[str]:
+        """They are written anew, without their comments and descriptions, and as their entry reads them."""
+        request, targets = self.plan.request, []
+        paths = find_files(request, text, lambda warning: None)  # planning has warned
+        if paths[0] in data.files("circuits").values() and not (entry and entry.transcoders):
             return [text]
         for path in paths:
-            graph = read_graph(path)
-            moved = {site: self._dictionary(one, "../..") for site, one in graph.dictionaries.items()}
+            graph = read_for(entry, path, request.folder) if entry else read_graph(path)
+            moved = {site: self._dictionary(one, site, "../..") for site, one in graph.dictionaries.items()}
             graph = replace(graph, dictionaries=moved) if moved else graph
-            data_there = as_plain_list(graph) if graph.mlps_assumed else as_data(graph)
-            write_text(
-                self.folder / self._target(path, f"{path.stem}.json"), json.dumps(data_there, indent=1)
-            )
-        return [self._target(path, f"{path.stem}.json").as_posix() for path in paths]
+            is_plain = graph.mlps_assumed and not moved
+            content = json.dumps(as_plain_list(graph) if is_plain else as_data(graph), indent=1)
+            targets.append(self._target(path / digest(content), f"{path.stem}.json").as_posix())
+            write_text(self.folder / targets[-1], content)
+        return targets
 
-    def _dictionary(self, dictionary: Dictionary, root: str = ".") -> Dictionary:
+    def _dictionary(self, dictionary: Dictionary, site: str, root: str = ".") -> Dictionary:
         """Copy a dictionary.
 
-        `root` is the bundle's folder, from the file that names it. A release stays as it is named.
+        `root` is the bundle's folder, from the file that names it. One on the hub stays as it is named.
         """
         if not dictionary.folder:
             return dictionary
+        if is_transcoders(dictionary):
+            return self._transcoders(dictionary, site, root)
         target = Path("dictionaries", dictionaries.facts_of(dictionary).identity)
         if not (self.folder / target).exists():
             dictionaries.save(dictionary, self.folder / target)
         return Dictionary((root / target).as_posix())
+
+    def _transcoders(self, dictionary: Dictionary, site: str, root: str) -> Dictionary:
+        """Copy the layers of a set that stand at this site. The copy names no model but by its last name."""
+        target = self._target(Path(str(dictionary.folder)), "transcoders")
+        for model in self.plan.models:
+            for name in at_each_site({site: dictionary}, model.card.shape):
+                if (layer := dictionary._replace(layer=int(name[1:]))) not in self._saved:
+                    transcoders.save(layer, self.folder / target)
+                    self._saved.add(layer)
+        return Dictionary((root / target).as_posix(), other_model=dictionary.other_model)
 
     def _metric(self, source: MetricSource) -> None:
         """Its files keep their places beside the study, where its imports look for them."""

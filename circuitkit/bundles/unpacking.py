@@ -11,11 +11,12 @@ from pathlib import Path, PurePosixPath
 from circuitkit.bundles.inputs import TASK_KEYS
 from circuitkit.bundles.layout import FACTS, FORMAT, STORE, STUDY, Pin
 from circuitkit.circuits.formats import read_graph
-from circuitkit.circuits.units import Dictionary, dictionaries_of
+from circuitkit.circuits.units import Dictionary
 from circuitkit.discovery.options import CIRCUIT_KEYS
 from circuitkit.errors import InputError, at, shown
 from circuitkit.files import MB, parse_json, read_text
 from circuitkit.models.locate import repository_of
+from circuitkit.models.transcoder_files import config_of, is_transcoders
 from circuitkit.study.circuits import find_files
 from circuitkit.study.request import Request, open_study
 from circuitkit.study.schema import Study
@@ -40,6 +41,10 @@ def unpack(file: Path, folder: Path, trust_code: bool) -> Request:
             if dictionary.folder and not Path(dictionary.folder).is_relative_to(folder.resolve()):
                 raise InputError(
                     f"it reads {shown(dictionary.folder)}, outside the bundle. Ask for another bundle."
+                )
+            if dictionary.folder and is_transcoders(dictionary) and config_of(dictionary).files:
+                raise InputError(
+                    "its transcoders list files of their own, as no bundle's do. Ask for another."
                 )
         if (code := next(_code(request), None)) and not trust_code:
             raise InputError(f"it needs {code}, which is code. Read that, and then pass `--trust-code`.")
@@ -123,7 +128,7 @@ def _paths(study: Study) -> Iterator[str]:
 def _dictionaries(request: Request) -> Iterator[Dictionary]:
     study = request.study
     for entry in study.circuits:
-        yield from (one.starting_at(request.folder) for one in dictionaries_of(entry.dictionaries).values())
+        yield from (one.starting_at(request.folder) for one in entry.given_dictionaries.values())
     texts = [getattr(entry, key) for entry in study.circuits for key in ("path", *CIRCUIT_KEYS)]
     for text in filter(None, [*texts, *(task.circuit for task in study.generalization)]):
         with suppress(InputError):  # it names a circuit of the study, or planning refuses it

@@ -21,7 +21,7 @@ from circuitkit.files import MB, parse_json, read_text
 from circuitkit.flows.executor import Executor, Submit
 from circuitkit.flows.study import supply
 from circuitkit.report.report import Report
-from circuitkit.steps import discover, performance, spellings
+from circuitkit.steps import active, discover, performance, spellings
 from circuitkit.steps.missing import MissingResults, RequestedResults, Round
 from circuitkit.steps.run import Run, new_run
 from circuitkit.store.manifests import read_manifest
@@ -138,6 +138,7 @@ def _recomputed(
         observing = [
             *requested.observations.items(),
             *((c.setting, job) for c, job in requested.unit_observations.items()),
+            *((c.setting, job) for c, job in active.planned(theirs, model).items()),
         ]
         for setting, job in {job.key: (setting, job) for setting, job in observing}.values():
             replace(job, context=ours.context(model, setting.task), size=1).perform()

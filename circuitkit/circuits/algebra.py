@@ -340,4 +340,6 @@ def _marking(
         found_on=first.found_on | second.found_on,
         dictionaries={**second.dictionaries, **first.dictionaries},
         directions=(first.directions or second.directions) if has_directions else None,
+        labels={**second.labels, **first.labels},
+        traced=first.traced or second.traced,
     )

@@ -10,7 +10,16 @@ from circuitkit.circuits.circuit import Circuit, Edge, by_reader, of_nodes, prun
 from circuitkit.circuits.names import edge_names, ends_of, is_edge, is_unit, owner_of, placed_name, places_of
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
 from circuitkit.circuits.shape import INPUT, Shape, members, node_of, set_of
-from circuitkit.circuits.units import Unit, UnitGroup, Units, UnitSpace, grouped
+from circuitkit.circuits.units import (
+    EVERY_MLP,
+    Dictionary,
+    Unit,
+    UnitGroup,
+    Units,
+    UnitSpace,
+    at_each_site,
+    grouped,
+)
 from circuitkit.errors import InputError, shown
 
 
@@ -83,6 +92,8 @@ def remaining_globs(first: set[str], second: set[str]) -> set[str]:
 
 def without_globs(background: Collection[str], shape: Shape | None, sites: Iterable[str] = ()) -> set[str]:
     """Spell out every glob. `sites` are those that have a dictionary."""
+    if shape and EVERY_MLP in (sites := list(sites)):
+        sites = at_each_site(dict.fromkeys(sites, Dictionary()), shape)
     errors = [f"{site}.error" for site in sites]
     names = {name for name in background if not is_glob(name)}
     for glob in sorted(filter(is_glob, background)):

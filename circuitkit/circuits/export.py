@@ -27,6 +27,10 @@ def as_data(graph: Graph) -> dict[str, Any]:
     data |= _in_both_formats(graph)
     if graph.dictionaries:
         data["dictionaries"] = {site: one.as_data() for site, one in graph.dictionaries.items()}
+    if graph.labels:
+        data["labels"] = dict(graph.labels)
+    if graph.traced:
+        data["traced"] = graph.traced.as_data()
     if graph.directions:
         data["directions"] = graph.directions.rows.tolist()
     if isinstance(graph.scores, ScoreTable):

@@ -9,12 +9,15 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from circuitkit.circuits.attribution_graphs import Reading, from_attribution_graph, is_attribution_graph
 from circuitkit.circuits.directions import Directions
 from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.head_lists import check_not_neurons, plain_list
 from circuitkit.circuits.names import edge_names, is_edge, placed_name, unit_kind
 from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.circuits.shape import Shape
+from circuitkit.circuits.traced import Traced
+from circuitkit.circuits.units import dictionaries_of, transcoders_of
 from circuitkit.errors import InputError, at, choices, shown
 from circuitkit.files import MB, parse_json, read_bytes, read_text
 from circuitkit.memo import remembered
@@ -22,7 +25,7 @@ from circuitkit.memo import remembered
 MAX_BYTES = 512 * MB
 MAX_LAYERS_OR_HEADS = 1024
 _KEYS = ("nodes", "edges", "removed", "scores", "model", "always", "groups", "found_on", "background")
-_FINE_KEYS = ("dictionaries", "directions", "score_table")
+_FINE_KEYS = ("dictionaries", "transcoders", "directions", "score_table", "labels", "traced")
 _NOTES = ("name", "description", "source")
 _NEURONS = (
     "this graph has neuron masks (`{}`). Those are coordinates of a node's output, and not the hidden units "
@@ -32,10 +35,14 @@ _NEURONS = (
 _GLUED = re.compile(r"\(\s*\d+\s*,\s*\d+\s*\)|(?i:mlp\s+\d+|resid\s+(?:start|end))| ?(?:->|@|\+|\.\.) ?")
 
 
-def read_graph(path: Path) -> Graph:
+def read_graph(path: Path, reading: Reading | None = None) -> Graph:
+    """`reading` is for an attribution graph, and any other file is refused if it sets anything."""
     if path.suffix.lower() not in READERS:
         raise InputError(f"{path}: not a kind of circuit file. Use one of: {', '.join(READERS)}.")
-    graph = READERS[path.suffix.lower()](path)
+    if reading and (asked := [key for key, value in reading._asdict().items() if value is not None]):
+        graph = _read_as_asked(path, reading, asked[0])
+    else:
+        graph = READERS[path.suffix.lower()](path)
     object.__setattr__(graph, "name", path.stem)  # it is ours alone, and `replace` would check it again
     dictionaries = {site: one.starting_at(path.parent) for site, one in graph.dictionaries.items()}
     object.__setattr__(graph, "dictionaries", dictionaries)
@@ -46,6 +53,16 @@ def _read_json(path: Path) -> Graph:
     text = read_text(path, MAX_BYTES)
     with at(path):
         return from_data(parse_json(text), path.parent)
+
+
+def _read_as_asked(path: Path, reading: Reading, key: str) -> Graph:
+    text = read_text(path, MAX_BYTES) if path.suffix.lower() == ".json" else "{}"
+    with at(path):
+        if not (isinstance(data := parse_json(text), dict) and is_attribution_graph(data)):
+            raise InputError(
+                f"`{key}` is for the JSON of an attribution graph, which this is not. Remove it."
+            )
+        return from_attribution_graph(data, reading)
 
 
 def _read_list(path: Path) -> Graph:
@@ -70,6 +87,11 @@ def _read_list(path: Path) -> Graph:
 def _read_torch(path: Path) -> Graph:
     content = read_bytes(path, MAX_BYTES)
     with at(path):
+        if b"adjacency_matrix" in content and b"active_features" in content:
+            raise InputError(
+                "this is a pickled attribution graph, which only circuit-tracer can open safely. Write it as "
+                "JSON there, with `create_graph_files`."
+            )
         return from_data(
             remembered(["pt", 2, hashlib.sha256(content).hexdigest()], lambda: _unpickle(content))
         )
@@ -84,6 +106,8 @@ def from_data(data: Any, folder: Path = Path()) -> Graph:
         return plain_list(_names(data, "the list"))
     if not isinstance(data, dict):
         raise InputError('expected {"nodes": [...]} or {"edges": [...]}. Write the circuit that way.')
+    if is_attribution_graph(data):
+        return from_attribution_graph(data, Reading())
     fields = {str(key).strip().lower(): value for key, value in data.items()}
     if len(fields) < len(data):
         raise InputError("two keys differ only in letter case. Keep one.")
@@ -118,12 +142,19 @@ def from_data(data: Any, folder: Path = Path()) -> Graph:
         groups=groups,
         found_on=_found_on(fields),
         background=_background(fields),
-        dictionaries=fields.get("dictionaries", {}),
+        dictionaries=_dictionaries(fields),
+        labels=_mapping(fields.get("labels", {}), "labels"),
+        traced=Traced.from_data(fields["traced"]) if "traced" in fields else None,
         directions=Directions.of(fields["directions"], folder) if "directions" in fields else None,
     )
     if graph.directions and "direction" not in map(unit_kind, graph.nodes or ()):
         raise InputError("it has `directions`, and names none. List one among its `nodes`, such as `r8.d0`.")
     return graph
+
+
+def _dictionaries(fields: dict[str, Any]) -> dict[str, Any]:
+    found = dictionaries_of(fields.get("dictionaries", {}))
+    return found | transcoders_of(fields["transcoders"]) if "transcoders" in fields else found
 
 
 def _head_classes(data: dict[Any, Any]) -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 
 from circuitkit.circuits.background import Background, background_names, covered, numbered
 from circuitkit.circuits.circuit import Circuit, of_edges
-from circuitkit.circuits.claims import AnyClaim, claim_of
+from circuitkit.circuits.claims import ActiveFeatures, AnyClaim, claim_of
 from circuitkit.circuits.directions import Directions
 from circuitkit.circuits.names import (
     edge_names,
@@ -26,10 +26,9 @@ from circuitkit.circuits.names import (
 from circuitkit.circuits.positions import NOWHERE
 from circuitkit.circuits.score_table import Ranked, ScoreTable
 from circuitkit.circuits.shape import Shape
-from circuitkit.circuits.units import MlpWidths, UnitSpace, dictionaries_of, grouped
+from circuitkit.circuits.traced import Traced
+from circuitkit.circuits.units import EVERY_MLP, MlpWidths, UnitSpace, dictionaries_of, grouped
 from circuitkit.errors import InputError, shown
-
-EVERY_MLP = "m*"
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,6 +41,7 @@ class Graph:
     `background` lists nodes, edges or globs that are kept too, but are no part of the claim.
     `dictionaries` maps a site, such as `r5`, to a sparse autoencoder's folder, or to its `release` and `id`.
     `directions` is an array [k, width], or its file. A node such as `r8.d0` names its row 0.
+    `labels` says in words what some of its units are.
     """
 
     nodes: Collection[str] | None = None
@@ -63,6 +63,8 @@ class Graph:
     # Whether the background is every MLP only because its file is a plain list of heads.
     mlps_assumed: bool = field(default=False, compare=False)
     directions: Any = None
+    labels: Mapping[str, str] = field(default_factory=dict, compare=False)
+    traced: Traced | None = field(default=None, compare=False)  # if it is from an attribution graph
 
     def __post_init__(self) -> None:
         lists = [names for names in (self.nodes, self.edges, self.removed) if names is not None]
@@ -90,6 +92,7 @@ class Graph:
         object.__setattr__(self, "mlps_assumed", self.mlps_assumed and background == {EVERY_MLP})
         groups = {name: frozenset(map(node_name, nodes)) for name, nodes in self.groups.items()}
         object.__setattr__(self, "groups", groups)
+        object.__setattr__(self, "labels", {node_name(name): str(x) for name, x in self.labels.items()})
         if not isinstance(self.scores, MappingProxyType | ScoreTable):
             object.__setattr__(self, "scores", MappingProxyType(_checked(self.scores)))
         if self.shape and self.shape.irregular:
@@ -264,9 +267,9 @@ def _checked(scores: Mapping[str, float]) -> dict[str, float]:
     return {name: value for name, value in checked.items() if name not in ("input", "logits")}
 
 
-def claim_in(graph: Graph, circuit: Circuit) -> AnyClaim:
+def claim_in(graph: Graph, circuit: Circuit, active: ActiveFeatures | None = None) -> AnyClaim:
     """Return the claim of a circuit that this graph has been fitted to."""
-    return claim_of(circuit, graph.background, space_of(graph, circuit.shape))
+    return claim_of(circuit, graph.background, space_of(graph, circuit.shape), active)
 
 
 def space_of(graph: Graph, shape: Shape) -> UnitSpace:

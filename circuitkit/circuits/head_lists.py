@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from circuitkit.circuits.graph import EVERY_MLP, Graph
+from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.names import is_unit
+from circuitkit.circuits.units import EVERY_MLP
 from circuitkit.errors import InputError
 
 MOST_HEADS = 256  # in one layer, with room to spare

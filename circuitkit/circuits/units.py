@@ -1,6 +1,7 @@
 """Units: the neurons or the experts of an MLP, the features and the error of a dictionary, and directions."""
 
 import hashlib
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,11 +22,12 @@ from circuitkit.files import digest
 
 ERROR = -1  # the error's number among a dictionary's features
 EMBEDDING_SITE = "r-1"  # the residual stream before layer 0
+EVERY_MLP = "m*"
 Numbers = NDArray[numpy.int64]  # of some of a site's units, in order
 
 
 class Dictionary(NamedTuple):
-    """This says where a sparse autoencoder is and, once it has been read, what it is."""
+    """This says where a sparse autoencoder or a transcoder is and, once it has been read, what it is."""
 
     folder: str | None = None
     release: str | None = None
@@ -34,10 +36,13 @@ class Dictionary(NamedTuple):
     width: int = 0
     other_model: bool = False  # whether the user means it for a model that it was not trained on
     skipped_tokens: tuple[int, ...] = ()  # the model's tokens that it was not trained on
+    transcoders: str | None = None  # a set of circuit-tracer's: its hub name, or a folder until that is found
+    layer: int = 0  # which of such a set it is
+    n_written: int = 0  # if it is cross-layer, the layers that its features write to, from its own on
 
     @classmethod
     def of(cls, given: Any) -> "Dictionary":
-        """Read a folder's path, or a mapping with `path` or with `release` and `id`."""
+        """Read a folder's path, or a mapping with `path`, with `transcoders`, or with `release` and `id`."""
         if isinstance(given, Dictionary):
             return given
         if isinstance(given, str | Path):
@@ -46,37 +51,75 @@ class Dictionary(NamedTuple):
         if (meant := str(keys.pop("other_model", False)).lower()) not in ("true", "false"):
             raise InputError(f"`other_model` is {shown(meant)}. Write true or false.")
         is_text = all(isinstance(x, str | Path) and str(x) for x in keys.values())
-        if keys.keys() not in ({"path"}, {"release", "id"}) or not is_text:
+        if keys.keys() not in ({"path"}, {"transcoders"}, {"release", "id"}) or not is_text:
             raise InputError(f"{shown(given)} is not a dictionary. Give a folder, or its `release` and `id`.")
-        folder = str(keys["path"]) if "path" in keys else None
-        return cls(folder, keys.get("release"), keys.get("id"), other_model=meant == "true")
+        folder, name = (str(keys[key]) if key in keys else None for key in ("path", "transcoders"))
+        return cls(folder, keys.get("release"), keys.get("id"), other_model=meant == "true", transcoders=name)
 
     def as_data(self) -> str | dict[str, Any]:
         if self.folder and not self.other_model:
             return self.folder
-        place = {"path": self.folder} if self.folder else {"release": self.release, "id": self.id}
-        return {**place, "other_model": True} if self.other_model else place
+        keys = {"path": self.folder, "release": self.release, "id": self.id, "transcoders": self.transcoders}
+        return {key: value for key, value in (keys | {"other_model": self.other_model}).items() if value}
 
     def starting_at(self, folder: Path) -> "Dictionary":
+        """The name of a set of transcoders is a folder if there is one, or if it can only be a path."""
+        name = self.transcoders
+        if name and (name.startswith((".", "/", "~")) or os.path.isdir(folder / name)):  # noqa: PTH112 - it never raises
+            return self._replace(folder=name, transcoders=None).starting_at(folder)
         if not self.folder:
             return self
         return self._replace(folder=str((folder / Path(self.folder).expanduser()).resolve()))
 
+    @property
+    def whole_set(self) -> "Dictionary":
+        """Return what the layers of one set of transcoders have in common."""
+        return Dictionary(self.folder, other_model=self.other_model, transcoders=self.transcoders)
+
     def __str__(self) -> str:
-        return self.folder or f"{self.release}, {self.id}"
+        return self.folder or self.transcoders or f"{self.release}, {self.id}"
 
 
 def dictionaries_of(given: Any) -> dict[str, Dictionary]:
-    """Return the dictionaries by site, in our spelling."""
+    """Return the dictionaries by site, in our spelling. The site `m*` stands for every MLP."""
     if not isinstance(given, Mapping):
         raise InputError(f"`dictionaries` is {shown(given)}. Map each site to one: {{r5: FOLDER}}.")
     found = {}
     for text, dictionary in given.items():
-        if not (site := re.fullmatch(r"\s*([amr])([0-9]{1,4}|(?<=r)-1)\s*", str(text).lower())):
+        if not (site := re.fullmatch(r"\s*([amr])([0-9]{1,4}|(?<=r)-1|(?<=m)\*)\s*", str(text).lower())):
             raise InputError(f"{shown(text)} is not a site for a dictionary. Use one such as a3, m3 or r3.")
-        if (name := f"{site[1]}{int(site[2])}") in found:
+        if (name := EVERY_MLP if site[2] == EVERY_LAYER else f"{site[1]}{int(site[2])}") in found:
             raise InputError(f"`{name}` has two dictionaries. Keep one.")
         found[name] = Dictionary.of(dictionary)
+    return found
+
+
+def transcoders_of(given: Any) -> dict[str, Dictionary]:
+    """Read the key `transcoders`: a folder or a hub name, alone or as `{path: ..., other_model: true}`."""
+    keys = given if isinstance(given, Mapping) else {"path": given}
+    renamed = {"transcoders" if str(key).lower() == "path" else key: value for key, value in keys.items()}
+    try:
+        if (dictionary := Dictionary.of(renamed)).transcoders:
+            return {EVERY_MLP: dictionary}
+    except InputError:
+        pass
+    raise InputError(
+        f"`transcoders` is {shown(given)}. Give a folder or a hub name, or {{path: NAME, other_model: true}}."
+    )
+
+
+def with_transcoders(dictionaries: Mapping[str, Dictionary], given: Any) -> dict[str, Dictionary]:
+    """Return the dictionaries with these transcoders at every MLP, in place of any that were there."""
+    return {site: one for site, one in dictionaries.items() if site[0] != "m"} | transcoders_of(given)
+
+
+def at_each_site(dictionaries: Mapping[str, Dictionary], shape: Shape) -> dict[str, Dictionary]:
+    """Return the dictionaries with `m*` spelled out."""
+    found = dict(dictionaries)
+    if every := found.pop(EVERY_MLP, None):
+        for site in (f"m{layer}" for layer in range(shape.n_layers) if shape.has_mlp(layer)):
+            if found.setdefault(site, every).as_data() != every.as_data():
+                raise InputError(f"`{site}` has both a dictionary and the `transcoders`. Keep one.")
     return found
 
 
@@ -109,6 +152,17 @@ class UnitSite(NamedTuple):
         """Return a hash of what its units are, unless they are the model's own."""
         source = self.dictionary or self.directions
         return source.identity if source else None
+
+    @property
+    def cross_layer_set(self) -> Dictionary | None:
+        """Return the cross-layer transcoder that it is a layer of, if it is one."""
+        return self.dictionary.whole_set if self.dictionary and self.dictionary.n_written else None
+
+    def writes_to(self, other: "UnitSite") -> bool:
+        """Say whether its units write to that site, which is its own unless they cross layers."""
+        if self.cross_layer_set:
+            return other.cross_layer_set == self.cross_layer_set and other.layer >= self.layer
+        return other == self
 
     @property
     def kind(self) -> str:
@@ -192,7 +246,7 @@ class UnitSpace:
         dictionaries: Mapping[str, Dictionary],
         directions: Directions | None = None,
     ) -> "UnitSpace":
-        sites = (UnitSite(name, dictionary.width, dictionary) for name, dictionary in dictionaries.items())
+        sites = (UnitSite(name, one.width, one) for name, one in at_each_site(dictionaries, shape).items())
         space = cls(shape, d_mlp or 0, tuple(sorted(sites, key=lambda site: site.order)), directions)
         for site in space.dictionary_sites:
             space.check_site(site)

@@ -1,7 +1,6 @@
-"""The commands that write a user's own files: init and export."""
+"""The command export, and the check of any file that a command is to write."""
 
 import os
-import shutil
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -24,20 +23,6 @@ def output_file(text: str, *suffixes: str) -> Path:
             f"{path}: this kind of file cannot be written. End its name in {' or '.join(suffixes)}."
         )
     return path
-
-
-def init(arguments: Namespace) -> None:
-    starter, folder = data.FOLDER / "starter", Path(arguments.folder).expanduser()
-    sources = sorted(path for path in starter.rglob("*") if path.is_file())
-    targets = [output_file(str(folder / source.relative_to(starter))) for source in sources]
-    for target in targets:
-        if target.exists():
-            raise InputError(f"{target} exists, and would be overwritten. Choose another folder.")
-    for source, target in zip(sources, targets, strict=True):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, target)
-        print(f"Wrote {target}")
-    print(f"Next: circuitkit run {folder / 'study.yaml'}")
 
 
 def export(arguments: Namespace) -> None:

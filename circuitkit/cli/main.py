@@ -80,8 +80,11 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     bundle = on_study("bundle", "bundles:bundle", "pack a finished study for blind review", False)
     bundle.add_argument("--out", metavar="FILE", required=True, help="the .zip to write")
     _verify_arguments(command("verify", "bundles:verify", "recompute a bundle's results, and compare them"))
-    init = command("init", "files:init", "write a working study to edit")
+    init = command("init", "starting:init", "write a working study to edit")
     init.add_argument("folder", metavar="DIR", nargs="?", default=".", help="where (default: here)")
+    init.add_argument("--from", dest="graph", metavar="GRAPH", help="write it around this attribution graph")
+    init.add_argument("--transcoders", metavar="NAME", help="the graph's, if it does not name them")
+    init.add_argument("--model", metavar="NAME", help="the graph's, if it does not name it")
     export = command("export", "files:export", "write a circuit as our JSON, as EAP-IG's, or as a picture")
     export.add_argument("circuit", metavar="CIRCUIT", help="a file, a built-in circuit, or one in `--store`")
     export.add_argument(

@@ -58,6 +58,8 @@ def discover(arguments: Namespace) -> None:
     if arguments.dictionaries:
         given = dictionaries_of(validate(Options, {"dictionaries": arguments.dictionaries}).dictionaries)
         keys["dictionaries"] = {site: one.starting_at(Path.cwd()).as_data() for site, one in given.items()}
+    if arguments.transcoders and Path(arguments.transcoders).is_dir():
+        keys["transcoders"] = str(Path(arguments.transcoders).absolute())
     out = output_file(arguments.out, ".json")
     finished = launch(_order(arguments, discover=json.dumps(keys)))
     [discovery] = finished.plan.discoveries

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from circuitkit.circuits.catalog import LEVELS
 from circuitkit.circuits.graph import Graph
-from circuitkit.circuits.units import dictionaries_of
+from circuitkit.circuits.units import Dictionary, dictionaries_of, transcoders_of
 from circuitkit.discovery import METHODS
 from circuitkit.discovery.method import Method
 from circuitkit.errors import InputError
@@ -102,6 +102,13 @@ def _dictionaries(given: Any) -> Any:
     return {site: dictionary.as_data() for site, dictionary in dictionaries_of(given).items()}
 
 
+def _transcoders(given: Any) -> Any:
+    if given is None:
+        return None
+    [one] = transcoders_of(given).values()
+    return {"path": str(one), "other_model": True} if one.other_model else str(one)
+
+
 class Options(_WithMethodsOptions):
     discover: Annotated[Word[str], one_of("method", METHODS)] | None = None
     target: Many[Annotated[float, Field(gt=0, le=1)]] = _flag(
@@ -113,6 +120,9 @@ class Options(_WithMethodsOptions):
     positions: bool = _flag(False, None, "score each at each position")
     dictionaries: Annotated[dict[str, str | dict[str, str | bool]], BeforeValidator(_dictionaries)] = _flag(
         {}, "SITE=FOLDER,...", "for the level feature"
+    )
+    transcoders: Annotated[str | dict[str, str | bool] | None, BeforeValidator(_transcoders)] = _flag(
+        None, "NAME", "circuit-tracer's folder or hub name, as the dictionaries of every MLP"
     )
     n_examples: Count | None = _flag(None, "N", "how many to use (default: the study's)")
     held_out: bool = True
@@ -129,6 +139,12 @@ class Options(_WithMethodsOptions):
         return {key: self.method.options[key].default if x is None else x for key, x in given.items()}
 
     @property
+    def given_dictionaries(self) -> dict[str, Dictionary]:
+        return dictionaries_of(self.dictionaries) | (
+            transcoders_of(self.transcoders) if self.transcoders else {}
+        )
+
+    @property
     def other_circuit(self) -> str | None:
         return self.start or self.avoid
 
@@ -138,7 +154,8 @@ class Options(_WithMethodsOptions):
 
     @property
     def found_level(self) -> str:
-        implied = "feature" if self.dictionaries else "node" if self.nodes else "edge" if self.edges else None
+        implied = "node" if self.nodes else "edge" if self.edges else None
+        implied = "feature" if self.dictionaries or self.transcoders else implied
         return self.level or implied or self.method.levels[0]
 
     @property
@@ -162,7 +179,7 @@ class Options(_WithMethodsOptions):
             if getattr(self, key) is not None:
                 takers = " and ".join(name for name, method in METHODS.items() if key in method.options)
                 raise InputError(f"only {takers} take{'s' * (' ' not in takers)} `{key}`. Remove it.")
-        of_parts = (*Selection.model_fields, "target", "level", "positions", "dictionaries")
+        of_parts = (*Selection.model_fields, "target", "level", "positions", "dictionaries", "transcoders")
         for key in of_parts if self.method.finds_direction else ():
             if getattr(self, key) != Options.model_fields[key].default:
                 raise InputError(f"`{self.discover}` finds a direction, and takes no `{key}`. Remove it.")
@@ -180,8 +197,11 @@ class Options(_WithMethodsOptions):
             raise InputError(f"`{self.discover}` scores {levels} only. Use another method.")
         if self.positions and not self.method.gradients:
             raise InputError(f"`{self.discover}` takes no `positions`. Use a method with gradients.")
-        if bool(self.dictionaries) != (self.found_level == "feature"):
-            raise InputError("the level `feature` and `dictionaries` go together. Give both, or neither.")
+        if bool(self.given_dictionaries) != (self.found_level == "feature"):
+            raise InputError(
+                "the level `feature` and `dictionaries` go together. Give both, or neither. `transcoders` "
+                "count as dictionaries."
+            )
         if (self.edges or self.greedy) if self.finds_nodes else self.nodes:
             raise InputError(
                 "`edges` and `greedy` go with level `edge`, and `nodes` with the other levels. Use one."

@@ -26,6 +26,7 @@ from circuitkit.prompts.example import Example
 from circuitkit.prompts.named_positions import DIFF, last_difference
 from circuitkit.prompts.pairing import counterparts
 from circuitkit.prompts.tokens import Tokens
+from circuitkit.study.attribution_graphs import check_length, counted_as_in
 from circuitkit.training.constants import train_constants
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,12 @@ def evaluate_graph(
     how = INTERVENTIONS[intervention]
     circuit = graph.fit(card.shape, card.d_model, as_listed=how.is_splice)
     batches = _encoded(dataloader, "dataloader", tokens, prepend_bos, how.paired)
+    if graph.traced:
+        for example in (example for examples, _ in batches for example in examples):
+            with at(f"dataloader, example {example.row}"):
+                check_length(graph, example)
+            graph = counted_as_in(graph, example)
+        circuit = graph.fit(card.shape, card.d_model, as_listed=how.is_splice)
     _check_positions(circuit, [example for examples, _ in batches for example in examples])
     prompts = []
     if intervention_dataloader is not None and (how.uses_mean_set or how.trained):

@@ -5,14 +5,16 @@ import hashlib
 import sys
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from circuitkit.circuits.units import Dictionary
 from circuitkit.errors import InputError
 from circuitkit.files import digest
 from circuitkit.memo import remembered
+from circuitkit.models import transcoders
 from circuitkit.models.dictionary_files import MOST_READ, LoadedDictionary, opened, stamp_of
-from circuitkit.models.dictionary_sites import site_of
+from circuitkit.models.dictionary_sites import Facts, site_of
+from circuitkit.models.transcoder_files import is_transcoders
 
 if TYPE_CHECKING:
     import torch
@@ -32,30 +34,17 @@ _COMPETING = ("topk", "abstopk", "topk_transcoder", "topk_skip_transcoder")
 _PROCESSING = ("center_writing_weights", "fold_ln")  # the steps of TransformerLens's that we reproduce
 
 
-class Facts(NamedTuple):
-    identity: str
-    width: int
-    site: str
-    reads: str  # the names of `Hook`s
-    writes: str
-    d_in: int
-    d_out: int
-    model: str | None  # that it was trained on
-    is_centred: bool
-    is_before_norm: bool
-    skipped_tokens: bool | list[int]  # that it was not trained on; True for the tokenizer's special tokens
-    positions: list[int] | None  # the start, stop and step of those that it was trained on; None for all
-    warnings: list[str]  # of sae-lens
-
-
 def facts_of(dictionary: Dictionary) -> Facts:
     """A release is read again by each process, since it names no revision."""
+    if is_transcoders(dictionary):
+        return transcoders.facts_of(dictionary)
     if not dictionary.folder:
         return _release_facts(Dictionary(None, dictionary.release, dictionary.id))
     folder = Path(dictionary.folder)
     if not (folder / "cfg.json").is_file():
         raise InputError(
-            f"{folder} has no cfg.json. Name a folder that sae-lens or sparsify saved one site in."
+            f"{folder} has no cfg.json or config.yaml. Name a folder that sae-lens or sparsify saved one "
+            "site in, or one of circuit-tracer's transcoders."
         )
     return Facts(*remembered(["dictionary", 2, stamp_of(folder)], lambda: _facts(opened(dictionary))))
 
@@ -132,6 +121,8 @@ def load(dictionary: Dictionary, device: "torch.device", dtype: "torch.dtype") -
 
     if (facts := facts_of(dictionary)).identity != dictionary.identity:
         raise InputError(f"the dictionary {dictionary} has changed since the run began. Run the study again.")
+    if is_transcoders(dictionary):
+        return transcoders.load(dictionary, facts, device, dtype)
     sae = _with(opened(dictionary).sae, lambda name, tensor: tensor.to(device, dtype))
     sae.dtype, sae.device, directions = dtype, device, sae.W_dec
     if getattr(sae.cfg, "rescale_acts_by_decoder_norm", False):

@@ -17,7 +17,8 @@ MOST_READ = 64
 _PROCESSING_ADVICE = "non-empty model_from_pretrained_kwargs"  # we follow those keys ourselves
 _CROSS_LAYER = (
     "it is a layer of a cross-layer transcoder. sae-lens adds up the decoders that write to different "
-    "layers, so replacing its features would give a wrong result. Use a per-layer transcoder."
+    "layers, so replacing its features would give a wrong result. Give its folder or hub name as "
+    "`transcoders`."
 )
 
 

@@ -29,6 +29,25 @@ class DictionarySite(NamedTuple):
     is_module_output: bool = False  # whether it comes before any norm that follows that module
 
 
+class Facts(NamedTuple):
+    """What a dictionary is, as far as planning must know."""
+
+    identity: str
+    width: int
+    site: str
+    reads: str  # the names of `Hook`s
+    writes: str
+    d_in: int
+    d_out: int
+    model: str | None  # that it was trained on
+    is_centred: bool
+    is_before_norm: bool
+    skipped_tokens: bool | list[int]  # that it was not trained on; True for the tokenizer's special tokens
+    positions: list[int] | None  # the start, stop and step of those that it was trained on; None for all
+    warnings: list[str]
+    n_written: int = 0  # as in `Dictionary`
+
+
 def _as_hook_name(name: str) -> str:
     """Return TransformerLens's name for the output of a Hugging Face module, such as `model.layers.3.mlp`.
 

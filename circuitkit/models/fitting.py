@@ -9,11 +9,14 @@ from circuitkit.circuits.background import numbered
 from circuitkit.circuits.graph import G, space_of, spelled_for
 from circuitkit.circuits.names import is_unit
 from circuitkit.circuits.score_table import ScoreTable
-from circuitkit.circuits.units import Dictionary, UnitSite, UnitSpace
+from circuitkit.circuits.traced import Traced
+from circuitkit.circuits.units import Dictionary, UnitSite, UnitSpace, at_each_site
 from circuitkit.errors import InputError, at, shown
 from circuitkit.models.card import Card, Processing
-from circuitkit.models.dictionaries import Facts, facts_of
-from circuitkit.models.locate import repository_of
+from circuitkit.models.dictionaries import facts_of
+from circuitkit.models.dictionary_sites import Facts
+from circuitkit.models.locate import is_known_model, repository_of
+from circuitkit.models.transcoder_files import config_of, is_transcoders
 
 Warn = Callable[[str], None]
 
@@ -21,6 +24,8 @@ Warn = Callable[[str], None]
 def with_units(graph: G, model_names: Sequence[str], card: Card, warn: Warn) -> G:
     """The graph then knows how many units each site has, and what is in each dictionary."""
     graph = spelled_for(graph, card.shape)
+    if graph.traced:
+        _check_traced(graph.traced, graph.dictionaries, model_names, card)
     if graph.mlps_assumed and not card.shape.mlps:
         graph = replace(graph, background=())
     is_of_one_kind = graph.scores_edges or isinstance(graph.scores, ScoreTable)
@@ -35,6 +40,30 @@ def with_units(graph: G, model_names: Sequence[str], card: Card, warn: Warn) -> 
         for unit in numbered(space_of(graph, card.shape), graph.nodes or ())[1]:
             _check_width(unit.site, card)
     return graph
+
+
+def model_named_by(traced: Traced) -> str | None:
+    return traced.scan if traced.scan and (traced.scan_is_model or is_known_model(traced.scan)) else None
+
+
+def _check_traced(
+    traced: Traced, dictionaries: Mapping[str, Dictionary], model_names: Sequence[str], card: Card
+) -> None:
+    named, is_meant = model_named_by(traced), any(one.other_model for one in dictionaries.values())
+    fix = "Use that model. If you mean it, write `transcoders: {path: NAME, other_model: true}`."
+    if named and not is_meant and not _is_same_model(named, model_names):
+        raise InputError(f"this attribution graph is for another model, {shown(named)}. {fix}")
+    n_tokens = len(card.tokens.prompt(traced.prompt, prepend_bos=False))
+    if not is_meant and traced.n_tokens not in (n_tokens, n_tokens + 1):
+        raise InputError(
+            f"this attribution graph is for another model: its prompt has {traced.n_tokens} tokens there, "
+            f"and {n_tokens} here. {fix}"
+        )
+    if not dictionaries:
+        raise InputError(
+            "this attribution graph does not name its transcoders. Give their folder or hub name: "
+            "`{path: FILE, transcoders: NAME}`."
+        )
 
 
 def width_of_site(name: str, card: Card) -> int:
@@ -65,20 +94,48 @@ def checked(
 ) -> dict[str, Dictionary]:
     UnitSpace.of(card.shape, card.d_mlp, dictionaries)
     found = {}
-    for site, dictionary in dictionaries.items():
+    for site, dictionary in at_each_site(dictionaries, card.shape).items():
         dictionary = dictionary.starting_at(Path.cwd())
-        with at(f"the dictionary at `{site}` ({dictionary})"):
+        is_of_set = is_transcoders(dictionary)
+        with at(f"the {'transcoder' if is_of_set else 'dictionary'} at `{site}` ({dictionary})"):
+            if is_of_set:
+                dictionary = dictionary._replace(layer=max(int(site[1:]), 0))
+                if not dictionary.other_model:  # before their weights are downloaded
+                    _check_model(config_of(dictionary).model, model_names)
             facts = facts_of(dictionary)
             _check(facts, site, card)
             if not dictionary.other_model:
                 _check_model(facts.model, model_names)
         for warning in facts.warnings:
-            warn(f"sae-lens warns of the dictionary at `{site}`: {warning}")
+            warn(
+                f"{dictionary}: {warning}"
+                if is_of_set
+                else f"sae-lens warns of the dictionary at `{site}`: {warning}"
+            )
         skipped = card.tokens.special if facts.skipped_tokens is True else facts.skipped_tokens or ()
         found[site] = dictionary._replace(
-            identity=facts.identity, width=facts.width, skipped_tokens=tuple(skipped)
+            identity=facts.identity,
+            width=facts.width,
+            skipped_tokens=tuple(skipped),
+            n_written=facts.n_written,
         )
+    _check_cross_layer(found, card.shape.n_layers)
     return found
+
+
+def _check_cross_layer(dictionaries: Mapping[str, Dictionary], n_layers: int) -> None:
+    for site, one in ((site, one) for site, one in dictionaries.items() if one.n_written):
+        if one.layer + one.n_written != n_layers:
+            raise InputError(
+                f"the transcoder at `{site}` ({one}) is for a model of {one.layer + one.n_written} layers, "
+                f"and this one has {n_layers}. Use transcoders for this model."
+            )
+        layers = (dictionaries.get(f"m{layer}") for layer in range(n_layers))
+        if not all(other and other.whole_set == one.whole_set for other in layers):
+            raise InputError(
+                f"{one} is a cross-layer transcoder, whose features write to every later MLP. Give it as "
+                "`transcoders`, which puts it at all of them."
+            )
 
 
 def _check(facts: Facts, site: str, card: Card) -> None:
@@ -105,11 +162,15 @@ def _is_given_by_processed_weights(facts: Facts, processing: Processing) -> bool
     return facts.reads == "MLP_SCALED" or facts.is_centred or processing is not Processing.FOLDED_AND_CENTRED
 
 
-def _check_model(trained_on: str | None, model_names: Sequence[str]) -> None:
+def _is_same_model(name: str, model_names: Sequence[str]) -> bool:
     def short(name: str) -> str:
-        return Path(repository_of(name)).name.casefold()
+        return Path(repository_of(name)).name.casefold().replace("-", "")
 
-    if trained_on and short(trained_on) not in map(short, model_names):
+    return short(name) in map(short, model_names)
+
+
+def _check_model(trained_on: str | None, model_names: Sequence[str]) -> None:
+    if trained_on and not _is_same_model(trained_on, model_names):
         raise InputError(
             f"it was trained on another model, {shown(trained_on)}. Use one for this model. If you mean it, "
             "as for a base model's dictionary on its chat model or a copy under another name, add "

@@ -99,7 +99,7 @@ def model_file(model: Located, name: str, download: bool = True) -> Path | None:
     if cached is not None or not download:
         return Path(cached) if isinstance(cached, str) else None
     try:
-        return _download(model.source, name, model.commit)
+        return fetched(model.source, name, model.commit)
     except RemoteEntryNotFoundError:
         return None
     except OSError as error:
@@ -111,7 +111,7 @@ def model_file(model: Located, name: str, download: bool = True) -> Path | None:
         ) from None
 
 
-def _download(repository: str, name: str, revision: str | None, **options: Any) -> Path:
+def fetched(repository: str, name: str, revision: str | None, **options: Any) -> Path:
     """A transfer that breaks is tried again here, since a model also loads outside any Prefect task.
 
     It breaks with an error of the hub's HTTP client, or of its Xet client, and neither is an OSError.
@@ -146,15 +146,23 @@ def _folder_identity(folder: Path, with_code: bool) -> str:
     return digest({path.name: file_hash(path) for path in chosen})
 
 
-def repository_of(name: str) -> str:
-    """Resolve a TransformerLens alias from its table: importing the package takes seconds."""
-    if "/" in name:
-        return name
+def _aliases() -> dict[str, list[str]]:
+    """Read TransformerLens's table of models and their aliases: importing the package takes seconds."""
     spec = find_spec("transformer_lens")
     assert spec and spec.origin
     table = Path(spec.origin).parent / "tools/model_registry/data/model_aliases.json"
-    aliases = json.loads(table.read_bytes())["aliases"]
-    official = next((key for key, names in aliases.items() if name in names), name)
+    return dict(json.loads(table.read_bytes())["aliases"])
+
+
+def is_known_model(name: str) -> bool:
+    return any(name == official or name in names for official, names in _aliases().items())
+
+
+def repository_of(name: str) -> str:
+    """Resolve a TransformerLens alias."""
+    if "/" in name:
+        return name
+    official = next((key for key, names in _aliases().items() if name in names), name)
     if official in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"):
         return f"openai-community/{official}"
     return "distilbert/distilgpt2" if official == "distilgpt2" else str(official)
@@ -169,11 +177,11 @@ def _config_file(repository: str, revision: str | None) -> Path:
 
     absent = (OSError, EntryNotFoundError, HFValidationError)
     try:
-        return _download(repository, "config.json", revision, etag_timeout=3)
+        return fetched(repository, "config.json", revision, etag_timeout=3)
     except absent as error:
         with suppress(*absent):
             if not isinstance(error, ConnectionError):
-                return _download(repository, ADAPTER, revision, etag_timeout=3)
+                return fetched(repository, ADAPTER, revision, etag_timeout=3)
         wanted = shown(repository) + (f" at revision {shown(revision)}" if revision else "")
         raise InputError(
             f"model {wanted} is neither a folder with a config.json, nor downloaded, nor to be had from the "

@@ -1,7 +1,10 @@
 """The memory that a model will need, worked out before it loads."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from circuitkit.circuits.units import Dictionary
 from circuitkit.engine import memory
 from circuitkit.engine.memory import Sizes
 from circuitkit.errors import InputError
@@ -9,6 +12,8 @@ from circuitkit.files import MB
 from circuitkit.machine import memory_limit
 from circuitkit.models.card import Card
 from circuitkit.models.placement import Placement
+from circuitkit.models.transcoder_files import is_transcoders
+from circuitkit.models.transcoders import ENCODERS_HELD
 
 LIBRARIES, PACKED_BELOW = 600 * MB, 384 * MB
 LOADING = 400 * MB  # what passes through main memory on its way to a GPU, or through the probe
@@ -66,11 +71,21 @@ def needs(
     )
 
 
-def with_tables(need: MemoryNeeds, card: Card, n_scores: int, n_features: int) -> MemoryNeeds:
-    """Add the largest array of scores, and the dictionaries, with two float32 vectors a feature."""
-    return need._replace(
-        weights=need.weights + 8 * n_features * card.d_model, scores=BYTES_A_SCORE * n_scores
-    )
+def with_tables(
+    need: MemoryNeeds, card: Card, n_scores: int, dictionaries: Iterable[Dictionary]
+) -> MemoryNeeds:
+    """Add the largest array of scores, and the dictionaries, with two float32 vectors a feature.
+
+    Of a set of transcoders, only one layer and the encoders that are held take memory.
+    """
+    whole, by_set = 0, defaultdict(list)
+    for one in {one.identity: one for one in dictionaries}.values():
+        if is_transcoders(one):
+            by_set[one.whole_set].append(4 * one.width * card.d_model)
+        else:
+            whole += 8 * one.width * card.d_model
+    of_sets = sum(min(sum(encoders), ENCODERS_HELD) + 2 * max(encoders) for encoders in by_set.values())
+    return need._replace(weights=need.weights + whole + of_sets, scores=BYTES_A_SCORE * n_scores)
 
 
 def room_to_hold(device: Any, taken: int, main_memory: int | None) -> int:

@@ -124,6 +124,10 @@ JOIN (SELECT study, model AS model_b, task, circuit AS circuit_a, ordinal FROM r
 SEMI JOIN (SELECT study, task, circuit AS circuit_a FROM shown) USING (study, task, circuit_a)
 WHERE intervention IN (FROM interventions) ORDER BY study, ordinal, c.place
 """
+_OF_GRAPHS = {
+    "errors": "FROM _scores WHERE role = 'errors'",
+    **{view: f"FROM {view}" for view in ("beyond_prompt", "supernodes", "influence_correlations")},
+}
 
 
 class ReportFilter(NamedTuple):
@@ -157,6 +161,7 @@ class ScoredCircuit:
     replies: dict[str, list[ViewRow]] = field(default_factory=dict)  # those that changed come first
     dictionaries: list[ViewRow] = field(default_factory=list)
     alternatives: dict[str, ViewRow] = field(default_factory=dict)
+    traced: dict[str, list[ViewRow]] = field(default_factory=lambda: defaultdict(list))  # by `_OF_GRAPHS`
     audit: dict[str, list[ViewRow]] = field(default_factory=lambda: defaultdict(list))
 
     @property
@@ -338,6 +343,11 @@ def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[
     for row in rows(database, "FROM dictionaries") if "dictionary" in roles else ():
         if entry := entries.get(names_of(row)):
             entry.dictionaries.append(row)
+    if any("traced" in dict(score["tags"]) for entry in entries.values() for score in entry.scores.values()):
+        for name, query in _OF_GRAPHS.items():
+            for row in rows(database, query):
+                if (entry := entries.get(names_of(row))) and row["intervention"] in entry.scores:
+                    entry.traced[name].append(row)
     generates = rows(database, "SELECT 1 FROM _wanted WHERE tags['texts'] IS NOT NULL LIMIT 1")
     replies = rows(database, _REPLIES) if generates else []
     for row in sorted(replies, key=lambda row: order_of(row["intervention"])):

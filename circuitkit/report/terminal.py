@@ -13,7 +13,17 @@ from rich.text import Text
 from circuitkit.report.summary import Summary, setting_of
 from circuitkit.report.tables import overview
 from circuitkit.report.tables.table import Cell, Table
-from circuitkit.report.words import audit, effects, findings, judgements, mechanisms, names, notes, routing
+from circuitkit.report.words import (
+    attribution_graphs,
+    audit,
+    effects,
+    findings,
+    judgements,
+    mechanisms,
+    names,
+    notes,
+    routing,
+)
 from circuitkit.report.words.numbers import number
 
 _COLOURS = {"strong": "green", "moderate": "yellow", "low": "red", "unjudged": "magenta"}
@@ -73,7 +83,17 @@ def show(summary: Summary, screen: Console) -> None:
     headline, *others = findings.finding(summary)
     _paragraphs(screen, [headline], "bold")
     _paragraphs(screen, others)
-    for part in (_the_model, _scores, _replies, _comparisons, _audits, _mechanisms, _routing, _problems):
+    for part in (
+        _the_model,
+        _scores,
+        _graphs,
+        _replies,
+        _comparisons,
+        _audits,
+        _mechanisms,
+        _routing,
+        _problems,
+    ):
         part(summary, screen)
     for run in summary.runs:
         say(screen, findings.cache(run), "dim")
@@ -114,6 +134,15 @@ def _scores(summary: Summary, screen: Console) -> None:
             for row in summary.unmarked
         ),
     )
+
+
+def _graphs(summary: Summary, screen: Console) -> None:
+    for title, parts in attribution_graphs.sections(summary):
+        say(screen, title, "bold")
+        for text, grid in parts:
+            _paragraphs(screen, [text])
+            if grid:
+                show_table(screen, Table.of(grid[0], grid[1:]))
 
 
 def _replies(summary: Summary, screen: Console) -> None:

@@ -16,7 +16,7 @@ from circuitkit.steps.run import Run
 from circuitkit.store import results
 from circuitkit.study.models import Model
 from circuitkit.study.related import RelatedTask
-from circuitkit.study.wanted import Candidate, WantedResult
+from circuitkit.study.wanted import Candidate, WantedResult, check_lengths
 
 UNSCORED = Finding(None, NOT_APPLICABLE, "Some of its values are missing or not finite; see `failures`.")
 SPLICED = Finding(
@@ -82,6 +82,7 @@ class Audit:
             )
             own_circuit = next((c.circuit for c in found_there if c is not self.candidate), None)
         try:
+            check_lengths(self.candidate.graph, setting)
             setting.positions.check(self.candidate.circuit.positions)
         except InputError as error:
             return OtherTask(lacks_positions=str(error))

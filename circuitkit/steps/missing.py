@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from circuitkit.models.memory import MemoryNeeds, needs, with_tables
 from circuitkit.prompts.example import Example
-from circuitkit.steps import graphs, heads, performance, routing, texts, units
+from circuitkit.steps import active, graphs, heads, performance, routing, texts, units
 from circuitkit.steps.audit import audits_of, stored_values
 from circuitkit.steps.job import Job
 from circuitkit.steps.run import Run
@@ -112,7 +112,8 @@ class RequestedResults:
 
 
 def _wanted(run: Run, model: Model) -> list[WantedResult]:
-    candidates, wanted = graphs.candidates(run, model), list[WantedResult]()
+    candidates = list(active.with_active_features(run, graphs.candidates(run, model)))
+    wanted = list[WantedResult]()
     marked = [candidate for candidate in candidates if candidate.graph.marks_circuit]
     first_by_setting = {candidate.setting: candidate for candidate in reversed(marked)}
     for candidate in first_by_setting.values():
@@ -170,7 +171,7 @@ def models_to_load(run: Run) -> list[Model]:
     """Return the models that anything is missing for, as the run begins."""
 
     def is_needed(model: Model) -> bool:
-        if not graphs.has_all_graphs(run, model):
+        if not graphs.has_all_graphs(run, model) or active.jobs(run, model):
             return True
         if any(
             unknown_examples(run, ambiguous.examples) for ambiguous in run.plan.ambiguous_answers_on(model)
@@ -212,6 +213,5 @@ def memory_needed(run: Run, model: Model) -> MemoryNeeds:
     )
     by_site = [discovery.dictionaries for discovery in discoveries]
     by_site += [dict(c.graph.dictionaries) for c in run.plan.candidates if c.setting.model is model]
-    widths = {one.identity: one.width for some in by_site for one in some.values()}
     n_scores = max((len(discovery.catalog) for discovery in discoveries), default=0)
-    return with_tables(need, model.card, n_scores, sum(widths.values()))
+    return with_tables(need, model.card, n_scores, (one for some in by_site for one in some.values()))

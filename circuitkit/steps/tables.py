@@ -8,7 +8,7 @@ from circuitkit.circuits.background import Background
 from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.files import digest
-from circuitkit.steps import texts
+from circuitkit.steps import active, texts
 from circuitkit.steps.graphs import found_graphs, needs_norms
 from circuitkit.steps.missing import RequestedResults, stored_baselines
 from circuitkit.steps.performance import without_bos
@@ -41,7 +41,9 @@ def tables(run: Run, by_model: Sequence[RequestedResults]) -> Fields:
         scored += _keep_attributions(run, requested, uses)
         for discovery in run.plan.discoveries_on(model):
             uses.update(f"graphs/{key}" for key in discovery.graph_keys(run.study))
-        uses.update(f"graphs/{job.key}" for job in requested.observing)
+        uses.update(
+            f"graphs/{job.key}" for job in (*requested.observing, *active.planned(run, model).values())
+        )
         generated = [*map(texts.of_baselines, requested.settings), *map(texts.of_result, requested.wanted)]
         uses.update(f"texts/{file}" for some in generated for one in some for file in one.files)
         if needs_norms(run):

@@ -28,6 +28,7 @@ class UnitDescription(Facts):
     contexts: list[str]
     promotes: list[str]
     score: float | None
+    label: str | None
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ def facts(run: Run, candidate: Candidate, job: ObserveUnits) -> Iterator[WantedR
             contexts=["".join(map(text, tokens)) for tokens in before],
             promotes=list(map(text, promoted)),
             score=claim.score(claim.node(name), candidate.graph.scores) if candidate.graph.scores else None,
+            label=candidate.graph.labels.get(name),
         )
         yield wanted_result(candidate, Variant("unit", name, None, description), setting.interventions[0])
     for site, (explained, n_active) in stored["fits"].items():

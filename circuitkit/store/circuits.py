@@ -8,6 +8,7 @@ from duckdb import DuckDBPyConnection
 
 from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.shape import Shape
+from circuitkit.circuits.traced import Traced
 from circuitkit.errors import InputError, choices, shown
 from circuitkit.store.folder import Folder
 from circuitkit.store.score_facts import CircuitFacts
@@ -66,6 +67,8 @@ def stored_circuit(
             background=(facts.background_names or "").split(),
             dictionaries=_dictionaries(location, row["run_id"], facts.dictionaries or ""),
             directions=_directions(location, facts.directions, name),
+            labels=facts.labels or {},
+            traced=Traced.from_data(facts.traced) if facts.traced else None,
         )
 
     return read(location, find, [run] if run else [])

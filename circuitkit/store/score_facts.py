@@ -1,6 +1,7 @@
 """The facts that a manifest keeps with the score of each of a study's own circuits."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from circuitkit.facts import Facts
 
@@ -24,6 +25,9 @@ class CircuitFacts(Facts):
     directions: str | None = None  # the key of the file that has their array
     texts: str | None = None  # the key of what it generates
     clean_texts: str | None = None  # and of what the unmodified model does
+    labels: dict[str, str] | None = None  # of its units, the best-scored first
+    traced: dict[str, Any] | None = None  # if it is from an attribution graph
+    own_examples: list[int] | None = None  # those that have that graph's own prompt
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from circuitkit import data
 from circuitkit.circuits.edits import edited
 from circuitkit.circuits.formats import READERS, read_graph
 from circuitkit.circuits.graph import Graph
+from circuitkit.circuits.units import with_transcoders
 from circuitkit.discovery.options import pick_name
 from circuitkit.errors import InputError, at, choices, printable, shown
 from circuitkit.study.notes import Notes
 from circuitkit.study.request import Request
-from circuitkit.study.schema import Study
+from circuitkit.study.schema import CircuitEntry, Study
 from circuitkit.study.tasks import Warn
 from circuitkit.study.wanted import Candidate, fit
 
@@ -42,7 +43,7 @@ def given_graphs(request: Request, notes: Notes) -> Iterator[GivenCircuit]:
             raise InputError(
                 f"`name: {entry.name}` is for one file, and {entry.path} has {len(paths)}. Remove it."
             )
-        options = entry.model_dump_json(exclude={"path"})
+        options = entry.model_dump_json(exclude={"path"}), entry.reading
         for path in paths:
             if (path, options) in seen:  # two globs may overlap
                 continue
@@ -51,7 +52,9 @@ def given_graphs(request: Request, notes: Notes) -> Iterator[GivenCircuit]:
             with notes.attempt(base):
                 if printable(path.name) != path.name:
                     raise InputError(f"{path}: the file's name is not UTF-8. Rename it.")
-                graph = request.graphs.get(entry.path) or read_graph(path)
+                graph = request.graphs.get(entry.path) or read_for(entry, path, request.folder)
+                for doubt in graph.traced.doubts if graph.traced else ():
+                    notes.warn(f"{path}: {doubt}")
                 with at(path):
                     graph = entry.with_background(graph)
                     picked = {pick_name(base, *pick): entry.select(graph, *pick) for pick in entry.picks}
@@ -59,6 +62,15 @@ def given_graphs(request: Request, notes: Notes) -> Iterator[GivenCircuit]:
                     yield GivenCircuit(
                         name, str(path), circuit, graph.found_on if entry.held_out else frozenset()
                     )
+
+
+def read_for(entry: CircuitEntry, path: Path, folder: Path) -> Graph:
+    """Read one of an entry's files, with the transcoders that the entry gives it, which start at `folder`."""
+    graph = read_graph(path, entry.reading)
+    if not entry.transcoders:
+        return graph
+    given = with_transcoders(graph.dictionaries, entry.transcoders)
+    return replace(graph, dictionaries={site: one.starting_at(folder) for site, one in given.items()})
 
 
 def with_edits(study: Study, notes: Notes, candidates: Sequence[Candidate]) -> list[Candidate]:

@@ -8,7 +8,7 @@ from functools import cached_property
 from circuitkit.circuits.background import Background
 from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.graph import Graph
-from circuitkit.circuits.units import Dictionary, UnitSpace, dictionaries_of
+from circuitkit.circuits.units import Dictionary, UnitSpace
 from circuitkit.discovery.options import CIRCUIT_KEYS, pick_name
 from circuitkit.engine import ENGINE_VERSION
 from circuitkit.errors import InputError, at
@@ -240,9 +240,7 @@ def _catalog(
     warn: Warn,
 ) -> Catalog:
     card, level, places = model.card, entry.found_level, tuple[str, ...]()
-    given = {
-        site: one.starting_at(request.folder) for site, one in dictionaries_of(entry.dictionaries).items()
-    }
+    given = {site: one.starting_at(request.folder) for site, one in entry.given_dictionaries.items()}
     space = UnitSpace.of(card.shape, card.d_mlp, checked(given, model.names, card, warn))
     if level in ("neuron", "expert") and not space.sites_of(level):
         raise InputError(f"{model.label} has no MLPs that are made of {level}s. Use another level.")

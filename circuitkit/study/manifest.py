@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
+from circuitkit.circuits.graph import Graph
 from circuitkit.circuits.names import EVERY_LAYER
 from circuitkit.circuits.shape import Kind, members
 from circuitkit.facts import Facts
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.store.score_facts import CircuitFacts
+from circuitkit.study.attribution_graphs import own_examples
 from circuitkit.study.coverage import coverage
 from circuitkit.study.defaults import of_circuit, of_setting
 from circuitkit.study.input_hashes import input_hashes
@@ -119,7 +121,20 @@ class _CircuitDescriber:
             directions=graph.directions and graph.directions.identity,
             texts=circuit_texts(setting, circuit, name).key if setting.task.metric.decoding else None,
             clean_texts=self._own_texts(setting).key if setting.task.metric.decoding else None,
+            labels={x: graph.labels[x] for x in _best_first(graph) if x in graph.labels} or None,
+            traced=graph.traced.as_data() if graph.traced else None,
+            own_examples=own_examples(graph, setting) if graph.traced else None,
         )
+
+
+def _best_first(graph: Graph) -> list[str]:
+    """Return the units that a graph with labels lists, without their positions."""
+    names = (
+        sorted(graph.nodes or (), key=lambda name: (-abs(graph.scores.get(name, 0)), name))
+        if graph.labels
+        else []
+    )
+    return [name.partition("@")[0] for name in names]
 
 
 def _mlps(result: WantedResult) -> str | None:

@@ -21,6 +21,7 @@ from pydantic import (
 from circuitkit.analyses import ANALYSES
 from circuitkit.audit import AUDIT
 from circuitkit.audit.subject import GREEDY_RUNS, SEARCH_EXAMPLES
+from circuitkit.circuits.attribution_graphs import Reading
 from circuitkit.discovery.options import Options, Selection
 from circuitkit.errors import InputError, shown
 from circuitkit.interventions import INTERVENTIONS, USUAL
@@ -34,7 +35,7 @@ from circuitkit.statistics import DEGENERATE_BELOW
 
 MAPS = ("stream", "heads", "mlps", "experts")
 InterventionName = Annotated[Word[str], one_of("intervention", INTERVENTIONS)]
-RANDOM_DIRECTIONS = 10  # the controls of a study that discovers a direction, unless it says
+USUAL_CONTROLS = 10  # of a study that discovers a direction or has an attribution graph, unless it says
 _STRENGTHS = TypeAdapter(Annotated[Many[FiniteFloat], Field(min_length=1, max_length=100)])
 
 
@@ -187,6 +188,16 @@ class CircuitEntry(Options):
     remove: Many[Text] = []
     add: Many[Text] = []
 
+    pinned: bool | None = None  # of an attribution graph: whether only its pinned nodes are kept
+    pins: Text | None = None  # its URL on Neuronpedia
+
+    @property
+    def reading(self) -> Reading:
+        """Return what it asks of an attribution graph, whose positions are kept unless it says otherwise."""
+        return Reading(
+            self.pinned, self.pins, self.positions if "positions" in self.model_fields_set else None
+        )
+
     @property
     def edit_name(self) -> str:
         return self.name or f"{self.base}-edited"
@@ -197,7 +208,11 @@ class CircuitEntry(Options):
             raise InputError("give either `path`, `discover` or `base`.")
         if bool(self.base) != bool(self.remove or self.add):
             raise InputError("an edit has a `base`, and something to `remove` or `add`. Give both.")
-        for_files = {*Selection.model_fields, "held_out"} if self.path else set()
+        for_files = {*Selection.model_fields, "held_out", "transcoders", "positions"} if self.path else set()
+        if not self.path and (self.pins or self.pinned is not None):
+            raise InputError(
+                "`pinned` and `pins` belong with the `path` of an attribution graph. Remove them."
+            )
         misplaced = sorted(self.model_fields_set & Options.model_fields.keys() - for_files)
         if self.path and not self.absolute and not self.picks:
             raise InputError("`absolute` is for selecting from scores. Give a size, or remove it.")

@@ -11,13 +11,15 @@ from circuitkit.analyses.analysis import Subject, Variant
 from circuitkit.audit.subject import Folds
 from circuitkit.circuits.background import covered, numbered
 from circuitkit.circuits.circuit import Circuit, at_every_token, check_suits, empty
-from circuitkit.circuits.claims import AnyClaim, UnitClaim
+from circuitkit.circuits.claims import ActiveFeatures, AnyClaim, UnitClaim
 from circuitkit.circuits.graph import Graph, claim_in, edge_list_size, space_of
 from circuitkit.circuits.names import is_unit, places_of
 from circuitkit.circuits.positions import Place
 from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.circuits.units import UnitSpace
+from circuitkit.errors import at
 from circuitkit.interventions import INTERVENTIONS, PATCHING
+from circuitkit.study import attribution_graphs
 from circuitkit.study.schema import Study
 from circuitkit.study.setting import Setting
 
@@ -45,10 +47,11 @@ class Candidate:
     base: str | None = None  # the circuit that it is an edit of
     folds: Folds = field(default_factory=Folds, repr=False)
     training: Training | None = field(default=None, repr=False)
+    active: ActiveFeatures | None = field(default=None, repr=False)  # that its random rivals are drawn from
 
     @cached_property
     def claim(self) -> AnyClaim:
-        return claim_in(self.graph, self.circuit)
+        return claim_in(self.graph, self.circuit, self.active)
 
     @cached_property
     def spliced(self) -> AnyClaim:
@@ -57,7 +60,7 @@ class Candidate:
         circuit = (graph if graph.marks_circuit else graph.top_n(0)).fit(
             card.shape, card.d_model, as_listed=True
         )
-        return claim_in(graph, circuit)
+        return claim_in(graph, circuit, self.active)
 
     def under(self, intervention: str) -> Circuit:
         return self.spliced.circuit if INTERVENTIONS[intervention].is_splice else self.circuit
@@ -99,16 +102,26 @@ class WantedResult(NamedTuple):
 
 def fit(setting: Setting, name: str, graph: Graph, curves: bool = False) -> Candidate:
     card, graph = setting.model.card, setting.model.fitted(graph)
+    check_lengths(graph, setting)
+    graph = attribution_graphs.counted_as_in(graph, setting.examples[0])
     circuit = (graph.top_n(0) if curves and not graph.marks_circuit else graph).fit(card.shape, card.d_model)
     setting.positions.check(circuit.positions)
     space = space_of(graph, card.shape)
     numbered(space, (node for nodes in graph.groups.values() for node in nodes))
-    if curves and graph.scores:
+    if graph.scores and (curves or graph.traced):
         setting.positions.check(_scored_places(graph, space))
     candidate = Candidate(setting, name, circuit, graph)
     for how in (INTERVENTIONS[name] for name in setting.interventions):
         check_suits(candidate.spliced.circuit if how.steers else circuit, how)
     return candidate
+
+
+def check_lengths(graph: Graph, setting: Setting) -> None:
+    """Refuse a prompt that does not have the length of the attribution graph's own."""
+    table = setting.encoder.table
+    for example in setting.examples if graph.traced else ():
+        with at(f"{table.source}, {table.rows[example.row].place}"):
+            attribution_graphs.check_length(graph, example)
 
 
 def _scored_places(graph: Graph, space: UnitSpace) -> set[Place]:
@@ -133,11 +146,24 @@ def wanted_results(study: Study, candidate: Candidate) -> Iterator[WantedResult]
             ):
                 for name in (name for name in names if _is_defined(variant, candidate, name)):
                     yield wanted_result(candidate, variant, name)
+    if candidate.graph.traced and not candidate.base:
+        yield from _of_attribution_graph(candidate)
     if (texts := setting.side_effects) and candidate.graph.marks_circuit:
         for name in texts.interventions:
             circuit = at_every_token(candidate.under(name))
             variant = Variant("side_effects", None, circuit)
             yield WantedResult(candidate, variant, texts, name, texts.keys.result(circuit, name))
+
+
+def _of_attribution_graph(candidate: Candidate) -> Iterator[WantedResult]:
+    """`optimal` is left out, since it would train constants for each of these."""
+    names = [name for name in candidate.setting.interventions if not INTERVENTIONS[name].trained]
+    for name in names:
+        claim = candidate.spliced if INTERVENTIONS[name].is_splice else candidate.claim
+        variants = list(attribution_graphs.of_supernodes(candidate.graph, claim))
+        if name == attribution_graphs.for_influences(names):
+            variants += attribution_graphs.of_influences(candidate.graph, claim)
+        yield from (wanted_result(candidate, variant, name) for variant in variants)
 
 
 def _is_defined(variant: Variant, candidate: Candidate, intervention: str) -> bool:

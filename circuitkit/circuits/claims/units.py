@@ -19,6 +19,8 @@ from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
 from circuitkit.circuits.units import ERROR, Numbers, Unit, UnitGroup, Units, UnitSite, UnitSpace
 
 MOST_TRIED = 256  # parts, that a test takes out one by one
+# The numbers of the features that fire on a task's prompts, by site and positions.
+ActiveFeatures = Mapping[tuple[UnitSite, Where], Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,10 @@ class _Everywhere(Sequence[Placed]):
         return Placed(int(self.nodes[index]), EVERYWHERE)
 
 
+@dataclass(frozen=True)
 class UnitClaim(Claim[Placed]):
+    active: ActiveFeatures | None = None  # for each of its `feature_places`, and for all of their sites
+
     @cached_property
     def _of_nodes(self) -> NodeClaim:
         """Return its whole heads and MLPs."""
@@ -91,6 +96,12 @@ class UnitClaim(Claim[Placed]):
     @cached_property
     def parts(self) -> list[Placed]:
         return [Placed(node, where) for node, where in self.places.items()]
+
+    @property
+    def feature_places(self) -> set[tuple[UnitSite, Where]]:
+        """Return each site and set of positions at which it claims a feature."""
+        units = ((self.unit(node), where) for node, where in self.places.items())
+        return {(x.site, where) for x, where in units if x and x.site.dictionary and x.number != ERROR}
 
     @cached_property
     def possible(self) -> Sequence[Placed]:
@@ -163,7 +174,7 @@ class UnitClaim(Claim[Placed]):
         return self.keeping([part for part in self.parts if part.node not in gone])
 
     def drawn(self, rng: random.Random, kept: Sequence[Placed] = (), apart: bool = False) -> list[Placed]:
-        """A unit's stand-in is of the same site.
+        """A unit's stand-in is of the same site. A feature's is one that fires, if those are known.
 
         An error or a shared expert has none, and stays, unless they are `apart`.
         """
@@ -179,11 +190,29 @@ class UnitClaim(Claim[Placed]):
             else:
                 places[unit.site].append(part.where)
         for site, wheres in places.items():
+            if self.active is not None and site.dictionary:
+                chosen += self._drawn_among_active(rng, site, wheres, taken)
+                continue
             first = self._node(Unit(site, 0))
             n_tried = min(site.n_alike, len(wheres) + len(taken))
             tried = rng.sample(range(first, first + site.n_alike), n_tried)
             chosen += map(Placed, (node for node in tried if node not in taken), wheres)
         return chosen
+
+    def _drawn_among_active(
+        self, rng: random.Random, site: UnitSite, wheres: Sequence[Where], taken: Collection[int]
+    ) -> list[Placed]:
+        """Where too few fire at the same positions, take those that fire anywhere, and then its own."""
+        assert self.active is not None
+        first, chosen = self._node(Unit(site, 0)), dict[int, Where]()
+        own = [node - first for node in self.places if first <= node < first + site.width]
+        for where in wheres:
+            for pool in (self.active.get((site, where), ()), self.active.get((site, EVERYWHERE), ()), own):
+                tried = (first + n for n in rng.sample(pool, min(len(pool), len(taken) + len(chosen) + 1)))
+                if node := next((x for x in tried if x not in taken and x not in chosen), None):
+                    chosen[node] = where
+                    break
+        return [Placed(*pair) for pair in chosen.items()]
 
     def control(self, rng: random.Random) -> Circuit:
         """A direction's stand-in is a random one of the same length, and is the same at all of its sites."""

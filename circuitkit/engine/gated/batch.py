@@ -14,6 +14,7 @@ from circuitkit.engine.edits import Edit, Hook, Live
 from circuitkit.engine.layout import Layout, RowSet
 from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import OfUnits, Replacer
+from circuitkit.engine.units.cross_layer import Ahead
 from circuitkit.engine.units.splitter import UnitReplacement
 
 
@@ -43,6 +44,7 @@ class GatedBatch:
     of_units: OfUnits | None
     strength: float | None = None  # of steering, whose `base` has the means
     kept_units: dict[UnitSite, UnitReplacement] = field(default_factory=dict)  # for the next circuit
+    kept_ahead: Ahead = field(default_factory=Ahead)  # what those write to later layers
     # It is told the layer, the rows and the input of each MLP that a circuit computes.
     watch: Callable[[int, RowSet, Tensor], None] | None = None
 

@@ -4,7 +4,7 @@ A gate says how far an output is live, from 0 to 1. For the rest, it is the repl
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from circuitkit.engine.edits import Edit, Hook, Live, Step
 from circuitkit.engine.gated.batch import GatedBatch
 from circuitkit.engine.gated.lockstep import Pass
 from circuitkit.engine.layout import RowSet
+from circuitkit.engine.units.cross_layer import PassAhead
 from circuitkit.engine.units.splitter import SiteGates, Splitter, UnitSources
 from circuitkit.errors import InputError
 
@@ -29,6 +30,7 @@ class NodeEdits:
     splitter: Splitter
     sites: Mapping[UnitSite, SiteGates]
     untouched: int = 0  # the nodes whose gates are known to be 1 at every token, which need no edit
+    ahead: PassAhead = field(default_factory=PassAhead)
 
     def run(self) -> Pass:
         """Compute [live row, d_model]: what the logits read.
@@ -110,10 +112,20 @@ class NodeEdits:
             raise InputError(
                 "this intervention has no replacement for neurons, experts or features. Use another."
             )
+        if site.cross_layer_set:
+            with_errors = (other for other, own in self.sites.items() if own.error is not None)
+            gates = gates._replace(feeds_error=any(map(site.writes_to, with_errors)))
         sources = UnitSources(
-            self.splitter, site, gates, batch.layout, batch.base[site.layer], batch.kept_units
+            self.splitter,
+            site,
+            gates,
+            batch.layout,
+            batch.base[site.layer],
+            batch.kept_units,
+            batch.kept_ahead,
+            self.ahead,
         )
-        mixed = self.splitter.mixed(site, gates, read, value, batch.of_units(sources))
+        mixed = self.splitter.mixed(site, gates, read, value, batch.of_units(sources), self.ahead)
         if (covered := self.splitter.coders[site].covered(batch.layout)) is None:
             return mixed
         assert value is not None

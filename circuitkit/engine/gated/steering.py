@@ -1,7 +1,7 @@
 """Steering, as edits of the model's forward pass: each part of a circuit gains a multiple of its vector."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from circuitkit.engine.edits import Edit, Hook, Step
 from circuitkit.engine.gated.batch import GatedBatch
 from circuitkit.engine.gated.lockstep import Pass
 from circuitkit.engine.layout import indices
+from circuitkit.engine.units.cross_layer import Ahead
 from circuitkit.engine.units.splitter import Splitter, listed_at
 
 
@@ -23,6 +24,7 @@ class Steering:
     splitter: Splitter
     circuit: Circuit
     strength: float
+    ahead: Ahead = field(default_factory=Ahead)
 
     def run(self) -> Pass:
         model, layout = self.batch.model, self.batch.layout
@@ -51,7 +53,7 @@ class Steering:
 
     def _of_units(self, layer: int) -> Iterator[Edit]:
         for site, by_place in self.circuit.units.listed.items() if self.circuit.units else ():
-            if site.layer == layer and by_place:
+            if site.layer == layer and (by_place or site.cross_layer_set):
                 hook, vectors = self.splitter.coders[site].parts.writes, self._vectors(site)
                 attention = self.batch.model.layers[layer].attention
                 yield self._adding(layer, hook, attention.by_head(vectors) if hook is Hook.Z else vectors)
@@ -64,11 +66,12 @@ class Steering:
         marks = listed_at(self.circuit.units, site, layout).to(coder.model.dtype)
         if (covered := coder.covered(layout)) is not None:
             marks = marks * covered
-        has_error = int(listed[0] == ERROR)
+        has_error = int(ERROR in listed)
         numbers, of_units = indices(listed[has_error:], layout.device), marks[:, has_error:]
         if not (site.is_mixture or has_error):
-            return coder.decoded(of_units, numbers) / coder.scale
+            return coder.decoded(of_units, numbers, self.ahead) / coder.scale
         value, decoded, units = self.splitter.means(positional=False).at(coder, layout, numbers)
         if site.is_mixture:
             return coder.written(units, of_units, numbers)
-        return coder.decoded(of_units, numbers) + marks[:, :1] * (value - decoded - coder.parts.bias)
+        mean_error = value - decoded - coder.parts.bias
+        return coder.decoded(of_units, numbers, self.ahead) + marks[:, :1] * mean_error

@@ -14,6 +14,7 @@ from circuitkit.engine.metric import Metric, reader
 from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.units.coders import Coder
+from circuitkit.engine.units.cross_layer import Ahead
 from circuitkit.interventions import PATCHING
 from circuitkit.prompts.example import Example
 
@@ -61,16 +62,20 @@ def _batch_scores(
 
     run = run if max(points) == 1 else list(dense.forward(model, clean, layout))
     corrupt, marks, scores = list(patched.layers), layout.marks(places).to(model.dtype), []
+    at_sites, ahead = dict[Coder, Tensor](), Ahead()
     for coder, gradient in zip(coders, gradients, strict=True):
         gradient = (gradient.transpose(0, 1).flatten(1) if coder.parts.writes is Hook.Z else gradient)[live]
-        if (covered := coder.covered(layout)) is not None:
-            gradient = gradient * covered[live]
+        covered = coder.covered(layout)
+        at_sites[coder] = gradient if covered is None else gradient * covered[live]
+    for coder, gradient in at_sites.items():
         (ours, our_value), (theirs, their_value) = (
             coder.seen_in(x[coder.site.layer], live) for x in (run, corrupt)
         )
-        effects = coder.effects(coder.units(ours) - coder.units(theirs), gradient)
+        changes = coder.units(ours) - coder.units(theirs)
+        written_to = [own for other, own in at_sites.items() if coder.site.writes_to(other.site)]
+        effects = coder.effects(changes, torch.cat(written_to, dim=1))
         if coder.site.dictionary:
-            whole = ((our_value - their_value) * gradient).sum(1, keepdim=True)
-            scores.append((whole - effects.sum(1, keepdim=True)).T @ marks)
+            error_change = our_value - their_value - coder.decoded(changes, None, ahead)
+            scores.append((error_change * gradient).sum(1, keepdim=True).T @ marks)
         scores.append(effects.T @ marks)
     return torch.cat(scores).cpu()

@@ -15,6 +15,7 @@ from circuitkit.engine.layout import Layout, indices
 from circuitkit.engine.matmuls import Linear, linear
 from circuitkit.engine.network import Network
 from circuitkit.engine.norms import normalize
+from circuitkit.engine.units.cross_layer import Ahead
 from circuitkit.errors import InputError
 
 # From what a site reads [row, in], and some units' numbers or None for all, to their values [row, unit].
@@ -27,6 +28,7 @@ _DIRECTION_HOOKS = {
     "m": (Hook.MLP_IN, Hook.MLP_RAW),
 }
 DEPENDENT = 1e-8  # rows that differ by less than the root of this are one direction, since float32 rounds
+DECODER_FLOATS = 1 << 24  # of a cross-layer transcoder, that are read at once
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Autoencoder:
     is_before_norm: bool  # whether it was trained on a module's own output, before any norm after it
     is_elementwise: bool  # whether a feature can be computed without the others
     positions: range | None = None  # that it was trained on; None for all
+    # Whether `MLP_SCALED` comes after the weight of a norm that centres, as it does in TransformerLens 2.
+    is_after_layer_norm: bool = False
 
 
 Load = Callable[[Dictionary, torch.device, torch.dtype], Autoencoder]
@@ -58,7 +62,8 @@ def rows_of(matrix: Tensor, numbers: Tensor | None) -> Tensor:
 def coder_of(model: Network, site: UnitSite, load: Load) -> "Coder":
     mlp = model.layers[site.layer].mlp
     if site.dictionary:
-        return Coder(model, site, load(site.dictionary, model.device, model.dtype))
+        kind = CrossLayerCoder if site.cross_layer_set else Coder
+        return kind(model, site, load(site.dictionary, model.device, model.dtype))
     if site.directions:
         return DirectionCoder(model, site, torch.from_numpy(site.directions.rows.copy()))
     if isinstance(mlp, Mixture):
@@ -144,9 +149,9 @@ class Coder:
         A transcoder or an MLP is given the stream that the MLP reads.
         """
         reads, norm = self.parts.reads, self.layer.mlp.norm
-        if reads is Hook.MLP_SCALED:
+        if reads is Hook.MLP_SCALED and not (self.parts.is_after_layer_norm and norm.centre):
             read = normalize(read, replace(norm, weight=torch.ones_like(norm.weight), bias=None))
-        elif reads is Hook.MLP_NORMED:
+        elif reads in (Hook.MLP_SCALED, Hook.MLP_NORMED):
             read = normalize(read, norm)
         elif reads is not Hook.Z:
             read = self.centred(read)
@@ -162,8 +167,8 @@ class Coder:
         )
         return value - value.mean(-1, keepdim=True) if is_centred else value
 
-    def decoded(self, units: Tensor, numbers: Tensor | None = None) -> Tensor:
-        """Map [row, unit] to [row, out], without the bias."""
+    def decoded(self, units: Tensor, numbers: Tensor | None = None, ahead: Ahead | None = None) -> Tensor:
+        """Map [row, unit] to [row, out], without the bias. Only features that cross layers use `ahead`."""
         if numbers is None and not units.requires_grad:  # most features are 0 on all of a batch's rows
             numbers = units.any(0).nonzero()[:, 0]
             units = units[:, numbers]
@@ -172,13 +177,44 @@ class Coder:
         directions = self.parts.directions(numbers if units.shape[1] < self.site.width else None)
         return linear(units, Linear(directions.T)).to(units.dtype)
 
-    def written(self, changes: Tensor, gates: Tensor, numbers: Tensor) -> Tensor:
+    def written(self, changes: Tensor, gates: Tensor, numbers: Tensor, ahead: Ahead | None = None) -> Tensor:
         """Return [row, out]: what these units write, if each changes as far as its gate [row, unit] says."""
-        return self.decoded(changes * gates, numbers)
+        return self.decoded(changes * gates, numbers, ahead)
 
     def effects(self, changes: Tensor, gradient: Tensor) -> Tensor:
         """Return [row, unit]: each unit's change times the gradient [row, out] at the site."""
         return changes * linear(gradient, Linear(self.parts.directions(None)))
+
+
+class CrossLayerCoder(Coder):
+    """A feature has a direction for its own layer's MLP output, and one for each later layer's.
+
+    So its `directions`, and the gradient that `effects` takes, have those layers side by side.
+    """
+
+    def decoded(self, units: Tensor, numbers: Tensor | None = None, ahead: Ahead | None = None) -> Tensor:
+        """Return what is written to this layer, by these features and by those of earlier layers."""
+        assert ahead is not None
+        d_model, written = len(self.parts.bias), None
+        for columns in self._pieces(units):
+            part = units[:, columns] @ self.parts.directions(columns if numbers is None else numbers[columns])
+            written = part if written is None else written + part
+        by_layer = None if written is None else written.unflatten(1, (-1, d_model))
+        total = ahead.arriving(self.site.cross_layer_set, by_layer)
+        return units.new_zeros(len(units), d_model) if total is None else total
+
+    def effects(self, changes: Tensor, gradient: Tensor) -> Tensor:
+        effects = torch.zeros_like(changes)
+        for columns in self._pieces(changes):
+            effects[:, columns] = changes[:, columns] * (gradient @ self.parts.directions(columns).T)
+        return effects
+
+    def _pieces(self, units: Tensor) -> list[Tensor]:
+        """Return the columns whose directions must be read, a few at a time. Most are 0 on all rows."""
+        assert self.site.dictionary
+        is_needed = units.any(0) | units.requires_grad
+        step = max(1, DECODER_FLOATS // (self.site.dictionary.n_written * len(self.parts.bias)))
+        return [columns for columns in is_needed.nonzero()[:, 0].split(step) if len(columns)]
 
 
 class ExpertCoder(Coder):
@@ -191,10 +227,10 @@ class ExpertCoder(Coder):
     def unit_shape(self) -> tuple[int, ...]:
         return (self.model.d_model,)
 
-    def decoded(self, units: Tensor, numbers: Tensor | None = None) -> Tensor:
+    def decoded(self, units: Tensor, numbers: Tensor | None = None, ahead: Ahead | None = None) -> Tensor:
         return (self.parts.directions(numbers).T @ units).flatten(1)
 
-    def written(self, changes: Tensor, gates: Tensor, numbers: Tensor) -> Tensor:
+    def written(self, changes: Tensor, gates: Tensor, numbers: Tensor, ahead: Ahead | None = None) -> Tensor:
         return self.decoded(changes * gates[..., None], numbers)
 
     def effects(self, changes: Tensor, gradient: Tensor) -> Tensor:
@@ -236,7 +272,7 @@ class DirectionCoder(Coder):
             return mlp.neurons(read).to(read.dtype)
         return read
 
-    def written(self, changes: Tensor, gates: Tensor, numbers: Tensor) -> Tensor:
+    def written(self, changes: Tensor, gates: Tensor, numbers: Tensor, ahead: Ahead | None = None) -> Tensor:
         """The rows that change at a token need not be orthogonal. The value moves within their span."""
         patterns, which = (gates != 0).cpu().unique(dim=0, return_inverse=True)
         moved, which, steps = changes * gates, which.to(gates.device), torch.zeros_like(gates)

@@ -13,6 +13,7 @@ from circuitkit.engine.batches import map_batches
 from circuitkit.engine.layout import Layout, indices
 from circuitkit.engine.network import Network
 from circuitkit.engine.units.coders import Coder
+from circuitkit.engine.units.cross_layer import Ahead
 from circuitkit.errors import InputError
 from circuitkit.prompts.example import Example
 
@@ -65,7 +66,7 @@ class UnitMeans:
             for i in range(len(e.clean))
         ]
         tally.index_put_(tuple(torch.tensor(cells).T), tally.new_ones(()), accumulate=True)
-        adder, sums = tally.to(model.device), {}
+        adder, sums, ahead = tally.to(model.device), {}, Ahead()
         for layer, run in enumerate(dense.clean_run(model, layout)):
             for coder, numbers in self.wanted.items():
                 if coder.site.layer == layer:
@@ -77,7 +78,7 @@ class UnitMeans:
                         [
                             own.sum(1, keepdim=True),
                             own @ value,
-                            coder.decoded(units),
+                            coder.decoded(units, None, ahead),
                             units[:, numbers].flatten(1),
                         ],
                         dim=1,

@@ -8,12 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from circuitkit.circuits.positions import Where
 from circuitkit.circuits.units import Unit, UnitSite
 from circuitkit.engine import dense
 from circuitkit.engine.batches import map_batches
 from circuitkit.engine.edits import Hook
 from circuitkit.engine.layout import Layout, indices
 from circuitkit.engine.units.coders import Coder
+from circuitkit.engine.units.cross_layer import Ahead
 from circuitkit.engine.units.splitter import Splitter
 from circuitkit.prompts.example import Example
 
@@ -87,6 +89,7 @@ def _batch(
     splitter: Splitter, numbers: dict[UnitSite, list[int]], batch: list[Example]
 ) -> dict[UnitSite, _Seen]:
     model, layout, seen = splitter.model, Layout(batch, splitter.model.device), {}
+    ahead = Ahead()
     rows = torch.cat([own[e.start : len(e.clean)] for e, own in zip(batch, layout.grid, strict=True)])
     for layer, run in enumerate(dense.clean_run(model, layout)):
         for site, coder in splitter.coders.items():
@@ -96,7 +99,8 @@ def _batch(
             covered = coder.covered(layout)
             counted = value.new_ones(len(rows), 1) if covered is None else covered[rows].to(value.dtype)
             units, value = coder.units(read)[rows] * counted, coder.centred(value[rows]) * counted
-            error = coder.centred(value - coder.decoded(units) - coder.parts.bias * counted).cpu().double()
+            decoded = coder.decoded(units, None, ahead)
+            error = coder.centred(value - decoded - coder.parts.bias * counted).cpu().double()
             value, counts = value.cpu().double(), (units.count_nonzero().cpu(), counted.sum().cpu())
             sums = torch.stack([error.square().sum(), value.square().sum(), *counts])
             seen[site] = _Seen(sums, value.sum(0), units[:, indices(numbers[site], model.device)].cpu())
@@ -116,6 +120,8 @@ def _promoted(coder: Coder, number: int, sign: int) -> list[int]:
     """Return the tokens whose logits its direction raises most, straight through the last norm."""
     model, attention, mlp = coder.model, coder.layer.attention, coder.layer.mlp
     direction = sign * coder.parts.directions(indices([number], model.device))[0].to(model.dtype)
+    if coder.site.cross_layer_set:
+        direction = direction.unflatten(0, (-1, model.d_model)).sum(0)
     if coder.parts.writes is Hook.Z:
         direction = attention.with_gain(direction @ attention.w_out.flatten(0, 1).to(model.dtype))
     elif coder.parts.writes is Hook.MLP_RAW and mlp.post_norm:
@@ -124,3 +130,25 @@ def _promoted(coder: Coder, number: int, sign: int) -> list[int]:
         direction = (direction - direction.mean() * norm.centre) * norm.weight
     logits = model.unembedding.weight @ direction.to(model.unembedding.weight.dtype)
     return logits.topk(min(N_WORDS, len(logits))).indices.tolist()
+
+
+@torch.no_grad()
+def active_features(
+    splitter: Splitter, examples: Sequence[Example], places: Sequence[tuple[UnitSite, Where]]
+) -> list[list[int]]:
+    """Return for each site and set of positions the features that are not 0 there on some clean prompt."""
+    model, found = splitter.model, [set[int]() for _ in places]
+
+    def work(batch: list[Example]) -> None:
+        layout = Layout(batch, model.device)
+        for layer, run in enumerate(dense.clean_run(model, layout)):
+            for site in {site for site, _ in places if site.layer == layer}:
+                coder = splitter.coders[site]
+                fires, covered = coder.units(coder.seen_in(run)[0]) != 0, coder.covered(layout)
+                fires = fires if covered is None else fires & covered
+                for numbers, (other, where) in zip(found, places, strict=True):
+                    if other == site:
+                        numbers.update(fires[layout.rows(where).numbers].any(0).nonzero()[:, 0].tolist())
+
+    list(map_batches(model, examples, work, splitter.floats_a_row, splitter.budget))
+    return list(map(sorted, found))

@@ -16,6 +16,7 @@ from circuitkit.engine.components import Activations
 from circuitkit.engine.layout import Layout, indices
 from circuitkit.engine.network import Network
 from circuitkit.engine.units.coders import Load, coder_of, no_dictionaries
+from circuitkit.engine.units.cross_layer import Ahead, PassAhead
 from circuitkit.engine.units.means import UnitMeans
 from circuitkit.prompts.example import Example
 
@@ -25,6 +26,11 @@ class SiteGates(NamedTuple):
     units: Tensor  # [live row, unit]
     error: Tensor | None  # [live row, 1]; None if it has the gate of the `others`
     others: Tensor | None  # [live row, 1]: of the units that are not listed; None if it is 0
+    feeds_error: bool = False  # whether its features cross to a layer whose error has a gate
+
+    @property
+    def needs_every_unit(self) -> bool:
+        return self.error is not None or self.feeds_error
 
 
 class UnitReplacement(NamedTuple):
@@ -57,14 +63,21 @@ class Splitter:
         """Count one site's units for a moment, and what a batch keeps of each site's replacement."""
         widest = max((coder.n_values for coder in self.coders.values()), default=0)
         values = {site.name: len(coder.parts.bias) for site, coder in self.coders.items()}
-        return 4 * widest + sum(map(len, self.wanted.values())) + sum(values.values())
+        ahead = sum({site.name: values[site.name] for site in self.coders if site.cross_layer_set}.values())
+        return 4 * widest + sum(map(len, self.wanted.values())) + sum(values.values()) + 6 * ahead
 
     @property
     def floats_with_gradients(self) -> int:
         return self.floats_a_row + 6 * sum(coder.n_values for coder in self.coders.values())
 
     def mixed(
-        self, site: UnitSite, gates: SiteGates, read: Tensor, value: Tensor | None, replaced: UnitReplacement
+        self,
+        site: UnitSite,
+        gates: SiteGates,
+        read: Tensor,
+        value: Tensor | None,
+        replaced: UnitReplacement,
+        ahead: PassAhead,
     ) -> Tensor:
         """Return the site's value, with each unit as far from its replacement as its gate is open.
 
@@ -74,14 +87,18 @@ class Splitter:
         if gates.others is not None:
             assert value is not None
             mixed = mixed + others * (value - replaced.value)
-        every = None if gates.error is None else coder.units(read)
-        if every is not None and gates.error is not None:
-            assert value is not None and replaced.decoded is not None
-            error_change = value - coder.decoded(every) - (replaced.value - replaced.decoded)
+        every = coder.units(read) if gates.needs_every_unit else None
+        decoded = None if every is None else coder.decoded(every, None, ahead.every)
+        if gates.error is not None:
+            assert value is not None and decoded is not None and replaced.decoded is not None
+            error_change = value - decoded - (replaced.value - replaced.decoded)
             mixed = mixed + (gates.error - others) * error_change
         if len(gates.numbers):
             units = coder.units(read, gates.numbers) if every is None else every[:, gates.numbers]
-            mixed = mixed + coder.written(units - replaced.units, gates.units - others, gates.numbers)
+            changes = units - replaced.units
+            mixed = mixed + coder.written(changes, gates.units - others, gates.numbers, ahead.listed)
+        elif site.cross_layer_set:  # the features of earlier layers write here too
+            mixed = mixed + coder.decoded(read[:, :0], gates.numbers, ahead.listed)
         return mixed.expand(len(read), -1)
 
     def means(self, positional: bool) -> UnitMeans:
@@ -117,13 +134,15 @@ class UnitSources(NamedTuple):
     layout: Layout
     base: Activations  # that layer of the replacement run
     kept: dict[UnitSite, UnitReplacement]  # for the batch's next circuit
+    kept_ahead: Ahead  # what the features that are in `kept` write to later layers
+    own_ahead: PassAhead
 
     def of_run(self) -> UnitReplacement:
         coder, numbers = self.splitter.coders[self.site], self.gates.numbers
         live, kept = slice(self.layout.n_live), self.kept.get(self.site)
         if (
             coder.parts.is_elementwise
-            and self.gates.error is None
+            and not self.gates.needs_every_unit
             and not (kept and kept.decoded is not None)
         ):
             if not kept:
@@ -134,7 +153,9 @@ class UnitSources(NamedTuple):
         if not kept or kept.decoded is None:
             read, value = coder.seen_in(self.base, live)
             every = coder.units(read)
-            kept = UnitReplacement(value, coder.decoded(every), every[:, self.splitter.wanted[coder]])
+            kept = UnitReplacement(
+                value, coder.decoded(every, None, self.kept_ahead), every[:, self.splitter.wanted[coder]]
+            )
             self.kept[self.site] = kept
         return kept._replace(units=kept.units[:, torch.searchsorted(self.splitter.wanted[coder], numbers)])
 
@@ -149,7 +170,7 @@ class UnitSources(NamedTuple):
         table = self.base.out.new_zeros(1, sum(sizes)) if table is None else table
         units, error = table.split(sizes, dim=1)[2 * list(coders).index(self.site) :][:2]
         units = units.unflatten(1, (-1, *coder.unit_shape))
-        decoded = coder.decoded(units)
+        decoded = coder.decoded(units, None, self.own_ahead.constants)
         value = decoded + coder.parts.bias + error * bool(self.site.dictionary)
         return UnitReplacement(value, decoded, units[:, self.gates.numbers])
 

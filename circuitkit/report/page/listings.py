@@ -1,5 +1,7 @@
 """The tables that only the page has."""
 
+from collections.abc import Iterable
+
 from circuitkit.audit import AUDIT
 from circuitkit.report.details import Featured
 from circuitkit.report.summary import ViewRow
@@ -87,6 +89,10 @@ def of_replies(replies: list[ViewRow]) -> Table:
     return Table.of(["example", "prompt", "before", "after"], rows)
 
 
+def of_grid(grid: list[list[str]]) -> Table:
+    return Table.of(grid[0], grid[1:])
+
+
 def of_units(units: list[ViewRow]) -> Table:
     def most_active(row: ViewRow) -> Cell:
         found = zip(row["contexts"], row["tokens"], row["activations"], strict=True)
@@ -95,9 +101,9 @@ def of_units(units: list[ViewRow]) -> Table:
         ]
         return Cell(first, others, is_prompt=True)
 
-    rows = (
+    rows: Iterable[list[str | Cell]] = (
         [
-            row["unit"],
+            Cell(row["unit"], [row["label"]] if row["label"] else []),
             "" if row["score"] is None else f"{row['score']:+.3g}",
             most_active(row),
             _prompt(", ".join(map(repr, row["promotes"]))),

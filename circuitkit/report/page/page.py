@@ -28,6 +28,7 @@ from circuitkit.report.tables import overview
 from circuitkit.report.tables.latex import as_latex
 from circuitkit.report.tables.table import as_csv
 from circuitkit.report.words import (
+    attribution_graphs,
     audit,
     effects,
     findings,
@@ -43,6 +44,7 @@ from circuitkit.report.words import (
 FOLDER = Path(__file__).parent
 _MODULES = (
     audit,
+    attribution_graphs,
     effects,
     explorer,
     findings,

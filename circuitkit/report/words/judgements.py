@@ -121,6 +121,8 @@ def table_key(entries: Sequence[ScoredCircuit]) -> Iterator[str]:
         yield (
             '"Random" is the mean F of random circuits of the same size. Counting this circuit among them, p '
             "is the share that do at least as well as it does."
+            + " Random features are drawn from those that fire on these prompts."
+            * any(entry.main["level"] == "feature" for entry in entries)
         )
     if any(entry.areas for entry in entries):
         yield _AREAS

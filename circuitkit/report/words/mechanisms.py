@@ -108,6 +108,8 @@ def about_scores(featured: Featured) -> str:
     """Say what the scores in a circuit's drawing measure, and over which examples."""
     entry, picture = featured.entry, featured.picture
     meaning = names.score_meaning(entry.method, entry.main["metric"])
+    if entry.traced:
+        meaning = "the share of the attribution graph's influence that lies in weaker nodes"
     meaning += ", over the examples that the circuit was found on" * bool(entry.method)
     sentences = [f"A node's score is {meaning}."] * any(node.score is not None for node in picture.nodes)
     if featured.rows["edges"]:

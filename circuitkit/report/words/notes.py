@@ -165,20 +165,25 @@ def _overshoots(entry: ScoredCircuit) -> str:
 def _dictionaries(entry: ScoredCircuit) -> str:
     if not (entry.dictionaries and entry.error_nodes):
         return ""
-    shares = (
+    fits = entry.dictionaries
+    if is_range := len(fits) > MOST_NAMED and all(row["explained"] is not None for row in fits):
+        fits = [extreme(fits, key=lambda row: row["explained"]) for extreme in (min, max)]
+    shares = [
         ("none" if row["explained"] is None else f"{row['explained']:z.0%}") + f" at {row['site']}"
-        for row in entry.dictionaries
-    )
+        for row in fits
+    ]
+    explained = f"from {listed(shares, 'to')}" if is_range else listed(shares)
     scores = (
         f"{names.opening(names.under(name))}, F is {number(row['with_errors'])} with every error node kept, "
         "and "
         f"{number(row['without_errors'])} with none."
         for name, row in entry.error_nodes.items()
+        if not entry.traced  # an attribution graph has a table of them
     )
     return (
-        f"Of the variance on these prompts, the circuit's dictionaries explain {listed(shares)}. What a "
+        f"Of the variance on these prompts, the circuit's dictionaries explain {explained}. What a "
         f"dictionary leaves unexplained is its error node. {' '.join(scores)}"
-    )
+    ).strip()
 
 
 def _beside_avoided(entry: ScoredCircuit) -> str:

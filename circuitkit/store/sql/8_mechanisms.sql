@@ -29,7 +29,7 @@ SELECT study, model, task, node, effect FROM _heads WHERE effect IS NOT NULL ORD
 CREATE VIEW units AS
 SELECT study, model, task, circuit, variant AS unit, tags['score']::DOUBLE AS score,
     tags['activations']::DOUBLE[] AS activations, tags['tokens']::JSON::VARCHAR[] AS tokens,
-    tags['contexts']::JSON::VARCHAR[] AS contexts, tags['promotes']::JSON::VARCHAR[] AS promotes
+    tags['contexts']::JSON::VARCHAR[] AS contexts, tags['promotes']::JSON::VARCHAR[] AS promotes, tags['label'] AS label
 FROM _wanted WHERE role = 'unit'
 ORDER BY study, model, task, circuit, abs(score) DESC, abs(activations[1]) DESC, ordinal;
 

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
+from statistics import median
 
 from circuitkit.circuits.circuit import ONLY_CHANGED
 from circuitkit.errors import InputError
 from circuitkit.interventions import FOR_DIRECTIONS, is_splice
+from circuitkit.interventions.steering import steering_name
 from circuitkit.study.circuits import GivenCircuit, given_graphs
 from circuitkit.study.expectations import check_expectations
 from circuitkit.study.maps import check_maps
@@ -19,7 +21,7 @@ from circuitkit.study.planning.rows import add_settings
 from circuitkit.study.planning.unused import check_analyses_have_circuits, warn_of_unused_keys
 from circuitkit.study.related import plan_related
 from circuitkit.study.request import Request
-from circuitkit.study.schema import RANDOM_DIRECTIONS, Controls
+from circuitkit.study.schema import USUAL_CONTROLS, Controls
 from circuitkit.study.tasks import Task, plan_tasks, read_tasks, related_tasks
 
 
@@ -30,7 +32,7 @@ def make_plan(request: Request, keep_going: bool = False) -> Plan:
     tasks = plan_tasks(read, models)
     other_tasks = {task: related_tasks(request, task, models) for task in tasks}
     given = list(given_graphs(request, notes))
-    request = _with_defaults_for_directions(request, given)
+    request = _with_defaults_for_graphs(_with_defaults_for_directions(request, given), given)
     warn_of_unused_keys(request.study, given, notes)
     for task, user in product(tasks, [*["`curves`"] * study.curves, *["the audit"] * bool(study.tests)]):
         task.require_pairs(user)
@@ -53,13 +55,26 @@ def _with_defaults_for_directions(request: Request, given: Sequence[GivenCircuit
     found = [entry.method.finds_direction for entry in study.circuits if entry.discover]
     are_directions = [*found, *(circuit.graph.directions is not None for circuit in given)]
     if any(found) and "controls" not in study.model_fields_set:
-        study = study.model_copy(update={"controls": Controls(random=RANDOM_DIRECTIONS)})
+        study = study.model_copy(update={"controls": Controls(random=USUAL_CONTROLS)})
     if any(are_directions) and all(are_directions):
         names = [name for name in study.interventions if is_splice(name) or request.asks_for(name)]
         study = study.model_copy(update={"interventions": names or list(FOR_DIRECTIONS)})
         request = request if names else replace(request, chosen=FOR_DIRECTIONS)
     if any(found) and (kept := [name for name in study.interventions if not is_splice(name)]):
         raise InputError(ONLY_CHANGED.format(kept[0]))
+    return replace(request, study=study)
+
+
+def _with_defaults_for_graphs(request: Request, given: Sequence[GivenCircuit]) -> Request:
+    """An attribution graph is set beside random features, and its supernodes are steered both ways."""
+    study, traced = request.study, [circuit.graph.traced for circuit in given if circuit.graph.traced]
+    if traced and "controls" not in study.model_fields_set:
+        study = study.model_copy(update={"controls": Controls(random=USUAL_CONTROLS)})
+    activations = [abs(one.activation or 1) for one in traced if one.supernodes]
+    if activations and "interventions" not in study.model_fields_set:
+        strength = float(f"{median(activations):.1g}")
+        names = [*study.interventions, steering_name(-strength), steering_name(strength)]
+        study, request = study.model_copy(update={"interventions": names}), replace(request, chosen=names)
     return replace(request, study=study)
 
 
