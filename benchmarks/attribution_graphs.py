@@ -125,10 +125,13 @@ def main() -> None:
     theirs, rows = json.loads(out.read_text()), []
     query = "SELECT circuit, supernode, intervention, y_clean, y_circuit FROM supernodes"
     for circuit, supernode, intervention, before, ours in Store(folder / "ours").sql(query).fetchall():
-        if (value := theirs[str(folder / circuit)][supernode].get(intervention)) is not None:
-            rows.append([circuit, supernode, intervention, before, ours, abs(ours - value)])
-    header = ["transcoders", "supernode", "intervention", "before", "after", "difference from circuit-tracer"]
-    print_table("The logit difference", header, rows)
+        single, double = (values[supernode].get(intervention) for values in theirs[str(folder / circuit)])
+        if double is not None:
+            rows.append(
+                [circuit, supernode, intervention, before, ours, abs(single - double), abs(ours - double)]
+            )
+    header = ["transcoders", "supernode", "intervention", "before", "after", "its own float32", "ours"]
+    print_table("The logit difference, and distances from circuit-tracer's in float64", header, rows)
     if not max(row[-1] for row in rows) <= TOLERANCE:
         raise SystemExit("circuit-tracer's values are others.")
 

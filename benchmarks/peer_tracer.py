@@ -36,13 +36,17 @@ def changed(model: Any, prompt: str, features: list[dict[str, Any]], answers: li
     found = {}
     for name, some in values.items():
         interventions = [(*place, value) for place, value in zip(places, some, strict=True)]
-        logits = model.feature_intervention(prompt, interventions, freeze_attention=False)[0][0, -1]
+        tokens = model.ensure_tokenized(prompt)  # a text would be given a second BOS
+        logits = model.feature_intervention(tokens, interventions, freeze_attention=False)[0][0, -1]
         found[name] = float(logits[answers[0]] - logits[answers[1]])
     return found
 
 
-def traced(folder: Path, prompt: str, answers: list[int]) -> dict[str, dict[str, float]]:
-    """Write a graph, with a supernode for the strongest features of each layer and one for all of those."""
+def traced(folder: Path, prompt: str, answers: list[int]) -> list[dict[str, dict[str, float]]]:
+    """Write a graph, with a supernode for the strongest features of each layer and one for all of those.
+
+    Return their values in float32, and then in float64, which shows how far rounding alone moves them.
+    """
     model, path = loaded(folder), folder.with_suffix(".json")
     create_graph_files(attribute(prompt, model, max_n_logits=3, batch_size=64), folder.name, folder.parent)
     graph = json.loads(path.read_text())
@@ -58,7 +62,13 @@ def traced(folder: Path, prompt: str, answers: list[int]) -> dict[str, dict[str,
         [name, *(x["node_id"] for x in some)] for name, some in supernodes.items()
     ]
     path.write_text(json.dumps(graph))
-    return {name: changed(model, prompt, some, answers) for name, some in supernodes.items()}
+    return [
+        {
+            name: changed(model.to(dtype, print_details=False), prompt, some, answers)
+            for name, some in supernodes.items()
+        }
+        for dtype in (torch.float32, torch.float64)
+    ]
 
 
 if __name__ == "__main__":

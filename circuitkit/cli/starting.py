@@ -21,7 +21,7 @@ _AROUND_GRAPH = """\
 # Paths start from this file's folder. `circuitkit check study.yaml` shows how it is read.
 model: {model}
 # Add prompts of {n_tokens} tokens, counting BOS. For F, add the columns `corrupt` and `incorrect` too.
-task: prompts.csv
+task: {task}
 circuits:
   - path: {file}
     transcoders: {transcoders}
@@ -66,8 +66,16 @@ def _around_graph(arguments: Namespace) -> dict[str, bytes]:
         model = _model(arguments.model, graph.traced, transcoders)
     texts = {"model": model, "transcoders": str(transcoders), "file": f"circuits/{path.name}"}
     quoted = {key: json.dumps(text, ensure_ascii=False) for key, text in texts.items()}
-    study = _AROUND_GRAPH.format(n_tokens=graph.traced.n_tokens, **quoted)
+    study = _AROUND_GRAPH.format(n_tokens=graph.traced.n_tokens, task=_task(graph.traced), **quoted)
     return {"study.yaml": study.encode(), "prompts.csv": prompts, texts["file"]: read_bytes(path, MAX_BYTES)}
+
+
+def _task(traced: Traced) -> str:
+    """A study would move or add a space that the graph's own tokens do not have there."""
+    is_as_usual = (traced.answer or "").startswith(" ") and not traced.prompt.endswith(" ")
+    return (
+        "prompts.csv" if is_as_usual else "{path: prompts.csv, literal_answers: true}  # spaces are as typed"
+    )
 
 
 def _model(given: str | None, traced: Traced, transcoders: Dictionary) -> str:

@@ -159,6 +159,7 @@ def test_the_sql_recipes_and_views(lab, monkeypatch):
         "mechanisms",
         "fine",
         "texts",
+        "attribution-graphs",
         "../models",
     ],
 )

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
 from markdown_it import MarkdownIt
@@ -55,6 +56,8 @@ def test_a_wrong_number_word_or_order_is_noticed():
 def test_a_guide_prints_what_it_shows(lab, guide):
     fences = [token for token in MarkdownIt().parse(guide.read_text()) if token.type == "fence"]
     assert any(fence.info == "console" for fence in fences)
+    if guide.with_suffix("").is_dir():  # files that the guide has no room to show
+        shutil.copytree(guide.with_suffix(""), lab.folder / guide.with_suffix("").relative_to(ROOT))
     for fence in fences:
         if fence.info != "console":
             lab.write(re.search('title="(.*)"', fence.info)[1], fence.content)

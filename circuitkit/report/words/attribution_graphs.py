@@ -37,7 +37,7 @@ def sections(summary: Summary) -> Iterator[tuple[str, list[Part]]]:
         new = [part for part in parts if part and (entry.names[:3], part) not in said]
         said += [(entry.names[:3], part) for part in new]
         if new:
-            yield f"The attribution graph {entry.label}, in the real model", new
+            yield f"{entry.label}: the attribution graph in the real model", new
 
 
 def _read(facts: CircuitFacts) -> Part:
