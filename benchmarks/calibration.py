@@ -22,7 +22,7 @@ from circuitkit.metrics.functions import logit_diff
 from circuitkit.statistics import DEGENERATE_BELOW
 
 N_EXAMPLES = 256
-TESTS = [name for name in AUDIT if name not in ("stability", "generalization")]
+TESTS = [name for name in AUDIT if name not in ("stability", "generalization", "illusion")]
 OTHER_TASKS = {"robustness": "reworded", "specificity": "unrelated"}
 BEST = (Outcome.PASS, Outcome.NONE_FOUND)
 

@@ -22,6 +22,7 @@ def chosen(pillars: str | Sequence[str], intervention: object, default: str) -> 
     for pillar in names or [""]:
         if pillar not in [*known, "all"]:
             raise InputError(f"unknown pillar {shown(pillar)}. {choices(str(pillar), [*known, 'all'])}")
+    tests = [name for name in (*AUDIT, "all") if name in names]
     names, given = known if "all" in names else names, intervention_names(intervention or [])
     for name in given:
         if name not in INTERVENTIONS or (name == PATCHING.name and len(given) == 1):
@@ -30,7 +31,7 @@ def chosen(pillars: str | Sequence[str], intervention: object, default: str) -> 
     if not all(map(is_splice, given)) and "patching" in names and "ablation" not in names:
         raise InputError("`intervention` picks the ablation, and that pillar is not asked for. Remove one.")
     interventions = [PATCHING.name] * ("patching" in names) + (given or [default] * ("ablation" in names))
-    return list(dict.fromkeys(interventions)) or [PATCHING.name], [name for name in AUDIT if name in names]
+    return list(dict.fromkeys(interventions)) or [PATCHING.name], tests
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:

@@ -177,8 +177,9 @@ class Options(_WithMethodsOptions):
             return self
         for key in {key for method in METHODS.values() for key in method.options} - {*self.method.options}:
             if getattr(self, key) is not None:
-                takers = " and ".join(name for name, method in METHODS.items() if key in method.options)
-                raise InputError(f"only {takers} take{'s' * (' ' not in takers)} `{key}`. Remove it.")
+                *others, last = (name for name, method in METHODS.items() if key in method.options)
+                takers = f"{', '.join(others)} and {last} take" if others else f"{last} takes"
+                raise InputError(f"only {takers} `{key}`. Remove it.")
         of_parts = (*Selection.model_fields, "target", "level", "positions", "dictionaries", "transcoders")
         for key in of_parts if self.method.finds_direction else ():
             if getattr(self, key) != Options.model_fields[key].default:

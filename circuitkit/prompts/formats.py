@@ -10,6 +10,7 @@ from typing import Any
 from circuitkit.errors import InputError, at, shown
 from circuitkit.files import MB, parse_json, read_bytes, read_text
 from circuitkit.prompts import delimited, workbook
+from circuitkit.prompts.columns import LOOSE_NAMES
 from circuitkit.prompts.table import Table, check_count, column_name, from_python, from_records
 
 MAX_BYTES = 256 * MB
@@ -74,7 +75,8 @@ def _rows_in(source: str, data: Any, wanted: Collection[str]) -> Table:
         rows = ((f"id {shown(key)}", _with_id(key, row)) for key, row in data.items())
         return from_records(source, rows)
     keys = [key for key in data if column_name(key) == "prompts"]
-    keys = keys or [key for key, value in data.items() if _holds_rows(value, wanted)]
+    for names in (set(wanted).difference(LOOSE_NAMES), wanted):  # notes, too, may have a column `text`
+        keys = keys or [key for key, value in data.items() if _holds_rows(value, names)]
     keys = keys or [
         key for key, value in data.items() if isinstance(value, list) and dict in map(type, value)
     ]

@@ -43,7 +43,7 @@ def test_each_test_against_named_circuits(lab, telling):
     [controls], variants = lab.sql("FROM controls"), lab.sql("FROM variants")
     report = Report(lab.store)
     for text in (repr(report), report.markdown(), report.latex(), report._repr_html_()):
-        assert all(test in text for test in AUDIT)
+        assert [test for test in AUDIT if test not in text] == ["illusion"]  # which is for directions
         assert re.search("The evidence shows that the circuit|No test is passed", text)
     assert "Audit of c under mean ablation\n" in repr(report)
     screen = Console(file=io.StringIO(), force_terminal=True, width=80, color_system=None)

@@ -17,7 +17,7 @@ from circuitkit.engine.means import compute_means
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
 from circuitkit.engine.units.splitter import Splitter
-from circuitkit.interventions import SPLICES, USUAL
+from circuitkit.interventions import USUAL
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.models.card import d_mlp_of
 from circuitkit.models.dictionaries import load
@@ -25,7 +25,7 @@ from circuitkit.training.constants import Constants, first_constants
 from circuitkit.training.gates import Gates
 from circuitkit.training.losses import loss_and_gradients
 from tests.engine.test_twin import CLOSE, difference
-from tests.support.circuits import at_places, random_graph
+from tests.support.circuits import SPLICES, at_places, random_graph
 from tests.support.models import CONFIGS, FAMILIES, random_examples, tiny
 from tests.support.twin import Twin, marks
 from tests.support.units import WIDTH, UnitTwin, described, save_dictionary

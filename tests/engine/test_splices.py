@@ -14,12 +14,11 @@ from circuitkit.circuits.sites import Site
 from circuitkit.engine.baselines import score_baselines
 from circuitkit.engine.heads import observe
 from circuitkit.engine.replacement import Replacer
-from circuitkit.interventions import SPLICES
 from circuitkit.metrics.functions import answer_logprob_diff, logit_diff
 from circuitkit.prompts.donors import with_donors
 from circuitkit.prompts.pairing import counterparts
 from tests.engine.test_twin import CLOSE, difference, logits_of
-from tests.support.circuits import random_graph
+from tests.support.circuits import SPLICES, random_graph
 from tests.support.models import FAMILIES, random_examples, tiny
 from tests.support.twin import Twin, first
 

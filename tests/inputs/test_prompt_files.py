@@ -169,7 +169,7 @@ REFUSED = [
     ("p.csv", f"{HEADER},Clean\na,b, c, d,e\n", "two columns are named 'clean'"),
     ("p.csv", "clean, corrupt, correct, incorrect\na, b, c, d\n", "spaces beside their separators"),
     ("p.csv", CSV.encode("utf-16-le"), "not utf-8"),
-    ("p.csv", "prompt,answer\na,b\n", "no line is a header"),
+    ("p.csv", "question,answer\na,b\n", "no line is a header"),
     ("p.csv", "", "the file is empty"),
     ("p.csv", "clean,corrupt,correct_idx,incorrect_idx\na,b,5,91000\n", "line 2.*another model"),
     ("p.csv", "clean,corrupt,correct_idx,incorrect_idx\na,b,5,Mary\n", "holds token ids"),

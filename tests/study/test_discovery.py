@@ -96,7 +96,7 @@ def test_a_study_scores_what_it_finds_on_other_examples(lab):
             "no positions",
         ),
         ("logit_diff", ("--start", "circuits/edges.json"), "only shrink"),
-        ("logit_diff", ("--method", "eap", "--steps", 3), "only eap-ig"),
+        ("logit_diff", ("--method", "eap", "--steps", 3), "only das, eap-ig and mask take `steps`"),
         ("logit_diff", ("--greedy",), "`greedy` grows"),
     ],
 )

@@ -56,7 +56,7 @@ def test_they_are_circuits_like_any_other(lab, telling, saes, monkeypatch):
     ]
     keys = {"circuits": ["fine", *edits], "n_examples": 12}
     assert lab.run(**keys, interventions=list(INTERVENTIONS), knockouts=True, controls={"random": 1}) == (
-        40,
+        50,
         0,
     )
     assert not lab.sql("FROM failures")
@@ -301,7 +301,7 @@ def test_what_sparsify_wrote(lab):
     ours, x = dictionaries.load(described(folder), torch.device("cpu"), torch.float32), torch.randn(9, 24)
     values, numbers, _ = coder.encode(x)
     torch.testing.assert_close(ours.encode(x, None), torch.zeros(9, 30).scatter(1, numbers, values))
-    torch.testing.assert_close((ours.directions, ours.bias), (coder.W_dec.data, coder.b_dec.data))
+    torch.testing.assert_close((ours.directions(None), ours.bias), (coder.W_dec.data, coder.b_dec.data))
     circuit = Graph(
         ["r1.error", *(f"r1.f{n}" for n in range(30))], background=["*"], dictionaries={"r1": folder}
     )

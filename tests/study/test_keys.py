@@ -24,6 +24,9 @@ CHANGES = {
         "revision": None,
         "chat": None,  # it changes the tokens: see test_templates.py
         "backend": None,  # both give the same values: see test_backends.py
+        "device_map": None,  # an offloaded model gives the same values: see test_architectures.py
+        "max_memory": None,
+        "trust_remote_code": None,  # the code is then part of the weights' identity
         "dtype": "bfloat16",
         "process_weights": False,
         "prepend_bos": False,
@@ -37,6 +40,8 @@ CHANGES = {
         "columns": {"clean": "corrupt", "corrupt": "clean"},
         "literal_answers": True,
         "align": False,
+        "generate": True,
+        "pattern": None,  # it needs `generate`: see below
     },
     schema.MeanSet: {
         "over": "corrupt",
@@ -54,7 +59,11 @@ OPTIONS = [
     if x is not None
 ]
 # The interventions whose values an option can change, where that is not all.
-REACH = {"process_weights": {"zero"}, "mean": {"mean", "mean-positional", "resample"}, "draws": {"resample"}}
+REACH = {
+    "process_weights": {"zero", "knockout-zero"},
+    "mean": {"mean", "mean-positional", "resample", "knockout-mean"},
+    "draws": {"resample"},
+}
 
 
 def test_no_key_of_a_study_is_forgotten():
@@ -96,7 +105,8 @@ def test_every_option_of_every_method_changes_its_key(lab, telling):
         {"discover": "shrink", "target": 0.5, "start": "circuits/edges.json"},
     ]
     planned = {one.entry.discover: one for one in lab.plan(circuits=entries).discoveries}
-    assert {*planned, "mask"} == {name for name, method in METHODS.items() if method.options}  # test_masks.py
+    others = {"mask", "das", "mean-difference"}  # in test_masks.py, and below
+    assert {*planned, *others} == {name for name, method in METHODS.items() if method.options}
     lab.write("start.txt", "m0 m1")
     other = lab.plan(circuits=[entries[1] | {"start": "start.txt"}]).discoveries[0]
     assert other.key != planned["shrink"].key
@@ -108,6 +118,28 @@ def test_every_option_of_every_method_changes_its_key(lab, telling):
         assert first.key != second.key
 
     differ()
+
+
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [
+        ("das", {"site": "m1", "position": "end-1", "rank": 2, "steps": 7}),
+        ("mean-difference", {"site": "m1", "position": "end", "against": "other.txt"}),
+    ],
+)
+def test_every_option_of_a_direction_changes_its_key(lab, telling, method, changes):
+    assert changes.keys() == METHODS[method].options.keys()
+    lab.write("other.txt", "When Tom met Amy\nWhen Ben met Eve\n")
+    entries = [
+        {"discover": method, "site": "r1"} | one for one in ({}, *({k: x} for k, x in changes.items()))
+    ]
+    assert len({lab.plan(circuits=[entry]).discoveries[0].key for entry in entries}) == len(entries)
+
+
+def test_each_setting_of_generation_changes_the_keys(lab):
+    settings = [{}, {"pattern": "b"}, {"generate": {"max_new_tokens": 5}}, {"generate": {"temperature": 1}}]
+    tasks = [{"path": "prompts.csv", "generate": True, "pattern": "a"} | keys for keys in settings]
+    assert len({lab.plan(task=task).settings[0].keys.examples for task in tasks}) == len(tasks)
 
 
 RESAMPLE = """

@@ -27,3 +27,6 @@ def random_graph(shape, kind, rng, share=None):
         return Graph(nodes=nodes)
     placed = [[f"{node}@{at}" for at in rng.sample(POSITIONS, rng.randrange(3))] or [node] for node in nodes]
     return Graph(nodes=[name for names in placed for name in names])
+
+
+SPLICES = ("denoising", "noising")  # the knockouts have their own twin, in plain_changes.py
