@@ -47,7 +47,7 @@ bench-peers: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.speed --peer .venv-peers/bin/python
 
 # Every figure of docs/benchmarks.md. Run it on a machine that does nothing else.
-ALONE := general profiles sweeps maps units discovery precision notebook startup long_prompt growth scale large deep mixture planted_experts generation large_transcoders nightly
+ALONE := general profiles sweeps maps units discovery precision notebook startup long_prompt growth scale large deep mixture planted_experts generation large_transcoders screening nightly
 bench-all: bench-peers s3-server
 	$(BIN)/python -m benchmarks.search --peer .venv-peers/bin/python
 	for name in $(ALONE); do $(BIN)/python -m benchmarks.$$name || exit; done

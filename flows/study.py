@@ -14,8 +14,9 @@ from circuitkit.steps import (
     spellings,
     texts,
 )
-from circuitkit.steps.missing import RequestedResults, Round
+from circuitkit.steps.missing import RequestedResults, Round, screening_rounds
 from circuitkit.steps.record import recorded
+from circuitkit.steps.reuse import keep_inputs
 from circuitkit.steps.run import Run
 from circuitkit.study.discovery import in_waves
 
@@ -35,6 +36,10 @@ def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
                 do("sizes", discover.sizing_jobs(run, wave))
                 do("search", search.jobs(run, wave))  # circuits that are found by trying edges
             do("active features", active.jobs(run, model))  # that random rivals are drawn from
+            for missing in screening_rounds(run, model):  # on ever more examples, if the study screens
+                supply(run, missing, do)
+                for lacking in missing.lacking:
+                    keep_inputs(run.folder, lacking.setting)  # so that the next look finds these values
             by_model.append(requested := RequestedResults(run, model))
             for missing in requested.rounds():  # one, and more for an audit
                 supply(run, missing, do)

@@ -124,6 +124,11 @@ JOIN (SELECT study, model AS model_b, task, circuit AS circuit_a, ordinal FROM r
 SEMI JOIN (SELECT study, task, circuit AS circuit_a FROM shown) USING (study, task, circuit_a)
 WHERE intervention IN (FROM interventions) ORDER BY study, ordinal, c.place
 """
+_SCREENED = """
+SELECT study, intervention, screened, count(*) AS n, count(tags['stopped_low']) AS n_stopped,
+    min(n_examples) AS fewest
+FROM own_scores WHERE screened NOT NULL GROUP BY ALL ORDER BY ALL
+"""
 _OF_GRAPHS = {
     "errors": "FROM _scores WHERE role = 'errors'",
     **{view: f"FROM {view}" for view in ("beyond_prompt", "supernodes", "influence_correlations")},
@@ -201,6 +206,7 @@ class Summary:
     unmarked: list[ViewRow]  # the areas of scored graphs that mark no circuit
     strongest: list[ViewRow]  # the leading cells of each map
     heads: list[ViewRow]  # what `attention: true` has found of each node
+    screened: list[ViewRow]  # how many circuits have each outcome of screening
     routing: list[ViewRow]  # each expert's share of the tokens
     across_models: list[ViewRow]  # paired differences in F from the first model
     verdict_counts: list[ViewRow]  # of all circuits, by ablation and verdict
@@ -288,6 +294,9 @@ def summarize(database: DuckDBPyConnection, choice: ReportFilter) -> Summary:
         routing=rows(database, "FROM routing") if "routing" in roles else [],
         across_models=rows(database, _ACROSS_MODELS) if any(run["models"][1:] for run in runs) else [],
         verdict_counts=rows(database, counts),
+        screened=rows(database, _SCREENED)
+        if any("screened" in dict(x["tags"]) for e in entries for x in e.scores.values())
+        else [],
         other_examples=others,
     )
 

@@ -131,7 +131,7 @@ def audits_of(run: Run, candidates: Sequence[Candidate]) -> list[Audit]:
     return [
         Audit(run, test, candidate, intervention, namesakes[candidate.name], norms)
         for candidate in candidates
-        if candidate.graph.marks_circuit
+        if candidate.graph.marks_circuit and not candidate.is_stopped
         for intervention in candidate.setting.interventions
         for test in tests
         if not test.of_directions or candidate.circuit.has_directions or test.name in run.study.audit

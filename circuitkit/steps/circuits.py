@@ -53,7 +53,7 @@ def jobs(run: Run, missing: Round) -> Iterator[Ablate]:
         }
         if not all(run.has("cache/means", file) for file in constants.values()):
             continue
-        earlier = EarlierRows(run.folder, run.stored, setting)
+        earlier = EarlierRows(run.folder, missing.stored or run.stored, setting)
         for likeness, alike in _by_likeness(run, lacking, earlier).items():
             for chosen, share in _shares(likeness.blocks, alike, run.n_workers):
                 circuits = {sourced.result.key: sourced.result.circuit for sourced in share}

@@ -20,6 +20,7 @@ class Log(Notes):
         self.devices: set[str] = set()
         self.to_load: list[Model] | None = None  # once that has been worked out
         self.wanted: dict[Model, list[WantedResult]] = {}  # settled once discovery is over
+        self.looked_at: dict[Model, list[WantedResult]] = {}  # by screening, which has supplied them
         self.scored: list[WantedResult] = []  # all of those, each under the key of its stored values
         self.record: Fields = {}  # as it is stored, once the run has ended
 

@@ -1,6 +1,6 @@
 """The plan minus the store: which of a model's results and baselines a run must compute."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from circuitkit.steps import active, graphs, heads, performance, routing, texts,
 from circuitkit.steps.audit import audits_of, stored_values
 from circuitkit.steps.job import Job
 from circuitkit.steps.run import Run
+from circuitkit.steps.screening import Screening
 from circuitkit.store import results
 from circuitkit.store.records import Fields
 from circuitkit.study.maps import map_results
@@ -34,6 +35,41 @@ class Round:
     model: Model
     lacking: list[MissingResults]
     settings: list[Setting]  # that no earlier round had. A study with no circuits still has its baselines.
+    stored: results.Stored | None = None  # the store as it now is, if this run's own values can be reused
+
+
+class _Asking:
+    """It turns the results that each round asks for into what that round must compute."""
+
+    def __init__(self, run: Run, model: Model, supplied: Iterable[WantedResult] = ()) -> None:
+        self._run, self._model = run, model
+        self.settings: list[Setting] = []  # that anything is scored on
+        self._listed = {result.key for result in supplied}  # the keys that some round has lacked
+
+    def round(self, asked: list[WantedResult]) -> Round:
+        lacking: dict[tuple[Setting, str], MissingResults] = {}
+        for result in (result for result in asked if result.key):
+            place = result.setting, result.intervention
+            group = lacking.setdefault(place, MissingResults(result.setting, result.intervention, []))
+            is_stored = is_whole(result, self._run.stored) and texts.are_stored(
+                self._run, texts.of_result(result)
+            )
+            if result.key not in self._listed and not is_stored:
+                self._listed.add(result.key)
+                group.results.append(result)
+        settings = [setting.whole or setting for setting, _ in lacking]
+        if not self._run.study.circuits:
+            settings = [setting for setting in self._run.plan.settings if setting.model is self._model]
+        new = [setting for setting in dict.fromkeys(settings) if setting not in self.settings]
+        self.settings += new
+        return Round(self._model, list(lacking.values()), new)
+
+
+def screening_rounds(run: Run, model: Model) -> Iterator[Round]:
+    """Yield a round for each look. They come before all others, since they decide what else is wanted."""
+    asking = _Asking(run, model)
+    for asked in Screening(run, graphs.candidates(run, model)).looks() if run.study.screen else ():
+        yield replace(asking.round(asked), stored=results.stored_results(run.folder))
 
 
 class RequestedResults:
@@ -55,8 +91,8 @@ class RequestedResults:
         self.observations = heads.planned(run, model, self._first)
         self.unit_observations = units.planned(run, list(candidates))
         self.routings = list(routing.planned(run, model, self._first))
-        self.settings: list[Setting] = []  # that anything is scored on
-        self._listed: set[str] = set()  # the keys that some round has lacked
+        self._asking = _Asking(run, model, run.log.looked_at[model])
+        self.settings = self._asking.settings  # that anything is scored on
 
     @property
     def wanted(self) -> list[WantedResult]:
@@ -80,40 +116,24 @@ class RequestedResults:
 
     def rounds(self) -> Iterator[Round]:
         """The caller supplies what each lacks before it asks for the next."""
-        yield self._missing(self._first)
+        yield self._asking.round(self._first)
         going = [audit for audit in self.audits if audit.asked]
         while going:
             values = stored_values(self._run, [result for audit in going for result in audit.asked])
             for audit in going:
                 audit.answer(values)
             going = [audit for audit in going if audit.asked]
-            missing = self._missing([result for audit in going for result in audit.asked])
+            missing = self._asking.round([result for audit in going for result in audit.asked])
             lacking = [group for group in missing.lacking if group.results]
             if lacking or missing.settings:
                 yield replace(missing, lacking=lacking)
 
-    def _missing(self, asked: list[WantedResult]) -> Round:
-        lacking: dict[tuple[Setting, str], MissingResults] = {}
-        for result in (result for result in asked if result.key):
-            place = result.setting, result.intervention
-            group = lacking.setdefault(place, MissingResults(result.setting, result.intervention, []))
-            is_stored = is_whole(result, self._run.stored) and texts.are_stored(
-                self._run, texts.of_result(result)
-            )
-            if result.key not in self._listed and not is_stored:
-                self._listed.add(result.key)
-                group.results.append(result)
-        settings = [setting.whole or setting for setting, _ in lacking]
-        if not self._run.study.circuits:
-            settings = [setting for setting in self._run.plan.settings if setting.model is self.model]
-        new = [setting for setting in dict.fromkeys(settings) if setting not in self.settings]
-        self.settings += new
-        return Round(self.model, list(lacking.values()), new)
-
 
 def _wanted(run: Run, model: Model) -> list[WantedResult]:
-    candidates = list(active.with_active_features(run, graphs.candidates(run, model)))
-    wanted = list[WantedResult]()
+    screening = Screening(run, list(active.with_active_features(run, graphs.candidates(run, model))))
+    list(screening.looks())
+    run.log.looked_at[model] = screening.scored
+    candidates, wanted = screening.candidates(), list[WantedResult]()
     marked = [candidate for candidate in candidates if candidate.graph.marks_circuit]
     first_by_setting = {candidate.setting: candidate for candidate in reversed(marked)}
     for candidate in first_by_setting.values():
@@ -124,7 +144,7 @@ def _wanted(run: Run, model: Model) -> list[WantedResult]:
             run.log.warn(warning)
     for setting in run.plan.settings:
         wanted += map_results(run.study, setting) if setting.model is model else ()
-    return wanted
+    return [*wanted, *screening.outgrown]
 
 
 def is_whole(result: WantedResult, stored: results.Stored) -> bool:
@@ -176,6 +196,8 @@ def models_to_load(run: Run) -> list[Model]:
         if any(
             unknown_examples(run, ambiguous.examples) for ambiguous in run.plan.ambiguous_answers_on(model)
         ):
+            return True
+        if any(has_work(run, missing) for missing in screening_rounds(run, model)):
             return True
         requested = RequestedResults(run, model)
         if any(job.size for job in requested.observing):

@@ -15,6 +15,7 @@ from circuitkit.interrupts import interruptible
 from circuitkit.steps.missing import RequestedResults, is_whole
 from circuitkit.steps.review import review
 from circuitkit.steps.run import Run, as_store_is_now
+from circuitkit.steps.screening import LOOK
 from circuitkit.steps.tables import tables
 from circuitkit.store import upkeep
 from circuitkit.store.leases import leased
@@ -145,6 +146,8 @@ def _counts(run: Run, wanted: list[WantedResult]) -> dict[str, int]:
         if not is_whole(result, stored):
             if not run.log.failures:
                 raise RuntimeError(f"result files disappeared from {run.folder.location} during the run")
+        elif result.variant.role == LOOK:
+            counts["examples_computed"] += run.log.new_values[result.key]
         elif result.variant.role != "empty":
             prefix = "" if result.variant.role == "circuit" else "derived_"
             counts[prefix + ("cached" if is_whole(result, run.stored) else "computed")] += 1
@@ -152,5 +155,7 @@ def _counts(run: Run, wanted: list[WantedResult]) -> dict[str, int]:
     names = ("computed", "cached", "derived_computed", "derived_cached", "examples_computed")
     sizes = {x.key: x.setting.n_examples(x.intervention) for x in wanted if x.key and is_whole(x, stored)}
     n_new = sum(min(run.log.new_values[key], size) for key, size in sizes.items())
-    values = {"values_computed": n_new, "values_cached": sum(sizes.values()) - n_new}
+    # A look's values are among those of the next, and are not counted twice.
+    n_needed = sum(sizes.get(key, 0) for key in {x.key for x in wanted if x.variant.role != LOOK})
+    values = {"values_computed": n_new, "values_cached": max(0, n_needed - n_new)}
     return {name: counts[name] for name in names} | values

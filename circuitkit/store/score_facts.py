@@ -31,6 +31,14 @@ class CircuitFacts(Facts):
 
 
 @dataclass(frozen=True)
+class ScreeningFacts(Facts):
+    screened: str
+    # If the circuit was stopped early, the interval on its F that allows for the repeated looks.
+    stopped_low: float | None = None
+    stopped_high: float | None = None
+
+
+@dataclass(frozen=True)
 class Coverage(Facts):
     """These count the rows of the task that a score aligned, cut to a first token, or left out."""
 
@@ -39,3 +47,4 @@ class Coverage(Facts):
     n_left_out: int = 0
     n_unequal_left_out: int = 0
     n_seen_left_out: int = 0
+    n_spared: int | None = None  # by screening. They are not among those left out.

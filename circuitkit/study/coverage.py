@@ -12,10 +12,8 @@ def coverage(setting: Setting, intervention: str, found_on: frozenset[str]) -> C
         setting.encoder,
         [example for block in setting.blocks(intervention) for example in block],
     )
-    is_drawn = isinstance(setting.task.prompts, str)
-    others = (
-        [] if is_drawn else sorted(set(range(len(encoder.table.rows))) - {e.row for e in setting.examples})
-    )
+    is_drawn, whole = isinstance(setting.task.prompts, str), setting.whole or setting
+    others = [] if is_drawn else sorted(set(range(len(encoder.table.rows))) - {e.row for e in whole.examples})
     n_unequal = len(setting.examples) - len(scored)
     n_long = sum(encoder.answers[example.row].are_long for example in scored)
     return Coverage(
@@ -24,4 +22,5 @@ def coverage(setting: Setting, intervention: str, found_on: frozenset[str]) -> C
         n_left_out=n_unequal + len(others),
         n_unequal_left_out=n_unequal,
         n_seen_left_out=len(others) - len(unseen(encoder, others, found_on)),
+        n_spared=len(whole.examples) - len(setting.examples) or None,
     )

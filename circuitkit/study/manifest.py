@@ -88,6 +88,7 @@ class _CircuitDescriber:
             self._circuit_facts(result),
             self._hashes(setting, name).with_circuit(setting, result.circuit),
             self._coverage(setting, name, result.candidate.graph.found_on),
+            result.candidate.screened.get(name, Facts()),
         ]
 
     def _circuit_facts(self, result: WantedResult) -> CircuitFacts:

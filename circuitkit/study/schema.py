@@ -270,6 +270,17 @@ class Controls(Section):
     random: Annotated[int, Field(ge=0, le=10_000)]
 
 
+class Screen(Section):
+    above: FiniteFloat | None = None  # the F that each circuit is to be placed above or below
+    best: Count | None = None  # how many circuits are sought, of those nearest to an F of 1
+
+    @model_validator(mode="after")
+    def _one_question(self) -> Self:
+        if (self.above is None) == (self.best is None):
+            raise InputError("give either `above` or `best`.")
+        return self
+
+
 _KEYS_OF_TESTS = {
     "n_stability_runs": ["stability"],
     "n_search_examples": ["completeness", "baselines"],
@@ -289,6 +300,7 @@ class Study(Section):
     n_examples: Count | None = None
     seed: int = 0
     store: Text = "results"
+    screen: Screen | None = None
     controls: Controls | None = None
     knockouts: bool = False
     additions: bool = False

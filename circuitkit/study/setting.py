@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from circuitkit.audit.sequential import sizes_of_looks
 from circuitkit.files import digest
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.prompts.encode import Encoder
@@ -86,7 +87,18 @@ class Setting:
         rows = self.rows(intervention)
         if n_examples >= len(rows):
             return self
-        chosen = frozenset(random.Random(self.seed).sample(rows, n_examples))
+        return self._sample(frozenset(random.Random(self.seed).sample(rows, n_examples)))
+
+    def growing(self) -> list["Setting"]:
+        """Return the samples that screening looks at. Each holds the one before, and the last is the whole.
+
+        Until then, they have only examples that every intervention scores.
+        """
+        rows = sorted(set.intersection(*(set(self.rows(name)) for name in self.interventions)))
+        random.Random(self.seed).shuffle(rows)
+        return [*(self._sample(frozenset(rows[:n])) for n in sizes_of_looks(len(rows))[:-1]), self]
+
+    def _sample(self, chosen: frozenset[int]) -> "Setting":
         if chosen not in self._samples:
             examples = [example for example in self.examples if example.row in chosen]
             self._samples[chosen] = replace(self, examples=examples, whole=self, _blocks={}, _samples={})

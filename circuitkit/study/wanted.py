@@ -1,6 +1,6 @@
 """The results that a study wants, each with its key."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from circuitkit.circuits.score_table import ScoreTable
 from circuitkit.circuits.units import UnitSpace
 from circuitkit.errors import at
 from circuitkit.interventions import INTERVENTIONS, PATCHING
+from circuitkit.store.score_facts import ScreeningFacts
 from circuitkit.study import attribution_graphs
 from circuitkit.study.schema import Study
 from circuitkit.study.setting import Setting
@@ -48,6 +49,12 @@ class Candidate:
     folds: Folds = field(default_factory=Folds, repr=False)
     training: Training | None = field(default=None, repr=False)
     active: ActiveFeatures | None = field(default=None, repr=False)  # that its random rivals are drawn from
+    screened: Mapping[str, ScreeningFacts] = field(default_factory=dict, repr=False)  # by intervention
+
+    @property
+    def is_stopped(self) -> bool:
+        """Say whether screening has left it with a sample. Nothing more is then asked of it."""
+        return self.setting.whole is not None
 
     @cached_property
     def claim(self) -> AnyClaim:
@@ -141,12 +148,10 @@ def wanted_results(study: Study, candidate: Candidate) -> Iterator[WantedResult]
     setting = candidate.setting
     for is_splice in (False, True):
         if names := [name for name in setting.interventions if INTERVENTIONS[name].is_splice == is_splice]:
-            for variant in _variants(
-                study, candidate.graph, candidate.spliced if is_splice else candidate.claim
-            ):
+            for variant in _variants(study, candidate, candidate.spliced if is_splice else candidate.claim):
                 for name in (name for name in names if _is_defined(variant, candidate, name)):
                     yield wanted_result(candidate, variant, name)
-    if candidate.graph.traced and not candidate.base:
+    if candidate.graph.traced and not (candidate.base or candidate.is_stopped):
         yield from _of_attribution_graph(candidate)
     if (texts := setting.side_effects) and candidate.graph.marks_circuit:
         for name in texts.interventions:
@@ -172,7 +177,8 @@ def _is_defined(variant: Variant, candidate: Candidate, intervention: str) -> bo
     return not (is_whole and (INTERVENTIONS[intervention].steers or candidate.circuit.has_directions))
 
 
-def _variants(study: Study, graph: Graph, claim: AnyClaim) -> Iterator[Variant]:
+def _variants(study: Study, candidate: Candidate, claim: AnyClaim) -> Iterator[Variant]:
+    graph = candidate.graph
     if graph.marks_circuit:
         yield Variant("circuit", None, claim.circuit)
         if isinstance(claim, UnitClaim) and graph.dictionaries:
@@ -181,7 +187,7 @@ def _variants(study: Study, graph: Graph, claim: AnyClaim) -> Iterator[Variant]:
             )
         if graph.background and not claim.circuit.as_listed:
             yield Variant("background", None, claim.floor)
-    for analysis in (ANALYSES[name] for name in study.analyses):
+    for analysis in (ANALYSES[name] for name in study.analyses if not candidate.is_stopped):
         if graph.marks_circuit or analysis.on_scores:
             yield from analysis.derive(Subject(claim, graph, study.seed, study.n_random))
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 from scipy.stats import spearmanr
 
-from circuitkit import Graph, InputError, Report
+from circuitkit import Graph, InputError, Pipeline, Report
 from circuitkit.models import transcoder_files, transcoders
 from tests.support.lab import read_csv
 from tests.support.transcoders import WIDTH, Transcoders, node_of
@@ -368,3 +368,36 @@ def test_a_bundle_has_the_graph_as_it_was_read(lab, twin):
         assert not any(b"an-authors-graph" in bundle.read(name) for name in bundle.namelist())
     outcome = lab.cli("verify", "b.zip", "--all")
     assert outcome.status == 0, outcome.err + outcome.out
+
+
+def test_a_graph_in_a_notebook_an_audit_and_a_drawing(lab, twin):
+    graph, pipe = Graph.from_file("graph.json"), Pipeline(lab.model, "prompts.csv", quiet=True)
+    for edited_graph in (graph.top_n(3), graph, graph - Graph(nodes=["m0.f3@7"]), graph.top_n(4)):
+        pipe.score(edited_graph)  # each starts from the batch of the one before
+        assert lab.values() == close(twin.values(ROWS, edited_graph.nodes, "patching"))
+    graph.draw("graph.svg")
+    assert "f3" in (lab.folder / "graph.svg").read_text()
+    keys = {
+        "circuits": [{"path": "graph.json", "nodes": 5}],
+        "audit": ["baselines", "completeness", "necessity"],
+    }
+    assert lab.cli("check", lab.study(**keys, **QUICK)).status == 0
+    lab.run()
+    assert len(lab.sql("FROM audit WHERE detail IS NULL")) == 3
+    assert not lab.sql("FROM failures")
+
+
+def test_cross_layer_features_stay_changed_while_text_is_generated(lab, twin):
+    nodes, text = ["m0.f3", "m1.f2", "m0.f5"], ROWS[0]["clean"]
+    lab.write("own.json", {"nodes": nodes, "transcoders": "set", "background": ["*"]})
+    [ours] = Pipeline(lab.model, quiet=True).generate([text], "own.json", "steer 4", max_new_tokens=3)
+    added, tokens = torch.zeros(3, WIDTH), twin.tokens(text)
+    added[[0, 1, 0], [3, 2, 5]] = 4
+    twin.tokens = lambda _: tokens
+    for _ in range(3):
+        logits, _ = twin.run(
+            "", lambda name, layer, live: live + added[layer] if name == "features" else live
+        )
+        tokens.append(int(logits.argmax()))
+    assert ours == twin.tokenizer.decode(tokens[-3:])
+    assert [ours] != Pipeline(lab.model, quiet=True).generate([text], max_new_tokens=3)

@@ -12,7 +12,7 @@ from circuitkit.report.summary import (
     is_read_by_change,
     setting_of,
 )
-from circuitkit.report.words import findings, judgements, names
+from circuitkit.report.words import findings, judgements, names, screening
 from circuitkit.report.words.numbers import change, counted, listed, number, some_of
 from circuitkit.statistics import MODERATE
 from circuitkit.store.score_facts import CircuitFacts, Coverage
@@ -32,7 +32,7 @@ def of_circuits(summary: Summary) -> list[str]:
             yield from (_contents(entry), *_beside_empty(entry), *_controls(entry))
         yield from (edit(entry), *_unjudged(entry), *remarks(entry))
 
-    return [*_by_circuit(summary.entries, say), *caveats(summary.entries)]
+    return [*screening.sentences(summary), *_by_circuit(summary.entries, say), *caveats(summary.entries)]
 
 
 def caveats(entries: Sequence[ScoredCircuit]) -> list[str]:
@@ -234,7 +234,7 @@ def _of_rows(scores: Iterable[ViewRow]) -> Iterator[str]:
                 "since they differ in token length."
             )
         if n_others := (score["n_left_out"] or 0) - n_unequal:
-            yield _left_out(n + n_unequal + n_others, n_seen, n_others - n_seen)
+            yield _left_out(n + n_unequal + n_others + (coverage.n_spared or 0), n_seen, n_others - n_seen)
         if n_first_token := score["n_first_token"]:
             yield (
                 f"{n_first_token:,} of the {n:,} examples have an answer of several tokens, of which only "

@@ -16,7 +16,10 @@ CREATE MACRO _floors(tags) AS list_filter(
 -- The circuits' own scores, with their bands.
 CREATE MACRO _own_scores_of(scored, results) AS TABLE
 WITH in_roles AS MATERIALIZED (
-    SELECT * EXCLUDE (nodes, edges) FROM query_table(scored) WHERE role IN ('circuit', 'empty', 'background')
+    -- The interval of a circuit that screening stopped is worked out in audit/sequential.py.
+    SELECT * EXCLUDE (nodes, edges) REPLACE (coalesce(tags['stopped_low']::DOUBLE, ci_low) AS ci_low,
+        coalesce(tags['stopped_high']::DOUBLE, ci_high) AS ci_high)
+    FROM query_table(scored) WHERE role IN ('circuit', 'empty', 'background')
 ), floor_scores AS MATERIALIZED (
     SELECT run_id, key, any_value(COLUMNS('^(y_circuit|faithfulness|ci_low|ci_high)$'))
     FROM in_roles WHERE role <> 'circuit' GROUP BY ALL
@@ -72,7 +75,7 @@ SELECT study, model, task, circuit, intervention, n_examples, y_clean, y_corrupt
     coalesce(tags['level'], rtrim(kind, 's')) AS level, tags['n_tokens']::DOUBLE AS n_tokens,
     why_no_band, change, change_low, change_high, n_flipped, n_distinct, tags['n_aligned']::INTEGER AS n_aligned,
     tags['n_first_token']::INTEGER AS n_first_token, tags['n_left_out']::INTEGER AS n_left_out,
-    interchange_accuracy, run_id, ordinal, tags
+    interchange_accuracy, tags['screened'] AS screened, run_id, ordinal, tags
 FROM query_table(own_scores);
 
 CREATE VIEW scores AS

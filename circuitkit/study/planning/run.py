@@ -21,7 +21,7 @@ from circuitkit.study.planning.rows import add_settings
 from circuitkit.study.planning.unused import check_analyses_have_circuits, warn_of_unused_keys
 from circuitkit.study.related import plan_related
 from circuitkit.study.request import Request
-from circuitkit.study.schema import USUAL_CONTROLS, Controls
+from circuitkit.study.schema import USUAL_CONTROLS, Controls, Study
 from circuitkit.study.tasks import Task, plan_tasks, read_tasks, related_tasks
 
 
@@ -36,6 +36,8 @@ def make_plan(request: Request, keep_going: bool = False) -> Plan:
     warn_of_unused_keys(request.study, given, notes)
     for task, user in product(tasks, [*["`curves`"] * study.curves, *["the audit"] * bool(study.tests)]):
         task.require_pairs(user)
+    if study.screen:
+        _check_screening(request.study, tasks)
     if request.together:
         request = replace(request, seen=request.seen.union(*(circuit.avoids for circuit in given)))
 
@@ -47,6 +49,15 @@ def make_plan(request: Request, keep_going: bool = False) -> Plan:
     add_circuits(draft, given, settings)
     add_edits(draft)
     return _finished(draft, related)
+
+
+def _check_screening(study: Study, tasks: Sequence[Task]) -> None:
+    if all(map(is_splice, study.interventions)):
+        raise InputError("`screen` goes by the F of a circuit that is kept. Add patching or an ablation.")
+    for task in tasks:
+        task.require_pairs("`screen`")
+        if task.metric.decoding:
+            raise InputError(f"{task.label} generates texts, which cannot be screened. Remove `screen`.")
 
 
 def _with_defaults_for_directions(request: Request, given: Sequence[GivenCircuit]) -> Request:

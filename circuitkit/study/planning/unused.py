@@ -28,6 +28,6 @@ def check_analyses_have_circuits(study: Study) -> None:
     if (
         asked := study.analyses
         + study.tests
-        + [key for key in ("attention", "side_effects") if getattr(study, key)]
+        + [key for key in ("attention", "side_effects", "screen") if getattr(study, key)]
     ) and not study.circuits:
         raise InputError(f"`{asked[0]}` tests circuits, and the study has no `circuits`. List some.")
