@@ -124,6 +124,11 @@ JOIN (SELECT study, model AS model_b, task, circuit AS circuit_a, ordinal FROM r
 SEMI JOIN (SELECT study, task, circuit AS circuit_a FROM shown) USING (study, task, circuit_a)
 WHERE intervention IN (FROM interventions) ORDER BY study, ordinal, c.place
 """
+_SAMPLES = f"""
+SELECT {KEY}, count(DISTINCT example) AS n_examples, min(example) AS first_example,
+    max(example) AS last_example
+FROM _values SEMI JOIN shown USING ({KEY}) WHERE tags['stopped_low'] NOT NULL GROUP BY ALL
+"""
 _SCREENED = """
 SELECT study, intervention, screened, count(*) AS n, count(tags['stopped_low']) AS n_stopped,
     min(n_examples) AS fewest
@@ -315,6 +320,9 @@ def _add_contents(database: DuckDBPyConnection, entries: list[ScoredCircuit], ru
         layers = irregular.get(entry.names[:2]) or [LayerShape(model["n_heads"])] * model["n_layers"]
         entry.in_model = {"head": sum(layer[0] for layer in layers), "MLP": sum(layer[2] for layer in layers)}
         entry.examples = ExampleSet.of(row) if row["n_examples"] else None
+    if any("stopped_low" in dict(score["tags"]) for entry in entries for score in entry.scores.values()):
+        for row in rows(database, _SAMPLES):
+            by_names[names_of(row)].examples = ExampleSet.of(row)
 
 
 def _check_names(kind: str, asked: Sequence[str], known: list[str]) -> None:

@@ -111,7 +111,7 @@ def _needed(query: str | None) -> tuple[str, frozenset[str]]:
     named, kept = set(re.findall(r"\w+", query.lower())), []
     for statement in reversed(re.split(r"(?m)^(?=CREATE )", _views())):
         if (name := re.match(r"CREATE \w+ (\w+)", statement)) and name[1] in named:
-            named.update(re.findall(r"\w+", re.sub(r"(?m)^--.*", "", statement)))
+            named.update(re.findall(r"\w+", re.sub(r"(?m)^ *--.*", "", statement)))
             kept.append(statement)
     return "".join(reversed(kept)), frozenset(named)
 

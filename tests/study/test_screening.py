@@ -81,6 +81,7 @@ def test_a_full_run_then_computes_only_the_rest(lab, study):
         x["circuit"] for x in screened if x["n_examples"] == 128
     }
     assert not lab.sql("FROM failures")
+    assert "are over 16 examples (among numbers" in lab.cli("report").out
     assert re.search(
         r"Screening stopped \d+ of the 15 circuits early", lab.cli("report", "--html", "a.html").out
     )

@@ -11,6 +11,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.report.paths import without_folders
@@ -68,12 +69,25 @@ def panel(name: str, title: str, height: float, draw: Callable[[Axes], None], ca
     return Panel(name, title.replace("\n", ": "), partial(render, name, figure), caption)
 
 
+class _SteadyLayout(ConstrainedLayoutEngine):
+    """The solver's last digits vary from call to call, and `verify` compares pages byte for byte."""
+
+    def execute(self, fig: Figure) -> None:
+        super().execute(fig)
+        for axes in (axes for axes in fig.axes if axes.get_in_layout()):
+            left, bottom, width, height = (round(x, 5) for x in axes.get_position(original=True).bounds)
+            axes.set_position((left, bottom, width, height))
+            axes.set_in_layout(True)
+
+
 def render(name: str, figure: Callable[[], Figure], format: str) -> bytes:
     with matplotlib.rc_context(_STYLE | {"svg.hashsalt": name}), warnings.catch_warnings():  # type: ignore[arg-type]
         if format == "svg":
             warnings.filterwarnings("ignore", "Glyph")  # the viewer draws the text, with its own fonts
         dpi = 150 if format == "svg" else 300
-        figure().savefig(output := io.BytesIO(), format=format, dpi=dpi, metadata=_UNDATED[format])
+        if isinstance(layout := (drawn := figure()).get_layout_engine(), ConstrainedLayoutEngine):
+            drawn.set_layout_engine(_SteadyLayout(**layout.get()))
+        drawn.savefig(output := io.BytesIO(), format=format, dpi=dpi, metadata=_UNDATED[format])
     return output.getvalue()
 
 
