@@ -107,9 +107,9 @@ _TRAINING = f"""
 FROM training ANTI JOIN (FROM ranked ANTI JOIN shown USING ({KEY})) USING ({KEY})
 ORDER BY study, model, task, circuit, smallest, step
 """
-_POINTS = """
-SELECT intervention, list(patching_score) AS patching, list(ablation_score) AS ablation,
-    histogram(verdict) AS counts
+_POINTS = f"""
+SELECT intervention, list(patching_score ORDER BY {KEY}) AS patching,
+    list(ablation_score ORDER BY {KEY}) AS ablation, histogram(verdict) AS counts
 FROM verdicts WHERE verdict IS NOT NULL GROUP BY ALL
 """
 _BINS = f"""
@@ -120,7 +120,7 @@ WITH ranges AS (
 )
 SELECT intervention, width, low + width * least(floor((faithfulness - low) / width), {N_BINS - 1}) AS start,
     count(*) AS n
-FROM ranges GROUP BY ALL
+FROM ranges GROUP BY ALL ORDER BY ALL
 """
 _CHOICES = """
 SELECT study, task, metric, list(DISTINCT kind ORDER BY kind) AS kinds,
