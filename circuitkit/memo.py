@@ -39,8 +39,10 @@ def remembered(key: object, compute: Callable[[], Any]) -> Any:
 def file_stamp(path: Path) -> object:
     """Return what changes when a file does, without reading a large one."""
     stat = path.stat()
-    if stat.st_size < MB:
-        return file_hash(path)
+    return file_hash(path) if stat.st_size < MB else _version(path, stat)
+
+
+def _version(path: Path, stat: os.stat_result) -> list[object]:
     return [str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
 
 
@@ -57,8 +59,4 @@ def file_hash(path: Path) -> str:
         return "missing"
     if stat.st_size < MB:
         return content()
-    return str(
-        remembered(
-            ["file", str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino], content
-        )
-    )
+    return str(remembered(["file", *_version(path, stat)], content))

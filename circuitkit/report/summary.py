@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -299,11 +299,13 @@ def summarize(database: DuckDBPyConnection, choice: ReportFilter) -> Summary:
         routing=rows(database, "FROM routing") if "routing" in roles else [],
         across_models=rows(database, _ACROSS_MODELS) if any(run["models"][1:] for run in runs) else [],
         verdict_counts=rows(database, counts),
-        screened=rows(database, _SCREENED)
-        if any("screened" in dict(x["tags"]) for e in entries for x in e.scores.values())
-        else [],
+        screened=rows(database, _SCREENED) if _any_has(entries, "screened") else [],
         other_examples=others,
     )
+
+
+def _any_has(entries: Iterable[ScoredCircuit], tag: str) -> bool:
+    return any(tag in dict(score["tags"]) for entry in entries for score in entry.scores.values())
 
 
 def _add_contents(database: DuckDBPyConnection, entries: list[ScoredCircuit], runs: list[ViewRow]) -> None:
@@ -320,7 +322,7 @@ def _add_contents(database: DuckDBPyConnection, entries: list[ScoredCircuit], ru
         layers = irregular.get(entry.names[:2]) or [LayerShape(model["n_heads"])] * model["n_layers"]
         entry.in_model = {"head": sum(layer[0] for layer in layers), "MLP": sum(layer[2] for layer in layers)}
         entry.examples = ExampleSet.of(row) if row["n_examples"] else None
-    if any("stopped_low" in dict(score["tags"]) for entry in entries for score in entry.scores.values()):
+    if _any_has(entries, "stopped_low"):
         for row in rows(database, _SAMPLES):
             by_names[names_of(row)].examples = ExampleSet.of(row)
 
@@ -360,7 +362,7 @@ def _entries(database: DuckDBPyConnection, roles: set[str], order: str) -> list[
     for row in rows(database, "FROM dictionaries") if "dictionary" in roles else ():
         if entry := entries.get(names_of(row)):
             entry.dictionaries.append(row)
-    if any("traced" in dict(score["tags"]) for entry in entries.values() for score in entry.scores.values()):
+    if _any_has(entries.values(), "traced"):
         for name, query in _OF_GRAPHS.items():
             for row in rows(database, query):
                 if (entry := entries.get(names_of(row))) and row["intervention"] in entry.scores:

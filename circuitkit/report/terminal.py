@@ -142,7 +142,7 @@ def _graphs(summary: Summary, screen: Console) -> None:
         for text, grid in parts:
             _paragraphs(screen, [text])
             if grid:
-                show_table(screen, Table.of(grid[0], grid[1:]))
+                show_table(screen, Table.of_grid(grid))
 
 
 def _replies(summary: Summary, screen: Console) -> None:

@@ -95,15 +95,11 @@ class Screening:
         names = [name for name in _screened_under(candidate) if (candidate, name) in self._outcomes]
         if not names:
             return candidate
-        is_stopped = candidate in self._stopped
-        facts = {
-            name: ScreeningFacts(
-                self._outcomes[candidate, name], *self._intervals[candidate, name] * is_stopped
-            )
-            for name in names
-        }
-        setting = self._last_samples[candidate] if is_stopped else candidate.setting
-        return replace(candidate, setting=setting, screened=facts)
+        outcomes = {name: self._outcomes[candidate, name] for name in names}
+        if candidate not in self._stopped:
+            return replace(candidate, screened={name: ScreeningFacts(x) for name, x in outcomes.items()})
+        facts = {name: ScreeningFacts(x, *self._intervals[candidate, name]) for name, x in outcomes.items()}
+        return replace(candidate, setting=self._last_samples[candidate], screened=facts)
 
     @property
     def outgrown(self) -> list[WantedResult]:

@@ -89,8 +89,7 @@ def of_replies(replies: list[ViewRow]) -> Table:
     return Table.of(["example", "prompt", "before", "after"], rows)
 
 
-def of_grid(grid: list[list[str]]) -> Table:
-    return Table.of(grid[0], grid[1:])
+of_grid = Table.of_grid  # for the template
 
 
 def of_units(units: list[ViewRow]) -> Table:

@@ -29,6 +29,10 @@ class Table:
     def of(cls, header: Iterable[str], rows: Iterable[Iterable[str | Cell]]) -> "Table":
         return cls(list(header), [[x if isinstance(x, Cell) else Cell(x) for x in row] for row in rows])
 
+    @classmethod
+    def of_grid(cls, grid: Grid) -> "Table":
+        return cls.of(grid[0], grid[1:])
+
     @property
     def grid(self) -> Grid:
         """Return its text, with no path that would tell whose it is."""

@@ -56,6 +56,10 @@ def _labels(entry: ScoredCircuit, facts: CircuitFacts) -> Part | None:
     return Part(f"By the graph's labels, {listed(labels[:MOST_LABELS])}.{more}") if labels else None
 
 
+def _has_only_own_prompt(entry: ScoredCircuit) -> bool:
+    return all(row["is_own"] for row in entry.traced["beyond_prompt"])
+
+
 def _scores(entry: ScoredCircuit) -> Part | None:
     if not (kept := [name for name in entry.scores if not is_splice(name)]):
         return None
@@ -84,7 +88,7 @@ def _scores(entry: ScoredCircuit) -> Part | None:
     if set(random := list(map(of_random, kept))) != {"none"}:
         grid.append(["random active features", *random])
     what = "F" if by_f else f"the change in {names.metric(entry.main['metric'])} from the whole model's"
-    alone = all(row["is_own"] for row in entry.traced["beyond_prompt"])
+    alone = _has_only_own_prompt(entry)
     return Part(
         f"This is {what} when only the graph's features and errors are kept. An error is the part of an "
         "MLP's "
@@ -117,7 +121,7 @@ def _supernodes(entry: ScoredCircuit) -> Part | None:
 def _influence(entry: ScoredCircuit) -> Part | None:
     if not (rows := entry.traced["influence_correlations"]):
         return None
-    is_one = all(row["is_own"] for row in entry.traced["beyond_prompt"])
+    is_one = _has_only_own_prompt(entry)
     found = [
         f"{number(row['correlation'])} {interval(row)}".strip()
         + (" on its own prompt" if row["is_own"] else " over all the prompts")
