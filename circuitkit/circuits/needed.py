@@ -5,7 +5,7 @@ from functools import reduce
 
 from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
-from circuitkit.circuits.shape import QUERY, members, reader_of
+from circuitkit.circuits.shape import QUERY, Shape, members, node_of, reader_of
 
 
 def stages(circuit: Circuit) -> list[list[int]]:
@@ -28,7 +28,7 @@ def positions(circuit: Circuit, output: Where, coupled: bool) -> dict[int, Where
 
     def want(reader: int, sources: int, at: Where) -> None:
         for source, own in placed.get(reader, ()):
-            wanted[own if at == EVERYWHERE else at] |= 1 << source
+            wanted[own if own.covering(at) == at else at] |= 1 << source
             sources &= ~(1 << source)
         wanted[at] |= sources
 
@@ -42,6 +42,23 @@ def positions(circuit: Circuit, output: Where, coupled: bool) -> dict[int, Where
             where.update({node: union for node in stage if node not in circuit.places})
         for node in stage:
             for part, sources in enumerate(circuit.reads(node)):
-                is_mixed = part != QUERY or (shape.is_head(node) and not shape.has_qkv(node))
-                want(reader_of(node, part), sources, EVERYWHERE if is_mixed else where[node])
+                reader = reader_of(node, part)
+                want(reader, sources, EVERYWHERE if _is_mixed(shape, reader) else where[node])
     return where
+
+
+def read_at(circuit: Circuit, reader: int, where: Where) -> Where:
+    """Return the positions at which a head's reader matters, if the head is computed at `where`."""
+    if not _is_mixed(circuit.shape, reader) and where != EVERYWHERE:
+        return where
+    found = NOWHERE
+    for source in members(circuit.sources(reader)):
+        if (found := found.covering(circuit.edge_places.get((source, reader), EVERYWHERE))) == EVERYWHERE:
+            break
+    return found
+
+
+def _is_mixed(shape: Shape, reader: int) -> bool:
+    """Say whether what it reads at one position reaches its node's output at others."""
+    node = node_of(reader)
+    return reader != reader_of(node, QUERY) or (shape.is_head(node) and not shape.has_qkv(node))

@@ -90,6 +90,7 @@ if TYPE_CHECKING:
         objective: str | None = None
         intervention: str | None = None
         against: str | None = None
+        steps: int | None = None
 
 else:
     _WithMethodsOptions = create_model("MethodsOptions", __base__=Selection, **_methods_fields())
@@ -147,6 +148,13 @@ class Options(_WithMethodsOptions):
     @property
     def other_circuit(self) -> str | None:
         return self.start or self.avoid
+
+    @property
+    def mask_sizes(self) -> list[int]:
+        """Return the sizes that a mask is trained for. If another kind of pick needs all, there are none."""
+        if self.sparsity or self.threshold or self.target:
+            return []
+        return sorted({*self.edges, *self.nodes} - {0})
 
     @property
     def marks_circuit(self) -> bool:

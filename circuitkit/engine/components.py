@@ -54,11 +54,11 @@ class Heads(ABC):
 
     @abstractmethod
     def z_of_readers(
-        self, inputs: Tensor, readers: Sequence[Reader], heads: Sequence[int], step: Step
+        self, inputs: Tensor, read: RowSet, readers: Sequence[Reader], heads: Sequence[int], step: Step
     ) -> Tensor:
         """Return these heads' z [head, selected, d_head], if some readers have inputs of their own.
 
-        `inputs` is [reader, live row, d_model]. All else is read as in the step's other run.
+        `inputs` is [reader, row, d_model], at the rows `read`. All else is read as in the step's other run.
         """
 
     @abstractmethod
@@ -137,13 +137,14 @@ class Attention(Heads):
         return self.attend(table, range(self.n_heads), step.rows, step.layout)
 
     def z_of_readers(
-        self, inputs: Tensor, readers: Sequence[Reader], heads: Sequence[int], step: Step
+        self, inputs: Tensor, read: RowSet, readers: Sequence[Reader], heads: Sequence[int], step: Step
     ) -> Tensor:
         assert step.others
         layout, device = step.layout, inputs.device
         entries = indices([part * len(heads) + heads.index(head) for head, part in readers], device)
         qkv = step.others.qkv.unflatten(0, (len(HEAD_PARTS), -1))[:, indices(heads, device)].flatten(0, 1)
-        qkv[entries, : layout.n_live] = self.project_each(inputs, readers)
+        if inputs.numel():
+            qkv[entries[:, None], read.numbers] = self.project_each(inputs, readers)
         return self.attend(qkv, heads, step.rows, layout)
 
     def after_readers(self, run: "Activations") -> Tensor:

@@ -91,14 +91,17 @@ def gradient_floats(sizes: Sizes, length: int) -> int:
     return (shape.logits + 9 * shape.n_heads) * sizes.d_model + shape.n_layers * a_layer
 
 
-def gated_floats(sizes: Sizes, length: int, n_wired: int) -> int:
-    """Count the replacement run, and the way back.
-
-    Over edges, each of so many nodes also has a slot, its gradient, and three readers, each with an input and
-    gates.
-    """
+def gated_floats(sizes: Sizes, length: int) -> int:
+    """Count the replacement run, and the way back."""
     a_layer = 5 * layer_floats(sizes) + 3 * sizes.d_mlp + 2 * sizes.shape.n_heads * length
-    return sizes.shape.n_layers * a_layer + n_wired * (5 * sizes.d_model + 2 * n_wired)
+    return sizes.shape.n_layers * a_layer
+
+
+def wired_floats(sizes: Sizes, n_nodes: int, n_readers: int, n_edges: int) -> int:
+    """Count what gradients over edges add: a node's output, a reader's input and its gradient, and an edge's
+    gate, gradient and indices.
+    """
+    return (n_nodes + 2 * n_readers) * sizes.d_model + 8 * n_edges
 
 
 def means_bytes(sizes: Sizes, n_slots: int) -> int:

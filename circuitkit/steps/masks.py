@@ -36,7 +36,7 @@ class TrainMask(Job):
         from circuitkit.engine.replacement import Replacer
         from circuitkit.training.masks import new_mask
 
-        session, context, checkpoint = self.session(), self.context, digest(self.key, "progress")
+        session, context, checkpoint = self.session(), self.context, digest(self.key, "training state")
         means = compute_means(session.model, self.mean_set, session.budget) if self.mean_set else None
         replacer = Replacer(self.intervention, means, context.process_weights)
         mask = new_mask(
@@ -80,6 +80,7 @@ def jobs(run: Run, wave: Sequence[Discovery]) -> Iterator[TrainMask]:
             setting.seed,
             entry.kept_beside,
             avoided,
+            entry.mask_sizes,
         )
         for key, numbers in {
             discovery.key: range(len(discovery.examples)),

@@ -30,6 +30,7 @@ from circuitkit.study.schema import CircuitEntry, Study
 from circuitkit.study.setting import Setting
 from circuitkit.study.tasks import Task, Warn
 from circuitkit.training import DirectionSearch
+from circuitkit.training.recipes import recipe_for
 
 _PHRASES = {
     "start": " from {}",
@@ -77,7 +78,7 @@ class Discovery:
 
     @cached_property
     def key(self) -> str:
-        """Return the key of its scores. The size of the circuit is not part of it."""
+        """Return the key of its scores. The size of the circuit is part of it only for a mask."""
         entry = self.entry
         if search := self.direction:
             metric = self.task.metric
@@ -88,7 +89,7 @@ class Discovery:
         ]
         if setting := self.trained_on:
             replacements = INTERVENTIONS[setting.interventions[0]].key(setting.keys.options)
-            options += [replacements, setting.seed, sorted(entry.kept_beside)]
+            options += [replacements, setting.seed, sorted(entry.kept_beside), *entry.mask_sizes]
         method = [entry.discover, *options, entry.finds_nodes, self.task.metric.lower_is_better]
         if (catalog := self.catalog).is_fine:
             anchors = sorted(
@@ -224,7 +225,8 @@ def plan_entry(
     setting = make_setting(request, model, task, encoder, rows, warn)
     needs_pairs = INTERVENTIONS[name].paired or entry.target
     examples = aligned(setting.examples, encoder, "discovery") if needs_pairs else setting.examples
-    entry = entry.model_copy(update={"intervention": name})
+    steps = entry.steps or recipe_for(entry.mask_sizes).n_steps
+    entry = entry.model_copy(update={"intervention": name, "steps": steps})
     return Discovery(
         entry, model, task, encoder, catalog, examples, marks_of(encoder, rows), trained_on=setting
     )

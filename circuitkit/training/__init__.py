@@ -18,6 +18,7 @@ class MaskObjective(NamedTuple):
     seed: int
     background: Sequence[str] = ()
     avoided: Sequence[int] = ()  # entries of the catalog
+    sizes: Sequence[int] = ()  # of the circuits that are asked for; none stands for every size
 
 
 class DirectionSearch(NamedTuple):

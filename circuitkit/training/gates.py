@@ -7,7 +7,7 @@ from torch import Tensor
 
 from circuitkit.circuits.background import Background
 from circuitkit.circuits.catalog import Catalog
-from circuitkit.circuits.circuit import complement, empty
+from circuitkit.circuits.circuit import by_reader, complement, empty
 from circuitkit.circuits.positions import EVERYWHERE, NOWHERE
 from circuitkit.circuits.shape import set_of
 from circuitkit.circuits.units import Numbers
@@ -17,6 +17,7 @@ from circuitkit.engine.gated.batch import GatedBatch
 from circuitkit.engine.gated.circuits import node_gates, whole_gate
 from circuitkit.engine.gated.lockstep import finished
 from circuitkit.engine.gated.nodes import NodeEdits, site_gates
+from circuitkit.engine.gated.wiring import Wiring
 from circuitkit.engine.layout import indices
 from circuitkit.engine.units.splitter import Splitter
 
@@ -32,17 +33,15 @@ class Gates:
             catalog,
             background,
         )
-        self.free, self._whole = catalog.outside(background), None
-        if background.left_out and catalog.level == "edge":
-            self._whole = edges.Wiring(self.model, complement(empty(catalog.shape)))
+        self.free = catalog.outside(background)
 
     def wire(self, entries: Numbers, gates: Tensor, length: int) -> tuple[FinalStream, int]:
         """Return the pass in which these entries have these gates and the others are shut, and its floats a
         row.
         """
         wire = self._of_edges if self.catalog.level == "edge" else self._of_nodes
-        final_stream, n_wired = wire(entries, gates)
-        floats = memory.gated_floats(self.model.sizes, length, n_wired) + self.splitter.floats_with_gradients
+        final_stream, wired = wire(entries, gates)
+        floats = memory.gated_floats(self.model.sizes, length) + wired + self.splitter.floats_with_gradients
         return final_stream, floats + 4 * len(entries)
 
     def _by_row(
@@ -56,11 +55,14 @@ class Gates:
     def _of_edges(self, entries: Numbers, gates: Tensor) -> tuple[FinalStream, int]:
         model, background, device = self.model, self.background, self.model.device
         own = [model.shape.numbered_edge(part) for part in self.catalog.split(entries)[0].tolist()]
-        wiring = self._whole or edges.Wiring(model, background.beside_edges(own))
-        numbers = {edge: number for number, edge in enumerate(wiring.circuit.edge_list())}
+        if is_splice := background.left_out:
+            wiring = Wiring(model, complement(empty(model.shape)), removed=by_reader(own))
+        else:
+            wiring = Wiring(model, background.beside_edges(own))
+        numbers = {edge: number for number, edge in enumerate(wiring.edges)}
         columns = numpy.array([numbers.get(edge, -1) for edge in own], numpy.int64)
         wired, held = numpy.flatnonzero(columns >= 0), gates.new_zeros(len(numbers))  # the others are pruned
-        if not (background.is_empty or self._whole):  # it is wired only to the nodes of open gates
+        if not (background.is_empty or is_splice):  # it is wired only to the nodes of open gates
             opened = [edge for edge, gate in zip(own, gates.tolist(), strict=True) if gate > 0]
             kept = background.beside_edges(opened).edge_list()
             held[indices([numbers[edge] for edge in kept if background.has_edge(edge)], device)] = 1
@@ -69,10 +71,9 @@ class Gates:
             listed = self._by_row(
                 batch, entries[wired], gates[indices(wired, device)], columns[wired], len(numbers)
             )
-            every = 1 - listed if self._whole else held + listed
-            return finished(edges.run(wiring, batch, every, prunes=not self._whole))
+            return finished(edges.run(wiring, batch, held + listed, prunes=not is_splice))
 
-        return final_stream, wiring.circuit.n_nodes
+        return final_stream, wiring.floats_a_row
 
     def _of_nodes(self, entries: Numbers, gates: Tensor) -> tuple[FinalStream, int]:
         model, catalog, is_splice = self.model, self.catalog, self.background.left_out

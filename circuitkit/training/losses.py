@@ -11,7 +11,7 @@ from circuitkit.engine import dense
 from circuitkit.engine.answers import parts_of
 from circuitkit.engine.batches import map_batches
 from circuitkit.engine.gated.batch import GatedBatch
-from circuitkit.engine.metric import Metric, MetricBatch, Reading, reader
+from circuitkit.engine.metric import Metric, MetricBatch, Read, Reading, reader
 from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
 from circuitkit.errors import InputError
@@ -61,6 +61,22 @@ def _order(seed: int, n_passes: int, n_examples: int) -> list[int]:
     return random.Random(f"{seed} {n_passes}").sample(range(n_examples), n_examples)
 
 
+class LastBatch:
+    """It keeps a batch's replacement run and reading for the next step, which may have the same examples."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[list[Example], GatedBatch, Read] | None = None
+
+    def prepared(
+        self, model: Network, parts: list[Example], replacer: Replacer, loss: Metric
+    ) -> tuple[GatedBatch, Read]:
+        if not self._kept or self._kept[0] != parts:
+            self._kept = None  # its memory is freed first
+            batch = GatedBatch.of(model, replacer.lay_out(parts, model), replacer)
+            self._kept = parts, batch, reader(model, loss, parts)
+        return self._kept[1:]
+
+
 def loss_and_gradients(
     model: Network,
     examples: Sequence[Example],
@@ -70,16 +86,19 @@ def loss_and_gradients(
     leaves: Sequence[Tensor],
     floats_a_row: int,
     budget: int | None,
+    last: LastBatch | None = None,
 ) -> tuple[float, list[Tensor]]:
     """Return the mean over the examples, and its gradient at each leaf.
 
-    They go in as many batches as must be.
+    They go in as many batches as must be. With `last`, the replacements must be those of the call before.
     """
 
     @torch.enable_grad()
     def work(parts: list[Example]) -> list[Tensor]:
-        batch = GatedBatch.of(model, replacer.lay_out(parts, model), replacer)
-        value = reader(model, loss, parts)(final_stream(batch)[batch.layout.last]).sum() / len(examples)
+        batch, read = (last or LastBatch()).prepared(model, parts, replacer, loss)
+        value = read(final_stream(batch)[batch.layout.last]).sum() / len(examples)
+        if not value.requires_grad:  # no gate is on a path to the logits
+            return [value, *map(torch.zeros_like, leaves)]
         return [value.detach(), *torch.autograd.grad(value, leaves, materialize_grads=True)]
 
     totals = [torch.zeros((), device=model.device), *map(torch.zeros_like, leaves)]

@@ -27,7 +27,7 @@ def briefly(monkeypatch):
     monkeypatch.setattr(constants, "STEPS", 15)
 
 
-def ranking(model, intervention, nodes, objective="kl", avoided=()):
+def ranking(model, intervention, nodes, objective="kl", avoided=(), sizes=()):
     session, examples = Session(model.weights, logit_diff), planted.prompts("main", 64, 0)
     names = session.model.shape.names(nodes)
     aim = MaskObjective(
@@ -36,6 +36,7 @@ def ranking(model, intervention, nodes, objective="kl", avoided=()):
         60,
         0,
         avoided=[names.index(name) for name in avoided],
+        sizes=sizes,
     )
     mask = new_mask(
         session,
@@ -54,14 +55,18 @@ def ranking(model, intervention, nodes, objective="kl", avoided=()):
     ("intervention", "objective"),
     [("patching", "kl"), ("patching", "metric"), ("mean", "kl"), ("optimal", "kl")],
 )
-def test_it_finds_a_planted_circuit(intervention, objective):
+@pytest.mark.parametrize("knows_size", [False, True])
+def test_it_finds_a_planted_circuit(intervention, objective, knows_size):
     model = planted.planted(0)
     edges, nodes = {*model.edges}, {*model.nodes}
     if intervention != "patching":  # the other question's answer is then replaced too, and KL sees that
         edges |= {f"input->{model.unrelated}<v>", f"{model.unrelated}->logits"}
         nodes.add(model.unrelated)
-    assert set(ranking(model, intervention, False, objective)[: len(edges)]) == edges
-    assert set(ranking(model, intervention, True, objective)[: len(nodes)]) == nodes
+    for parts in (edges, nodes):
+        sizes = [len(parts), 2 * len(parts)] * knows_size
+        assert (
+            set(ranking(model, intervention, parts is nodes, objective, sizes=sizes)[: len(parts)]) == parts
+        )
 
 
 @pytest.mark.parametrize("objective", ["kl", "metric"])
@@ -111,7 +116,11 @@ def test_one_mask_serves_every_size_and_the_report_sets_it_beside_what_it_avoids
 @pytest.mark.parametrize("intervention", ["resample", "optimal"])
 def test_a_killed_mask_resumes_to_the_same_scores(lab, telling, monkeypatch, briefly, intervention):
     def scores(**keys):
-        lab.run(circuits=[MASK | {"intervention": intervention}], interventions="patching", **keys)
+        lab.run(
+            circuits=[MASK | {"intervention": intervention, "edges": [20, 40]}],
+            interventions="patching",
+            **keys,
+        )
         return [row["score"] for row in lab.sql("FROM attributions ORDER BY name")]
 
     whole, step, taken = scores(), Mask.step, []
@@ -130,6 +139,23 @@ def test_a_killed_mask_resumes_to_the_same_scores(lab, telling, monkeypatch, bri
     assert scores(store="killed") == whole
     assert taken == [*range(8), *range(7, 12)]
     assert scores(store="killed", seed=1) != whole
+
+
+@pytest.mark.parametrize("backend", ["fast", "general"])
+def test_a_mask_in_bfloat16_is_as_good(lab, telling, backend):
+    found = {}
+    for dtype in ("float32", "bfloat16"):
+        model = {"name": str(lab.model), "dtype": dtype, "backend": backend}
+        entry = MASK | {"steps": 30, "edges": [60, 120], "held_out": False}
+        lab.run(
+            model=model,
+            circuits=[entry],
+            interventions="patching",
+            task={"path": "prompts.csv", "metric": "kl"},
+        )
+        found[dtype] = lab.scores()["mask-120", "patching"]
+    assert found["bfloat16"] == pytest.approx(found["float32"], abs=0.1)
+    assert found["bfloat16"] > 0.5
 
 
 def test_overfitting_and_overshooting_are_said(lab, telling, caplog):
@@ -157,13 +183,18 @@ def test_every_option_of_a_mask_is_in_its_key(lab, telling):
         {"background": "m0"},
         {"avoid": "circuits/edges.json"},
     ]
-    changes += [{"avoid": "circuits/heads.json"}, {"n_examples": 9}]
+    changes += [{"avoid": "circuits/heads.json"}, {"n_examples": 9}, {"edges": 5}, {"target": 0.5}]
     changes += [{"intervention": name} for name in INTERVENTIONS if name != "patching"]
     plans = [lab.plan(circuits=[MASK | change]) for change in changes]
     plans.append(lab.plan(circuits=[MASK], seed=1))
     plans.append(lab.plan(circuits=[MASK | {"intervention": "mean"}], mean={"over": "corrupt"}))
     assert len({plan.discoveries[0].key for plan in plans}) == len(plans)
-    assert lab.plan(circuits=[MASK | {"edges": 5}]).discoveries[0].key == plans[0].discoveries[0].key
+    for_every_size = [
+        MASK | {"edges": [], "target": 0.9},
+        MASK | {"target": 0.5},
+        MASK | {"edges": 5, "sparsity": 0.9},
+    ]
+    assert len({lab.plan(circuits=[entry]).discoveries[0].key for entry in for_every_size}) == 1
     with pytest.raises(InputError, match="only mask takes `avoid`"):
         lab.plan(circuits=[{"discover": "eap", "edges": 5, "avoid": "ioi"}])
 

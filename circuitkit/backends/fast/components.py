@@ -77,7 +77,9 @@ class FastAttention(Attention):
             indices(matrices, inputs.device),
             normalize(inputs.transpose(0, 1), self.norm).transpose(0, 1),
         )
-        out = torch.baddbmm(self.b_qkv[which, None], normed, self.w_qkv[which].to(normed.dtype).mT)
+        out = torch.baddbmm(
+            self.b_qkv[which, None], normed, self.w_qkv.index_select(0, which).to(normed.dtype).mT
+        )
         if not (self.wide_norms and readers):
             return out
         each = zip(normed, readers, matrices, strict=True)

@@ -53,12 +53,13 @@ class BridgedHeads(Heads):
         )
 
     def z_of_readers(
-        self, inputs: Tensor, readers: Sequence[Reader], heads: Sequence[int], step: Step
+        self, inputs: Tensor, read: RowSet, readers: Sequence[Reader], heads: Sequence[int], step: Step
     ) -> Tensor:
         assert step.others
-        stream, n_live = step.others.attention_in, step.layout.n_live
+        stream = step.others.attention_in
         own = {
-            reader.head: torch.cat([x, stream[n_live:]]) for reader, x in zip(readers, inputs, strict=True)
+            reader.head: stream.index_copy(0, read.numbers, x)
+            for reader, x in zip(readers, inputs, strict=True)
         }
         return torch.stack(
             [self._z_of(own.get(head, stream), step.rows, step.layout)[head] for head in heads]

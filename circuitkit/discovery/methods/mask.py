@@ -1,4 +1,4 @@
-"""A learned mask, whose scores rank the edges or nodes so that each top k is a good circuit."""
+"""A learned mask, whose scores rank the edges or nodes so that the top k are a good circuit."""
 
 from typing import Annotated
 
@@ -8,7 +8,7 @@ from circuitkit.interventions import INTERVENTIONS
 from circuitkit.sections import Text, Word, one_of
 
 _OPTIONS = {
-    "steps": STEPS._replace(default=1800, help="of mask (default: 1,800)"),
+    "steps": STEPS._replace(default="", help="of mask (default: 1,200 for given sizes, else 1,800)"),
     "objective": Option(
         Annotated[Word[str], one_of("objective", ["kl", "metric"])],
         "kl",

@@ -18,6 +18,7 @@ from circuitkit.engine.gated.batch import GatedBatch
 from circuitkit.engine.gated.lockstep import Pass, finished, in_lockstep
 from circuitkit.engine.gated.nodes import NodeEdits, site_gates
 from circuitkit.engine.gated.steering import Steering
+from circuitkit.engine.gated.wiring import wired
 from circuitkit.engine.layout import Layout, RowSet, indices
 from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
@@ -32,12 +33,14 @@ class GatedCircuit:
 
     def __init__(self, splitter: Splitter, circuit: Circuit, output: Where = END) -> None:
         self.model, self.splitter, self.circuit = splitter.model, splitter, circuit
-        self.wiring = None if circuit.edges is None else edges.Wiring(self.model, circuit, output)
+        self.wiring: Wiring | None = None
+        if circuit.edges is not None:
+            self.wiring, self._places = wired(self.model, circuit, output)
 
     def floats_a_row(self, length: int) -> int:
         """Estimate its memory with gradients."""
-        n_wired = self.circuit.n_nodes if self.wiring else 0
-        return memory.gated_floats(self.model.sizes, length, n_wired) + self.splitter.floats_with_gradients
+        of_edges = self.wiring.floats_a_row if self.wiring else 0
+        return memory.gated_floats(self.model.sizes, length) + of_edges + self.splitter.floats_with_gradients
 
     def final_stream(self, batch: GatedBatch) -> Tensor:
         """Return what the logits read [live row, d_model]."""
@@ -49,8 +52,7 @@ class GatedCircuit:
             return Steering(batch, self.splitter, circuit, batch.strength).run()
         if not self.wiring:
             return self._edits(batch, layout.rows(EVERYWHERE)).run()
-        places = [circuit.edge_places.get(edge, EVERYWHERE) for edge in circuit.edge_list()]
-        return edges.run(self.wiring, batch, layout.marks(places).to(self.model.dtype))
+        return edges.run(self.wiring, batch, layout.marks(self._places).to(self.model.dtype))
 
     def run_from_own(self, batch: GatedBatch, first: int, where: Where) -> Pass:
         """Start from the unmodified run, if nothing is replaced before layer `first` or outside `where`."""
@@ -128,7 +130,7 @@ class GatedRunner:
         self._starts = [first_change(circuit) if is_shared else None for circuit in circuits]
         n_wired = max(0 if circuit.edges is None else circuit.n_nodes for circuit in circuits)
         n_edges = max(0 if circuit.edges is None else circuit.n_edges for circuit in circuits)
-        a_circuit = memory.pool_floats(sizes, n_wired + 2, 0) + 2 * n_edges + sizes.shape.logits
+        a_circuit = memory.pool_floats(sizes, n_wired + 2, 0) + 4 * n_edges + sizes.shape.logits
         fitting = max(1, MOST_RUNS * memory.run_floats(sizes) // a_circuit)
         self._at_once = min(len(circuits), MOST_AT_ONCE, fitting) if splitter.model.is_offloaded else 1
         self.floats_a_row = (1 + any(self._starts)) * memory.run_floats(sizes) + splitter.floats_a_row

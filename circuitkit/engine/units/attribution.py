@@ -30,7 +30,7 @@ def unit_scores(
 ) -> Tensor:
     """Return [unit, place], summed over the examples. A dictionary's error comes before its features."""
     total = torch.zeros(sum(len(coder.site.numbers) for coder in coders), len(places), dtype=torch.float64)
-    floats = memory.gated_floats(model.sizes, max(len(example.clean) for example in examples), 0)
+    floats = memory.gated_floats(model.sizes, max(len(example.clean) for example in examples))
     floats += 5 * max(coder.n_values for coder in coders)
     work = partial(_batch_scores, model, metric, points, coders, places)
     for _, part in map_batches(model, examples, work, floats, budget):
