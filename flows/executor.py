@@ -9,7 +9,7 @@ from circuitkit.errors import cause_of
 from circuitkit.files import MB
 from circuitkit.interrupts import interruptible
 from circuitkit.models.memory import check_fits
-from circuitkit.progress import progress_bar
+from circuitkit.progress import progress_bar, stderr
 from circuitkit.steps.ablate import Ablate
 from circuitkit.steps.job import Done, Job
 from circuitkit.steps.log import Log
@@ -47,6 +47,10 @@ class Executor:
     log: Log
     submit: Submit
     quiet: bool
+
+    def say(self, text: str) -> None:
+        if text and not self.quiet:
+            stderr.print(text, soft_wrap=True)
 
     def __call__(self, title: str, planned: Iterable[Job]) -> None:
         """With `keep_going`, only an OSError stops the run."""

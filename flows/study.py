@@ -19,6 +19,7 @@ from circuitkit.steps.record import recorded
 from circuitkit.steps.reuse import keep_inputs
 from circuitkit.steps.run import Run
 from circuitkit.study.discovery import in_waves
+from circuitkit.study.maps import cost_of_maps
 
 
 def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
@@ -38,8 +39,6 @@ def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
             do("active features", active.jobs(run, model))  # that random rivals are drawn from
             for missing in screening_rounds(run, model):  # on ever more examples, if the study screens
                 supply(run, missing, do)
-                for lacking in missing.lacking:
-                    keep_inputs(run.folder, lacking.setting)  # so that the next look finds these values
             by_model.append(requested := RequestedResults(run, model))
             for missing in requested.rounds():  # one, and more for an audit
                 supply(run, missing, do)
@@ -48,6 +47,7 @@ def evaluate(planned: Run, submit: Submit, quiet: bool = False) -> None:
 
 
 def supply(run: Run, missing: Round, do: Executor) -> None:
+    do.say(cost_of_maps([result for lacking in missing.lacking for result in lacking.results]))
     do("own texts", texts.own_jobs(run, missing.settings))  # what the model says, if the task generates
     do("baselines", baselines.jobs(run, missing))  # the model on the clean and corrupt prompts
     do("without BOS", baselines.jobs_without_bos(run, missing))  # if it seems not to do the task
@@ -55,3 +55,5 @@ def supply(run: Run, missing: Round, do: Executor) -> None:
     do("constants", constants.jobs(run, missing))  # or what `optimal` trains for each circuit
     do("texts", circuits.text_jobs(run, missing))  # and what it says under each circuit
     do("circuits", circuits.jobs(run, missing))  # each result, to per-example Parquet
+    for lacking in missing.lacking:
+        keep_inputs(run.folder, lacking.setting)  # so that a look at more examples finds these values

@@ -41,6 +41,7 @@ class Evaluate(Section):
     n_search_examples: int | None = None
     n_greedy_runs: int | None = None
     maps: Any = None
+    map_tokens: Text | None = None
     paths: Any = None
     attention: bool = False
 

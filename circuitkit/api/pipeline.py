@@ -207,6 +207,7 @@ class Pipeline:
         paths: str | Sequence[str] | None = None,
         attention: bool = False,
         side_effects: Any = None,
+        map_tokens: str | None = None,
     ) -> PillarReport:
         """Score the circuit. `pillars` may also name tests of the audit, or be "all".
 
@@ -238,6 +239,7 @@ class Pipeline:
             n_search_examples=n_search_examples,
             n_greedy_runs=n_greedy_runs,
             maps=maps,
+            map_tokens=map_tokens,
             paths=paths,
             attention=attention,
             side_effects=self._prompts(side_effects, "side effects"),

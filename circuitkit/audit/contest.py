@@ -2,15 +2,19 @@
 
 It looks at the count of wins three times. It passes at the second look if all are wins, or at the last by
 a p-value that counts the chance of that earlier pass. Each look may fail it at a third of the level.
+
+Each reference is scored on a growing sample, as in screening, until it is known whether the circuit wins.
 """
 
 import math
 from collections.abc import Callable
-from statistics import fmean, median
+from statistics import median
 from typing import NamedTuple
 
+import numpy
+
 from circuitkit.analyses.analysis import Variant
-from circuitkit.audit import intervals
+from circuitkit.audit import intervals, sequential
 from circuitkit.audit.outcomes import FAILED, LEVEL, PASSED, Decision, Estimate, Finding, Outcome, by_count
 from circuitkit.audit.subject import Audited, Cost, Rounds
 from circuitkit.audit.values import Values
@@ -21,8 +25,8 @@ TIED = 0.01  # in F: distances that differ by less are no win
 
 
 class Contest(NamedTuple):
-    own: Values  # on the references' examples
-    references: list[Values]
+    own: Values
+    references: list[Values]  # each on as many examples as it needed
     n_wins: int
 
     @property
@@ -34,10 +38,15 @@ class Contest(NamedTuple):
         return decide(self.n_wins, len(self.references))
 
     @property
+    def mean_reference(self) -> Values:
+        """Return the references' mean values, on the examples that all of them have."""
+        smallest = min(self.references, key=lambda values: len(values.rows))
+        each = [values.on(smallest.rows).circuit for values in self.references]
+        return smallest._replace(circuit=numpy.mean(each, axis=0))
+
+    @property
     def mean_faithfulness(self) -> float:
-        gains = (values.mean(values.circuit - values.corrupt) for values in self.references)
-        gap = self.references[0].mean(self.references[0].clean - self.references[0].corrupt)
-        return fmean(gains) / gap if gap else 0.0
+        return self.mean_reference.faithfulness().value
 
     def finding(self, detail: str | None, note: str, score: Estimate) -> Finding:
         return Finding(
@@ -76,13 +85,45 @@ def contest(own: Values, draw: Callable[[int], Variant], nearer: bool, most: int
     """The circuit wins by being `nearer` the model than a reference is, or else by being further."""
     references: list[Values] = []
     for look in sorted({FIRST_LOOK, SECOND_LOOK, most}):
-        references += yield [draw(number) for number in range(len(references), look)]
-        ours = own.on(references[0].rows)
-        leads = [math.sqrt(r.distance_to_model) - math.sqrt(ours.distance_to_model) for r in references]
-        result = Contest(ours, references, sum((x if nearer else -x) > TIED * own.gap for x in leads))
+        drawn = [draw(number) for number in range(len(references), look)]
+        references += yield from _until_settled(own, drawn, nearer)
+        result = Contest(own, references, sum(_is_won(own, values, nearer) for values in references))
         if result.decision.outcome is not Outcome.INCONCLUSIVE:
             break
     return result
+
+
+def _until_settled(own: Values, references: list[Variant], nearer: bool) -> Rounds[list[Values]]:
+    n_examples = round(own.weights.sum())
+    sizes = sequential.sizes_of_looks(min(references[0].n_examples or n_examples, n_examples))
+    found, going = dict[int, Values](), list(range(len(references)))
+    for size in sizes:
+        asked = [references[number] for number in going]
+        if size < sizes[-1]:
+            asked = [variant._replace(n_examples=size) for variant in asked]
+        found.update(zip(going, (yield asked), strict=True))
+        if not (going := [n for n in going if not _is_settled(own, found[n], nearer, len(sizes))]):
+            break
+    return list(found.values())
+
+
+def _bar(own: Values, reference: Values, nearer: bool) -> float:
+    """Return the distance to the model that a reference must be beyond, for the circuit to win."""
+    margin = TIED * own.gap
+    return max(0, math.sqrt(own.on(reference.rows).distance_to_model) + (margin if nearer else -margin)) ** 2
+
+
+def _is_won(own: Values, reference: Values, nearer: bool) -> bool:
+    bar = _bar(own, reference, nearer)
+    return reference.distance_to_model > bar if nearer else reference.distance_to_model < bar
+
+
+def _is_settled(own: Values, reference: Values, nearer: bool, n_looks: int) -> bool:
+    """Compare the two circuits' squared errors example by example, in units of F."""
+    ours, unit = own.on(reference.rows), own.gap**2
+    excess = numpy.square(reference.circuit - reference.clean) - numpy.square(ours.circuit - ours.clean)
+    interval = sequential.ratio_at_look(reference, excess, numpy.full_like(excess, unit), n_looks)
+    return not interval.low <= (_bar(own, reference, nearer) - ours.distance_to_model) / unit <= interval.high
 
 
 def most_draws(subject: Audited, usual: int = SHI_DRAWS) -> int:
@@ -90,4 +131,4 @@ def most_draws(subject: Audited, usual: int = SHI_DRAWS) -> int:
 
 
 def cost(subject: Audited, usual: int = SHI_DRAWS, n_examples: int | None = None) -> Cost:
-    return Cost(FIRST_LOOK, most_draws(subject, usual), n_examples)
+    return Cost(FIRST_LOOK, most_draws(subject, usual), n_examples, stops_early=True)

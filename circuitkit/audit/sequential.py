@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from circuitkit.audit.intervals import t_point
 from circuitkit.audit.values import Values
+from circuitkit.engine import Floats
 
 FIRST_LOOK = 16  # examples. Each later look has twice as many.
 LEVEL = 0.01  # the chance that any of a score's intervals misses its F, shared equally among the looks
 ABOVE, BELOW, OUT, UNDECIDED = "above", "below", "out", "undecided"
+LOOK = "look"  # the role of a result on a sample that a later one has outgrown
 
 
 class Interval(NamedTuple):
@@ -35,11 +37,16 @@ def sizes_of_looks(n_examples: int) -> list[int]:
 
 
 def interval_at_look(values: Values, n_looks: int) -> Interval:
-    """Return Fieller's interval, widened as if one more example had missed the others by a whole unit of F.
+    """Return the interval of a circuit's F."""
+    return ratio_at_look(values, values.circuit - values.corrupt, values.clean - values.corrupt, n_looks)
+
+
+def ratio_at_look(values: Values, top: Floats, bottom: Floats, n_looks: int) -> Interval:
+    """Return Fieller's interval, widened as if one more example had missed the others by a whole unit.
 
     A small sample often lacks the rare examples on which a circuit fails, and then seems far too sure.
     """
-    estimate, n = values.faithfulness(LEVEL / n_looks), len(values.rows)
+    estimate, n = values.ratio(top, bottom, LEVEL / n_looks), len(values.rows)
     if not math.isfinite(estimate.low):
         return Interval()
     unseen = t_point(n - 1, LEVEL / n_looks) / math.sqrt(n * (n - 1))

@@ -55,6 +55,7 @@ class Cost(NamedTuple):
     fewest: int
     most: int
     n_examples: int | None = None  # if not all
+    stops_early: bool = False  # whether a circuit may need only the first look's examples
 
 
 @dataclass(frozen=True)

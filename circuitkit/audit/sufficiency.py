@@ -1,12 +1,11 @@
 """Sufficiency (Shi et al. 2024), under the name `baselines`: the circuit beside others that could be kept."""
 
+import math
 from collections.abc import Callable, Sequence
-
-import numpy
 
 from circuitkit.analyses.analysis import Variant
 from circuitkit.analyses.controls import NO_GAIN
-from circuitkit.audit import contest
+from circuitkit.audit import contest, intervals
 from circuitkit.audit.contest import SECOND_LOOK, TIED, Contest
 from circuitkit.audit.outcomes import NOT_APPLICABLE, PASSED, Estimate, Finding
 from circuitkit.audit.subject import Audited, AuditTest, Cost, Rounds, together
@@ -89,7 +88,7 @@ def _further(
         )
 
     found = yield from contest.contest(own, draw, nearer=True, most=contest.most_draws(subject, SECOND_LOOK))
-    rivals = f"random circuits {what}, on {len(found.own.rows)} examples"
+    rivals = f"random circuits {what}, on up to {min(subject.n_search_examples, subject.n_examples)} examples"
     return found.finding(name, _account(found, rivals), _lead(found))
 
 
@@ -102,7 +101,13 @@ def _account(found: Contest, rivals: str) -> str:
 
 
 def _lead(found: Contest) -> Estimate:
-    return found.own.gain_over(numpy.mean([values.circuit for values in found.references], axis=0))
+    """If the references stopped early, the two scores' errors add in squares."""
+    own, reference = found.own, found.mean_reference
+    if len(reference.rows) == len(own.rows):
+        return own.gain_over(reference.circuit)
+    ours, theirs = own.faithfulness(), reference.faithfulness()
+    reach = math.hypot(intervals.half_width(ours), intervals.half_width(theirs))
+    return intervals.around(ours.value - theirs.value, reach, theirs.n)
 
 
 def _heaviest(subject: Audited, own: Values) -> Rounds[list[Finding]]:

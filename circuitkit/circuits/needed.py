@@ -4,8 +4,10 @@ from collections import defaultdict
 from functools import reduce
 
 from circuitkit.circuits.circuit import Circuit
-from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Where
-from circuitkit.circuits.shape import QUERY, Shape, members, node_of, reader_of
+from circuitkit.circuits.positions import EVERYWHERE, NOWHERE, Position, Where
+from circuitkit.circuits.shape import QUERY, Shape, members, node_of, reader_of, set_of
+
+FEWEST_OVER_MLPS = 4  # circuits with `positions_of_heads` that pay for a run of the MLPs alone
 
 
 def stages(circuit: Circuit) -> list[list[int]]:
@@ -62,3 +64,14 @@ def _is_mixed(shape: Shape, reader: int) -> bool:
     """Say whether what it reads at one position reaches its node's output at others."""
     node = node_of(reader)
     return reader != reader_of(node, QUERY) or (shape.is_head(node) and not shape.has_qkv(node))
+
+
+def positions_of_heads(circuit: Circuit) -> Where | None:
+    """If a circuit is every MLP, with heads at single positions, return those positions."""
+    shape = circuit.shape
+    mlps = set_of(shape.mlp(layer) for layer in range(shape.n_layers) if shape.has_mlp(layer))
+    if not (mlps and circuit.places) or circuit.units or circuit.nodes ^ set_of(circuit.places) != mlps:
+        return None
+    where = reduce(Where.covering, circuit.places.values())
+    is_few = not where.inverted and all(isinstance(place, Position) for place in where.positions)
+    return where if is_few else None

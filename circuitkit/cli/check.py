@@ -13,6 +13,7 @@ from circuitkit.steps.costs import ASSUMED, Workload, work_by_role
 from circuitkit.steps.graphs import is_done
 from circuitkit.steps.missing import RequestedResults, is_whole, memory_needed
 from circuitkit.steps.run import Run, new_run
+from circuitkit.study.maps import cost_of_maps
 from circuitkit.study.planning import make_plan
 from circuitkit.study.request import open_study
 from circuitkit.study.setting import Setting
@@ -61,6 +62,8 @@ def check(arguments: Namespace) -> None:
         if run.study.analyses or run.study.tests or run.study.maps or run.study.paths:
             screen.print(_costs(run, requested), "")
             screen.print(COSTS_NOTE)
+        if cost := cost_of_maps([x for x in requested.wanted if x.key and not is_whole(x, run.stored)]):
+            say(screen, cost)
         if placement := model.loading.placement(run.device):
             say(screen, f"{model.label} computes on {placement.main}, and its weights rest with {placement}.")
         screen.print(f"A run needs about {memory_needed(run, model)}.")

@@ -8,6 +8,7 @@ import numpy
 from circuitkit.analyses.analysis import Variant
 from circuitkit.audit import AUDIT
 from circuitkit.audit.outcomes import NOT_APPLICABLE, Finding
+from circuitkit.audit.sequential import LOOK
 from circuitkit.audit.subject import Audited, AuditTest, OtherTask
 from circuitkit.audit.values import Values
 from circuitkit.errors import InputError
@@ -112,6 +113,10 @@ class Audit:
             self._findings = end.value
             return
         self.asked = [self._wanted(variant) for variant in variants]
+        again = {_sampled(result) for result in self.asked}
+        for result in (result for result in asked if _sampled(result) in again):
+            looked = result._replace(variant=result.variant._replace(role=LOOK))
+            self._scored[result.variant.name, result.key] = looked
         self._scored.update({(result.variant.name, result.key): result for result in self.asked})
 
     @property
@@ -120,6 +125,11 @@ class Audit:
         for finding in self._findings:
             yield self._wanted(Variant(self.test.name, finding.detail, None, finding.row))
         yield from self._scored.values()
+
+
+def _sampled(result: WantedResult) -> tuple[object, ...]:
+    """Return what stays the same when a test asks for a circuit again, on more examples."""
+    return result.variant.role, result.variant.name, result.variant.task, result.circuit.key
 
 
 def audits_of(run: Run, candidates: Sequence[Candidate]) -> list[Audit]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
+from circuitkit.circuits.needed import FEWEST_OVER_MLPS, positions_of_heads
 from circuitkit.circuits.positions import Position
 from circuitkit.circuits.sites import Site
 from circuitkit.files import digest
@@ -32,6 +33,7 @@ class JobGroup(NamedTuple):
     parent: Candidate | None  # if they run as its trials
     are_sites: bool
     are_fine: bool
+    are_over_mlps: bool  # whether they are heads at a few positions, which have a pass of their own
 
 
 def jobs(run: Run, missing: Round) -> Iterator[Ablate]:
@@ -81,6 +83,7 @@ def _by_likeness(
 ) -> dict[JobGroup, list[ReusableResult]]:
     n_blocks = len(lacking.setting.blocks(lacking.intervention))
     n_trials = Counter(result.candidate for result in lacking.results if result.variant.trial)
+    over_mlps = {result.key for result in lacking.results if positions_of_heads(result.circuit)}
     groups = defaultdict(list)
     for result in lacking.results:
         if is_whole(result, run.stored) or not texts.are_stored(run, texts.of_result(result)):
@@ -98,6 +101,7 @@ def _by_likeness(
             parent=candidate if is_trial and not INTERVENTIONS[lacking.intervention].is_splice else None,
             are_sites=isinstance(result.circuit, Site),
             are_fine=result.circuit.is_fine,
+            are_over_mlps=len(over_mlps) >= FEWEST_OVER_MLPS and result.key in over_mlps,
         )
         groups[likeness].append(ReusableResult(result, sources))
     return groups

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy
 
+from circuitkit.audit.sequential import FIRST_LOOK, LOOK
 from circuitkit.audit.subject import Cost
 from circuitkit.circuits.derived import random_edges
 from circuitkit.circuits.graph import Graph
@@ -37,7 +38,7 @@ class Workload:
     def add(self, cost: Cost, n_examples: int) -> None:
         n_examples = min(n_examples, cost.n_examples or n_examples)
         self.fewest, self.most = self.fewest + cost.fewest, self.most + cost.most
-        self.fewest_runs += cost.fewest * n_examples
+        self.fewest_runs += cost.fewest * (min(n_examples, FIRST_LOOK) if cost.stops_early else n_examples)
         self.most_runs += cost.most * n_examples
 
 
@@ -50,7 +51,7 @@ def work_by_role(run: Run, requested: RequestedResults) -> dict[str, Workload]:
     estimated = {result.key for audit in going for result in audit.wanted}
     work, counted = defaultdict[str, Workload](Workload), set[str]()
     for result in [*requested.wanted, *guessed]:
-        if not result.key or result.key in counted:
+        if not result.key or result.key in counted or result.variant.role == LOOK:
             continue
         counted.add(result.key)
         of_role = work[result.variant.role.split()[0]]  # a test's references count for it

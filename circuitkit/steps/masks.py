@@ -40,7 +40,13 @@ class TrainMask(Job):
         means = compute_means(session.model, self.mean_set, session.budget) if self.mean_set else None
         replacer = Replacer(self.intervention, means, context.process_weights)
         mask = new_mask(
-            session, self.examples, replacer, self.aim, context.metric.lower_is_better, self.mean_set
+            session,
+            self.examples,
+            replacer,
+            self.aim,
+            context.metric.lower_is_better,
+            self.mean_set,
+            self.room(session),
         )
         with at(context.task):
             if not context.fresh and (saved := folder.find("cache/parts", checkpoint, folder.read_array)):

@@ -126,7 +126,7 @@ class RequestedResults:
             missing = self._asking.round([result for audit in going for result in audit.asked])
             lacking = [group for group in missing.lacking if group.results]
             if lacking or missing.settings:
-                yield replace(missing, lacking=lacking)
+                yield replace(missing, lacking=lacking, stored=results.stored_results(self._run.folder))
 
 
 def _wanted(run: Run, model: Model) -> list[WantedResult]:

@@ -9,13 +9,13 @@ from functools import cache
 from importlib.metadata import version
 
 from circuitkit import __version__
+from circuitkit.audit.sequential import LOOK
 from circuitkit.engine import ENGINE_VERSION
 from circuitkit.errors import InputError, cause_of
 from circuitkit.interrupts import interruptible
 from circuitkit.steps.missing import RequestedResults, is_whole
 from circuitkit.steps.review import review
 from circuitkit.steps.run import Run, as_store_is_now
-from circuitkit.steps.screening import LOOK
 from circuitkit.steps.tables import tables
 from circuitkit.store import upkeep
 from circuitkit.store.leases import leased

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from circuitkit.analyses.analysis import Variant
 from circuitkit.audit import sequential
-from circuitkit.audit.sequential import UNDECIDED, Interval
+from circuitkit.audit.sequential import LOOK, UNDECIDED, Interval
 from circuitkit.interventions import is_splice
 from circuitkit.steps.audit import stored_values
 from circuitkit.steps.run import Run
@@ -14,7 +14,6 @@ from circuitkit.store.score_facts import ScreeningFacts
 from circuitkit.study.setting import Setting
 from circuitkit.study.wanted import Candidate, WantedResult
 
-LOOK = "look"  # the role of a result on a sample that a later one has outgrown
 Score = tuple[Candidate, str]  # a circuit under an intervention
 
 

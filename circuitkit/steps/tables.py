@@ -35,9 +35,8 @@ def tables(run: Run, by_model: Sequence[RequestedResults]) -> Fields:
             predictions = _keep_predictions(run, setting, uses)
             if setting in own:
                 settings.append(_described(setting) | {"predictions": predictions})
-        uses.update(
-            keep_inputs(run.folder, sample) for sample in {x.setting for x in run.log.looked_at[model]}
-        )
+        samples = {result.setting for result in requested.wanted if result.key and result.setting.whole}
+        uses.update(keep_inputs(run.folder, sample) for sample in samples)
         probes = [key for doubts in run.plan.ambiguous_answers_on(model) for key in doubts.examples]
         probes += [key for setting in requested.settings for key in without_bos(run, setting)]
         uses.update(f"baselines/{row['file']}" for row in results.baselines_of(run.folder, probes).values())

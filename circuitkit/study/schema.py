@@ -306,6 +306,7 @@ class Study(Section):
     additions: bool = False
     curves: bool = False
     maps: Many[Annotated[Word[str], one_of("map", MAPS)]] = []
+    map_tokens: Text = "differing"  # or all, none, or a range
     paths: Many[Text] = []
     attention: bool = False
     side_effects: Text | None = None
@@ -348,6 +349,8 @@ class Study(Section):
                 raise InputError(
                     f"`{key}` is for the test `{'` or `'.join(users)}`. Add that to `audit`, or remove this."
                 )
+        if self.map_tokens != Study.model_fields["map_tokens"].default and not self.maps:
+            raise InputError("`map_tokens` is for `maps`. Ask for a map, or remove this.")
         if self.held_out and not all(entry.held_out for entry in self.circuits):
             raise InputError("the study has `held_out: true`, and an entry `held_out: false`. Remove one.")
         return self

@@ -82,12 +82,17 @@ class Setting:
 
     def fewer(self, intervention: str, n_examples: int) -> "Setting":
         """Return the setting with a seeded sample of the examples that an intervention scores, and the same
-        means.
+        means. A sample holds all smaller ones.
         """
         rows = self.rows(intervention)
         if n_examples >= len(rows):
             return self
-        return self._sample(frozenset(random.Random(self.seed).sample(rows, n_examples)))
+        return self._sample(frozenset(random.Random(self.seed).sample(rows, len(rows))[:n_examples]))
+
+    @cached_property
+    def by_itself(self) -> "Setting":
+        """Return a sample as a setting of its own, so that the whole's other examples need no baselines."""
+        return replace(self, whole=None, _blocks={}, _samples={}) if self.whole else self
 
     def growing(self) -> list["Setting"]:
         """Return the samples that screening looks at. Each holds the one before, and the last is the whole.

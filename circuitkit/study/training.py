@@ -37,7 +37,7 @@ def training_results(candidate: Candidate) -> Iterator[WantedResult]:
     if not candidate.graph.marks_circuit:
         return
     if name in candidate.setting.interventions:
-        setting, circuit = training.setting.fewer(name, MOST_TRAINED), candidate.under(name)
+        setting, circuit = training.setting.fewer(name, MOST_TRAINED).by_itself, candidate.under(name)
         yield WantedResult(
             candidate, Variant("trained", None, circuit), setting, name, setting.keys.result(circuit, name)
         )

@@ -20,6 +20,7 @@ from torch import Tensor
 from circuitkit.circuits.background import Background
 from circuitkit.circuits.units import UnitSpace
 from circuitkit.engine import Floats
+from circuitkit.engine.batches import default_budget
 from circuitkit.engine.metric import Metric
 from circuitkit.engine.replacement import Replacer
 from circuitkit.engine.session import Session
@@ -187,8 +188,12 @@ def new_mask(
     aim: MaskObjective,
     lower_is_better: bool,
     mean_set: Sequence[Example] = (),
+    room: int = 0,
 ) -> Mask:
-    """Set up an untrained mask. Under noising, a circuit does well by bringing about the corrupt run."""
+    """Set up an untrained mask. Under noising, a circuit does well by bringing about the corrupt run.
+
+    A step is fastest as one batch, for which it may take `room` bytes unless the session has a budget.
+    """
     model, how, sites = session.model, replacer.intervention, aim.catalog.sites
     destroys = how.is_splice and not how.on_corrupt
     loss: Metric = signed(session.metric, 1 if lower_is_better != destroys else -1)
@@ -204,7 +209,7 @@ def new_mask(
     background = Background.of(aim.background, model.shape, how.is_splice, space)
     wanted = {site: numpy.arange(site.width) for site in sites}
     gates = Gates(Splitter(model, wanted, session.load, mean_set, session.budget), aim.catalog, background)
-    return Mask(gates, examples, replacer, loss, aim, session.budget)
+    return Mask(gates, examples, replacer, loss, aim, session.budget or max(room, default_budget(model)))
 
 
 def _steps_a_draw(aim: MaskObjective) -> int:

@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 from circuitkit import Graph
+from circuitkit.analyses.analysis import Variant
 from circuitkit.audit import AUDIT, contest, hsic, intervals
 from circuitkit.audit.outcomes import FAILED, PASSED
 from circuitkit.audit.subject import Audited, Folds, OtherTask
@@ -68,9 +69,8 @@ def test_errors_do_not_cancel_and_overshooting_does_not_win():
             None
         ]
         assert (row["outcome"], row["n_draws"]) == (outcome, 36 if outcome == "pass" else 8)
-        assert (row["statistic"], row["reference"]) == pytest.approx(
-            (numpy.mean((own - clean) ** 2), numpy.mean(clean**2) / 4)
-        )
+        assert row["statistic"] == pytest.approx(numpy.mean((own - clean) ** 2))
+        assert row["reference"] in [pytest.approx(numpy.mean(clean[:n] ** 2) / 4) for n in (16, 32, 64)]
         assert "shows little" in row["note"]
 
 
@@ -205,3 +205,24 @@ def test_the_audits_interval_is_the_views(n):
     [row] = arrays.scores(clean[None], corrupt[None], circuit[None], range(n))
     ours = intervals.ratio(circuit - corrupt, clean - corrupt)
     assert ours[:3] == pytest.approx((row["faithfulness"], row["ci_low"], row["ci_high"]), rel=1e-4)
+
+
+@pytest.mark.parametrize("nearer", [True, False])
+def test_rivals_that_stop_early_lose_and_win_as_on_every_example(nearer):
+    rng, clean, corrupt = baselines(256)
+
+    def with_error(size):
+        errors = size * (clean - corrupt) * rng.lognormal(-0.125, 0.5, 256)
+        return Values.of(range(256), clean, corrupt, clean - errors)
+
+    own, rivals = with_error(0.5), [with_error(size) for size in rng.uniform(0, 1.2, 300)]
+    rounds = contest._until_settled(own, [Variant("rival", str(n), None) for n in range(300)], nearer)
+    asked = next(rounds)
+    with pytest.raises(StopIteration) as end:
+        while True:
+            asked = rounds.send([rivals[int(x.name)].on(range(x.n_examples or 256)) for x in asked])
+    stopped = end.value.value
+    wins = [[contest._is_won(own, rival, nearer) for rival in some] for some in (stopped, rivals)]
+    assert 100 < sum(wins[1]) < 200
+    assert sum(a != b for a, b in zip(*wins, strict=True)) <= 3
+    assert sum(len(rival.rows) for rival in stopped) < 300 * 256 / 2

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from circuitkit import Graph
+from circuitkit.backends.fast import over_mlps
 from circuitkit.circuits.background import Background
 from circuitkit.circuits.catalog import Catalog
 from circuitkit.circuits.claims import claim_of
@@ -25,7 +26,7 @@ from circuitkit.training.constants import Constants, first_constants
 from circuitkit.training.gates import Gates
 from circuitkit.training.losses import loss_and_gradients
 from tests.engine.test_twin import CLOSE, difference
-from tests.support.circuits import SPLICES, at_places, random_graph
+from tests.support.circuits import POSITIONS, SPLICES, at_places, random_graph
 from tests.support.models import CONFIGS, FAMILIES, random_examples, tiny
 from tests.support.twin import Twin, marks
 from tests.support.units import WIDTH, UnitTwin, described, save_dictionary
@@ -50,6 +51,29 @@ def test_edges_at_positions(name):
             pairs = zip(examples, twin.replacements(examples, intervention), strict=True)
             expected = [twin.circuit_logits(graph, *pair) for pair in pairs]
         check(session, examples, circuit, replacer, expected)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_heads_at_a_few_positions_start_from_the_mlps_alone(name, monkeypatch):
+    (model, weights), rng, started = tiny(name), random.Random(name), []
+    monkeypatch.setattr(over_mlps, "LARGEST_SHARE", 2)
+    run = over_mlps.MlpsAlone.run
+    monkeypatch.setattr(over_mlps.MlpsAlone, "run", lambda *given: started.append(given) or run(*given))
+    examples, twin, session = random_examples(3, rng.random()), Twin(model), Session(weights, logit_diff)
+    heads, mlps = ([x for x in weights.shape.names(nodes=True) if x[0] == kind] for kind in "am")
+    graphs = [
+        Graph([*mlps, *(f"{head}@{rng.choice(POSITIONS)}" for head in rng.sample(heads, n))])
+        for n in (1, 2, 3, 7)
+    ]
+    for intervention in ("patching", rng.choice(USUAL[1:])):
+        replacer = Replacer(intervention, compute_means(weights, examples))
+        found = session.score(examples, [graph.fit(weights.shape, 24) for graph in graphs], replacer)
+        pairs = list(zip(examples, twin.replacements(examples, intervention), strict=True))
+        expected = [
+            [float(difference(twin.circuit_logits(x, *pair), pair[0])) for pair in pairs] for x in graphs
+        ]
+        assert found == pytest.approx(numpy.array(expected), abs=1e-4)
+    assert len(started) == 2 * weights.shape.mlps
 
 
 def check(session, examples, circuit, replacer, expected):

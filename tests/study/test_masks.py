@@ -15,6 +15,8 @@ from circuitkit.errors import InputError
 from circuitkit.interventions import INTERVENTIONS
 from circuitkit.metrics.functions import logit_diff
 from circuitkit.steps import masks
+from circuitkit.store import results
+from circuitkit.store.folder import Folder
 from circuitkit.training import MaskObjective, constants
 from circuitkit.training.masks import Mask, new_mask
 from tests.support.lab import read_csv
@@ -111,6 +113,12 @@ def test_one_mask_serves_every_size_and_the_report_sets_it_beside_what_it_avoids
     assert 'data-plot="training-mask-10"' in page and "trained to avoid mask-40" in page
     assert "trained to avoid mask-40" in repr(Report(lab.store))
     assert lab.run() == (0, 5)
+
+
+def test_only_the_trained_prompts_that_are_scored_again_get_baselines(lab, telling, monkeypatch):
+    monkeypatch.setattr("circuitkit.study.training.MOST_TRAINED", 3)
+    lab.run(circuits=[MASK], interventions="patching", n_examples=4)
+    assert len(results.baseline_files(Folder(str(lab.store)).survey("baselines"))) == 4 + 3
 
 
 @pytest.mark.parametrize("intervention", ["resample", "optimal"])

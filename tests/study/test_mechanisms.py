@@ -68,7 +68,7 @@ def test_maps_need_no_circuit_and_are_cached(lab, telling):
     keys = {"circuits": [], "maps": ["stream", "heads", "mlps"], "paths": ["1.2", "logits"], "n_examples": 6}
     lab.run(**keys)
     rows = lab.sql("FROM maps")
-    positions = ["S1", "end", *map(str, range(8))]
+    positions = ["S1", "end", *map(str, range(1, 8))]
     assert [*dict.fromkeys(row["position"] for row in rows)] == [*positions, None]
     assert len(rows) == 2 * (18 * len(positions) + 3 * 6 + 16)
     cells = {(r["intervention"], r["edge"] or r["node"], r["position"]): r["faithfulness"] for r in rows}
@@ -112,3 +112,36 @@ def test_attention_is_cached_and_needs_no_answers(lab, telling):
     lab.run(**keys, task={"path": "prompts.csv", "metric": "kl"})
     assert (lab.sql("FROM direct_effects"), len(lab.sql("FROM attention"))) == ([], 4 * 10 * 10)
     assert "`direct_effects` stays empty" in str(lab.record["warnings"])
+
+
+def test_a_map_covers_the_tokens_that_can_differ_and_says_its_cost(lab):
+    names = [("Tom", "Ben"), ("Amy", "Eve"), ("Ben", "Amy")]
+    rows = [
+        {"clean": f"When Tom met {a} Amy met", "corrupt": f"When Tom met {b} Amy met"}
+        | {"correct": f" {a}", "incorrect": f" {b}"}
+        for a, b in names
+    ]
+    lab.write("prompts.csv", rows)
+    keys = {"circuits": [], "maps": "stream", "n_examples": None}
+
+    def cells(**more):
+        lab.run(**keys | more)
+        found = lab.sql("FROM maps WHERE intervention = 'noising'")
+        return {(x["position"], x["node"]): x["change"] for x in found if x["position"].isdecimal()}
+
+    lab.plan(**keys)
+    assert "The maps have 30 cells to compute" in " ".join(lab.cli("check", "study.yaml").out.split())
+    usual, every = cells(), cells(map_tokens="All")
+    assert "cells to compute" not in lab.cli("check", "study.yaml").out
+    assert {position for position, _ in usual} == {"3", "4", "5"}
+    assert len(every) == 18
+    assert every == pytest.approx(dict.fromkeys(every, 0) | usual, abs=1e-5)
+    assert max(map(abs, usual.values())) > 1e-3
+    assert {position for position, _ in cells(map_tokens="end-1..end")} == {"4", "5"}
+    assert not cells(map_tokens="none")
+    for more, message in [
+        ({"map_tokens": "2..9"}, "outside the prompt"),
+        ({"maps": [], "paths": "logits"}, "is for `maps`"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            lab.plan(**keys | {"map_tokens": "all"} | more)

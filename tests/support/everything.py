@@ -109,6 +109,9 @@ def everything(weights, examples, seed=0):
     sites = [Site.of_node(weights.shape, 2, Position("s")), Site.of_stream(weights.shape, 1, Position("s"))]
     for some in (circuits, circuits[:2], sites):
         found.append(session.score(examples, some, Replacer("denoising")))
+    mlps = [name for name in weights.shape.node_names if name.startswith("m")]
+    placed = [Graph([*mlps, f"a1.h{n}@s", "a2.h0@end"]).fit(weights.shape, 24) for n in range(4)]
+    found.append(session.score(examples, placed))
     donating = [replace(example, donors=(example.corrupt, example.clean)) for example in examples]
     found.append(session.score(donating, circuits, Replacer("resample")))
     for by_node in observe(session.model, examples, [1, 2], [Position("s"), Position("end")], True):

@@ -1,4 +1,4 @@
-"""The three ways to put circuits through the sparse pass: compiled ahead, on warm batches, and as trials."""
+"""The ways to put circuits through the sparse pass: compiled ahead, on warm batches, and as trials."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from circuitkit.backends.fast import trials
 from circuitkit.backends.fast.compile import Compiler, compile_all
+from circuitkit.backends.fast.over_mlps import MlpsAlone, with_placed_mlps
 from circuitkit.backends.fast.program import Program
 from circuitkit.backends.fast.sites import SiteRunner
 from circuitkit.backends.fast.slots import FIRST_FREE_SLOT
@@ -48,6 +49,8 @@ def choose_runner(weights: "Weights", work: Work) -> ChosenRunner | None:
         work.warm.overflowed = True
     elif parent and work.fits(runner := TrialRunner(weights, circuits, parent, parent.n_nodes), work.budget):
         return ChosenRunner(runner)
+    if placed := with_placed_mlps(circuits, work.lengths):
+        return ChosenRunner(OverMlpsRunner.within(work.budget, weights, placed, work.lengths))
     return ChosenRunner(CompiledRunner.within(work.budget, weights, circuits, work.lengths))
 
 
@@ -83,6 +86,13 @@ class CompiledRunner:
 
     def last_streams(self, batch: Batch, n_circuits: int) -> Iterator[Tensor]:
         return map(batch.last_streams, self.programs)
+
+
+class OverMlpsRunner(CompiledRunner):
+    """For circuits that `with_placed_mlps` has given."""
+
+    def prepare(self, layout: Layout, replacer: Replacer) -> Batch:
+        return super().prepare(layout, MlpsAlone(replacer.name, replacer.means, replacer.process_weights))
 
 
 class WarmRunner:

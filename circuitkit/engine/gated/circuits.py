@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from circuitkit.circuits.circuit import Circuit
+from circuitkit.circuits.needed import stages
 from circuitkit.circuits.positions import END, EVERYWHERE, NOWHERE, Where
 from circuitkit.circuits.shape import INPUT, members, set_of
 from circuitkit.circuits.sites import Site
@@ -18,7 +19,7 @@ from circuitkit.engine.gated.batch import GatedBatch
 from circuitkit.engine.gated.lockstep import Pass, finished, in_lockstep
 from circuitkit.engine.gated.nodes import NodeEdits, site_gates
 from circuitkit.engine.gated.steering import Steering
-from circuitkit.engine.gated.wiring import wired
+from circuitkit.engine.gated.wiring import Wiring, wired
 from circuitkit.engine.layout import Layout, RowSet, indices
 from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
@@ -134,7 +135,8 @@ class GatedRunner:
         fitting = max(1, MOST_RUNS * memory.run_floats(sizes) // a_circuit)
         self._at_once = min(len(circuits), MOST_AT_ONCE, fitting) if splitter.model.is_offloaded else 1
         self.floats_a_row = (1 + any(self._starts)) * memory.run_floats(sizes) + splitter.floats_a_row
-        self.floats_a_row += memory.pool_floats(sizes, 0, 6 * sizes.shape.n_heads * bool(n_wired))
+        widest = max((len(nodes) for x in circuits if x.edges is not None for nodes in stages(x)), default=0)
+        self.floats_a_row += memory.pool_floats(sizes, 0, 5 * widest)  # three readers each, and copies
         self.floats_a_row += self._at_once * a_circuit
 
     def prepare(self, layout: Layout, replacer: Replacer) -> GatedBatch:

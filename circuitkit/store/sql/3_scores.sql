@@ -187,7 +187,7 @@ CREATE VIEW variants AS
 SELECT study, model, task, circuit, intervention, role, variant, tags['share']::DOUBLE AS share, n_nodes, n_edges,
     n_examples, y_circuit, faithfulness, ci_low, ci_high, status, tags, change, change_low, change_high,
     interchange_accuracy
-FROM _scores WHERE role NOT IN ('circuit', 'empty', 'map', 'side_effects')
+FROM _scores WHERE role NOT IN ('circuit', 'empty', 'map', 'side_effects', 'look')
 ORDER BY study, ordinal;
 
 -- Each example of each derived circuit in a role, beside the circuit's own value.
