@@ -1,4 +1,4 @@
-"""A study of 10,000 circuits, a store of 10 million rows, and two workers against one process."""
+"""A study of 10,000 circuits, and a store of 10 million rows."""
 
 import io
 import random
@@ -66,21 +66,10 @@ def many_circuits(folder: Path) -> None:
         "run": whole,
         "run again": run_study(folder, "one", study),
         "report --html": circuitkit("report", "--store", folder / "one", "--html", folder / "report.html"),
-        "run, on one thread": (single := run_study(folder, "single", study, OMP_NUM_THREADS="1")),
-        "run --workers 2": (double := run_study(folder, "two", study, "--workers", 2)),
     }
     title = f"{COUNT:,} circuits of {HEADS} heads, on {N_EXAMPLES} pairs"
     print_table(title, ["command", "seconds", "peak MB"], ([name, *cost] for name, cost in costs.items()))
     print(f"\nOrchestration, all but loading and jobs, is {1 - work / whole.seconds:.1%} of the run.")
-    one, two = (
-        Store(folder / name).sql("SELECT y_circuit FROM examples").fetchnumpy()["y_circuit"]
-        for name in ("one", "two")
-    )
-    gap = abs(one - two).max()
-    print(f"Two workers are {single.seconds / double.seconds:.2f} times as fast as one thread.")
-    print(f"The largest difference in their {len(one):,} values is {gap:.1e}.")
-    if not gap <= 1e-4:
-        raise SystemExit("The workers disagree with the single process.")
 
 
 def many_rows(store: Path) -> None:

@@ -15,6 +15,7 @@ from circuitkit import __version__
 from circuitkit.engine import ENGINE_VERSION
 from circuitkit.errors import InputError
 from circuitkit.files import MB
+from circuitkit.flows.imports import paused_collector
 from circuitkit.flows.order import Order
 from circuitkit.flows.workers import Workers, eligible
 from circuitkit.machine import memory_limit
@@ -29,7 +30,8 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def workers_for(run: Run, order: Order) -> Iterator[Workers]:
-    from prefect_dask.client import PrefectDaskClient
+    with paused_collector():
+        from prefect_dask.client import PrefectDaskClient
 
     with ExitStack() as stack:
         address = order.cluster or stack.enter_context(_local(run, order.workers or 1))
@@ -82,8 +84,11 @@ def _local(run: Run, count: int) -> Iterator[str]:
         }
         for number in range(count)
     }
+    # A job runs in a thread, whose own arena would keep giving its memory back and asking for it again.
+    environment = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "MALLOC_ARENA_MAX": "1"}
     settings = {
-        "distributed.nanny.pre-spawn-environ": {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},
+        "distributed.nanny.pre-spawn-environ": environment,
+        "distributed.worker.profile.enabled": False,  # it would interrupt each job 100 times a second
         "distributed.scheduler.worker-ttl": None,  # the nannies see a death at once
     }
     scheduler = {"cls": Scheduler, "options": {**local, "port": 0}}
@@ -107,9 +112,10 @@ def _gpus(count: int, device: str | None, is_spread: bool) -> list[str]:
         raise InputError(
             f"`--workers` gives each worker its own GPU, not {device}. Set CUDA_VISIBLE_DEVICES."
         )
-    import torch
+    with paused_collector():
+        import torch
 
-    from circuitkit.models.load import resolve_device
+        from circuitkit.models.load import resolve_device
 
     if resolve_device(device).type != "cuda":
         return []

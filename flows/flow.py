@@ -26,10 +26,7 @@ from circuitkit.tasks.report import report
 
 
 class AsTasks(Submit):
-    """`quote` spares Prefect from walking a job's thousand circuits in search of futures.
-
-    Dask cannot carry it.
-    """
+    """`quote` spares Prefect from walking a job's thousand circuits in search of futures."""
 
     def __init__(self, workers: Workers | None) -> None:
         self.workers = workers
@@ -61,6 +58,7 @@ def evaluate_study(order: Order, run_id: str | None = None) -> Any:
         workers = None
         if (order.workers or order.cluster) and models_to_load(run):
             workers = stack.enter_context(workers_for(run, order))
+            workers.load(models_to_load(run)[0].loading, run.device)
             run = replace(run, n_workers=workers.count, worker_memory=workers.memory)
         else:
             load_first_model(run)

@@ -1,10 +1,9 @@
 """From the command's order to a finished run, starting only what the work needs."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 from circuitkit.flows.executor import Submit, load_first_model
+from circuitkit.flows.imports import paused_collector
 from circuitkit.flows.order import Order, planned
 from circuitkit.flows.server_start import configured_url, started_server
 from circuitkit.flows.study import evaluate
@@ -35,14 +34,3 @@ def launch(order: Order) -> Run:
         if not (state.is_completed() or run.log.record):
             state.result()  # raises what stopped the flow
     return run
-
-
-@contextmanager
-def paused_collector() -> Iterator[None]:
-    """Imports make a million objects that never die, and a third of their time would go to scanning them."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
