@@ -47,7 +47,7 @@ bench-peers: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.speed --peer .venv-peers/bin/python
 
 # Every figure of docs/benchmarks.md. Run it on a machine that does nothing else.
-ALONE := general profiles sweeps maps units discovery precision notebook startup long_prompt growth scale large deep mixture planted_experts generation large_transcoders screening nightly
+ALONE := general profiles sweeps maps units discovery precision notebook startup long_prompt growth scale workers large deep mixture planted_experts generation large_transcoders screening nightly
 bench-all: bench-peers s3-server
 	$(BIN)/python -m benchmarks.search --peer .venv-peers/bin/python
 	for name in $(ALONE); do $(BIN)/python -m benchmarks.$$name || exit; done
@@ -56,7 +56,7 @@ bench-all: bench-peers s3-server
 published: .venv/installed-dev .venv-peers/tracer
 	$(BIN)/python -m benchmarks.attribution_graphs .venv-peers/graphs --peer .venv-peers/bin/python
 	$(BIN)/python -m benchmarks.miller --peer .venv-peers/bin/python
-	for name in audit shi acdc calibration methods recovery neurons features; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in audit shi acdc calibration methods masks recovery neurons features; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # On Linux, torch's default build brings gigabytes of CUDA libraries. Without a GPU, take the CPU build:
 # from pip's own sources if they have it, else from PyTorch's.

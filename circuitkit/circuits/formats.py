@@ -164,7 +164,8 @@ def _head_classes(data: dict[Any, Any]) -> dict[str, list[str]]:
     """
     listed = {str(key): value for key, value in data.items() if str(key).strip().lower() not in _NOTES}
     names = [key.strip().lower() for key in listed]
-    if any(get_close_matches(name[:100], (*_KEYS, *_FINE_KEYS), cutoff=0.8) for name in names):
+    ours = (*_KEYS, *_FINE_KEYS)
+    if any(name in ours or get_close_matches(name[:100], ours, cutoff=0.8) for name in names):
         return {}  # a slip in one of our own keys must not pass for a class
     if not all(isinstance(value, list) for value in listed.values()):
         return {}
