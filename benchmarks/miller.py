@@ -4,22 +4,27 @@ import argparse
 import csv
 import json
 import subprocess
-from collections.abc import Iterator
-from functools import partial
+import time
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy
 
 from benchmarks import gpt2
-from benchmarks.measure import best_of, print_machine, print_table
-from benchmarks.scoring import score_circuits
+from benchmarks.measure import print_machine, print_table
 from circuitkit import Graph, Store, data
+from circuitkit.circuits.circuit import Circuit
 from circuitkit.circuits.names import stage_of
+from circuitkit.engine.network import Network
 from circuitkit.engine.replacement import Replacer
+from circuitkit.engine.scoring import Scoring, Work
+from circuitkit.engine.units.splitter import Splitter
 from circuitkit.flows.executor import Submit
 from circuitkit.flows.study import evaluate
 from circuitkit.metrics.functions import logit_diff
+from circuitkit.prompts.example import Example
 from circuitkit.steps.run import new_run
 
 TOLERANCE, N_LAYERS = 1e-3, 12
@@ -72,6 +77,13 @@ def write_prompts(path: Path) -> str:
     return str(path)
 
 
+def seconds_of(model: Network, examples: Sequence[Example], circuit: Circuit) -> float:
+    """Time a circuit under patching, less the preparing of each batch."""
+    work = Work(examples, [circuit], Replacer("patching"), Splitter(model, {}))
+    marks = [(progress.n_done, time.perf_counter()) for progress in Scoring(model, logit_diff, work)]
+    return sum(end - start for (_, start), (n_done, end) in pairwise(marks) if n_done)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -107,13 +119,11 @@ def main() -> None:
     if not max(gaps) <= TOLERANCE:
         raise SystemExit("auto-circuit's values are others.")
 
-    def score(circuit: str) -> object:
-        return score_circuits(weights, examples, [circuits[circuit]], Replacer("patching"), logit_diff)
-
+    turns = [[seconds_of(weights, examples, circuit) for circuit in circuits.values()] for _ in range(5)]
     print_table(
-        "Seconds, with the corrupt run",
-        ["circuit", "seconds"],
-        best_of({x: partial(score, x) for x in circuits}).items(),
+        "One more circuit, after the corrupt run",
+        ["", "seconds"],
+        zip(circuits, numpy.min(turns, 0), strict=True),
     )
 
 
