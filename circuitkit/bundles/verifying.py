@@ -15,6 +15,7 @@ from circuitkit.bundles import differences
 from circuitkit.bundles.deriving import derive_store, differing_files
 from circuitkit.bundles.differences import Difference
 from circuitkit.bundles.layout import FACTS, INSTRUCTIONS, PAGE, README, STORE, drawn_by
+from circuitkit.bundles.pages import is_same_page
 from circuitkit.bundles.unpacking import unpack
 from circuitkit.errors import InputError
 from circuitkit.files import MB, parse_json, read_text
@@ -106,7 +107,8 @@ def _edited_pages(folder: Path, same_figures: bool) -> Iterator[str]:
         )
 
     Report(folder / STORE).save_html(again := folder.with_name(PAGE))
-    if text_of(folder / PAGE) != text_of(again):
+    theirs, ours = text_of(folder / PAGE), text_of(again)
+    if not (theirs and ours and is_same_page(theirs, ours)):
         yield PAGE
     if text_of(folder / README) != INSTRUCTIONS.encode():
         yield README

@@ -20,7 +20,7 @@ _SCORES = f"""
 SELECT model, task, status, any_value(metric) AS metric, any_value(y_clean ORDER BY ordinal) AS y_clean,
     any_value(y_corrupt ORDER BY ordinal) AS y_corrupt, any_value(why_not_ok ORDER BY ordinal) AS why,
     list({{'circuit': circuit, 'intervention': intervention}}) FILTER (status = 'error') AS broken,
-    list(DISTINCT format('{{:.2f}} under {{}}', faithfulness, intervention))
+    list((intervention, faithfulness) ORDER BY n_examples, faithfulness)
         FILTER (role = 'empty' AND isfinite(ci_low) AND faithfulness >= {EMPTY_MATTERS}) AS empties
 FROM _scores WHERE role IN ('circuit', 'empty', 'map') OR status = 'error' GROUP BY ALL ORDER BY ALL
 """
@@ -91,8 +91,8 @@ def _note_unusual(run: Run, by_model: Sequence[RequestedResults], groups: list[F
                 f"{means} F has no finite interval, because {row['why']}. Read the change in the metric "
                 "instead."
             )
-        if row["empties"]:
-            scores = ", ".join(sorted(row["empties"]))
+        if row["empties"]:  # of each intervention, the score on the most examples is given
+            scores = ", ".join(sorted(f"{x:.2f} under {name}" for name, x in dict(row["empties"]).items()))
             found = f"{where} the empty circuit, which keeps nothing, has F = {scores}."
             causes = why_empty_scores(run, by_model, row["model"], row["task"])
             run.log.warn(

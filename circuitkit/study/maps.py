@@ -109,7 +109,9 @@ def cost_of_maps(results: Sequence[WantedResult]) -> str:
         """Count the tokens from there on, each as a share of its prompt."""
         return sum(1 - example.index(position) / len(example.clean) for example in setting.examples)
 
-    cells, n_passes = [result for result in results if result.variant.role == "map"], 0.0
+    cells = [result for result in results if result.variant.role == "map"]
+    # Under each intervention, both prompts of every pair run once in full.
+    n_passes = sum(2.0 * len(setting.examples) for setting, _ in {(x.setting, x.intervention) for x in cells})
     for cell in cells:
         if isinstance(site := cell.circuit, Site):
             [position], n_layers = site.anchors, site.shape.n_layers
@@ -121,7 +123,7 @@ def cost_of_maps(results: Sequence[WantedResult]) -> str:
         return ""
     longest = max(len(x.clean) for setting in {cell.setting for cell in cells} for x in setting.examples)
     return (
-        f"The maps have {len(cells):,} cells to compute. That is at most the work of {math.ceil(n_passes):,} "
+        f"The maps have {len(cells):,} cells to compute. That is roughly the work of {math.ceil(n_passes):,} "
         f"forward passes, each on one prompt of up to {longest:,} tokens. `map_tokens` and `n_examples` "
         "lower it."
     )

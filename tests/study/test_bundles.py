@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from circuitkit.bundles.model_folder import write_model
+from circuitkit.bundles.pages import is_same_page
 from circuitkit.bundles.unpacking import unpack
 from circuitkit.errors import InputError
 from circuitkit.models.locate import locate
@@ -283,3 +284,15 @@ def test_a_zip_that_is_damaged_anywhere_is_refused_or_whole(lab, tmp_path):
         assert set(contents(folder).values()) <= set(files.values())
     (tmp_path / "bad.zip").write_bytes(good[: len(good) // 2])
     assert lab.cli("verify", "bad.zip").status == 2
+
+
+def test_a_page_may_differ_only_in_the_last_digits_of_its_shapes():
+    page = b'<path d="M 289.506223 77 " style="stroke: #0072b2"/><td>0.5001</td>'
+    assert is_same_page(page, page.replace(b"506223 77", b"506224 77.000001"))
+    for old, new in [
+        (b"289.5", b"289.6"),
+        (b"0.5001", b"0.5002"),
+        (b"0072b2", b"0073b2"),
+        (b" 77 ", b" 77 1 "),
+    ]:
+        assert not is_same_page(page, page.replace(old, new))

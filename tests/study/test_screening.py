@@ -115,6 +115,8 @@ def test_the_best_get_every_example_under_every_intervention(lab, study):
     assert any(row["screened"] == "out" and row["n_examples"] < 128 for row in screened.values())
     assert len({(circuit, row["n_examples"]) for (circuit, _), row in screened.items()}) == 15
     assert {row["screened"] for (_, name), row in screened.items() if name == "noising"} == {None}
+    [warning] = [text for text in lab.record["warnings"] if "keeps nothing" in text]
+    assert len(re.findall("[0-9] under mean", warning)) == 1
     outcome = lab.cli("bundle", "study.yaml", "--out", "b.zip")
     assert outcome.status == 0, outcome.err
     outcome = lab.cli("verify", "b.zip")
