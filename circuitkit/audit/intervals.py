@@ -52,6 +52,12 @@ def half_width(estimate: Estimate) -> float:
     return (estimate.high - estimate.low) / 2
 
 
+def difference(first: Estimate, second: Estimate) -> Estimate:
+    """Estimate the first less the second, where they are not paired, so that their errors add in squares."""
+    reach = math.hypot(half_width(first), half_width(second))
+    return around(first.value - second.value, reach, min(first.n, second.n))
+
+
 def share(k: int, n: int, level: float = LEVEL) -> Estimate:
     """Estimate a share, with Wilson's interval."""
     z = t_point(math.inf, level)

@@ -1,7 +1,5 @@
 """Specificity: removing the circuit hurts its own task more than it hurts unrelated ones."""
 
-import math
-
 from circuitkit.analyses.analysis import Variant
 from circuitkit.audit import intervals
 from circuitkit.audit.other_tasks import NOT_SHOWN, degenerate, with_headline
@@ -34,8 +32,7 @@ def _on_task(subject: Audited, task: str) -> Rounds[Finding]:
         note += " That task lacks its positions, so there its parts are removed at every token."
     if undecided := there.too_noisy:
         return Finding(task, undecided, f"{note} {NOT_SHOWN}", f_there.value - f_here.value)
-    reach = math.hypot(intervals.half_width(f_here), intervals.half_width(f_there))
-    lead = intervals.around(f_there.value - f_here.value, reach, min(f_here.n, f_there.n))
+    lead = intervals.difference(f_there, f_here)
     return Finding(task, lead.above(LEAST_LEAD), note, lead, statistic=f_here.value, reference=f_there.value)
 
 

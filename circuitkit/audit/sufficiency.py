@@ -1,6 +1,5 @@
 """Sufficiency (Shi et al. 2024), under the name `baselines`: the circuit beside others that could be kept."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from circuitkit.analyses.analysis import Variant
@@ -101,13 +100,11 @@ def _account(found: Contest, rivals: str) -> str:
 
 
 def _lead(found: Contest) -> Estimate:
-    """If the references stopped early, the two scores' errors add in squares."""
+    """If the references stopped early, the two scores are not paired."""
     own, reference = found.own, found.mean_reference
     if len(reference.rows) == len(own.rows):
         return own.gain_over(reference.circuit)
-    ours, theirs = own.faithfulness(), reference.faithfulness()
-    reach = math.hypot(intervals.half_width(ours), intervals.half_width(theirs))
-    return intervals.around(ours.value - theirs.value, reach, theirs.n)
+    return intervals.difference(own.faithfulness(), reference.faithfulness())
 
 
 def _heaviest(subject: Audited, own: Values) -> Rounds[list[Finding]]:

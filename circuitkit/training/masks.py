@@ -37,6 +37,7 @@ FIRST_STEPS = 8  # of the warm start
 # If no sizes are asked for, k is up to so many times the root of the number of gates. Its share of that is a
 # uniform number to the power of the skew.
 LARGEST, SKEW = 13.0, 1.6
+SIZES_A_DRAW = 2  # at most so many steps in a row take the same examples, and share their replacements
 AVOIDED_COST = 30.0  # in gates
 MEMORY = 0.97  # what a step leaves of the sums that curvatures are estimated from
 
@@ -100,7 +101,7 @@ class Mask:
             chosen, gates, FIRST_STEPS + number // _steps_a_draw(aim)
         )
         gradient = gradient.cpu().float()
-        if aim.objective == "kl":
+        if aim.objective == "kl" and any(recipe.curvature):
             # What opening a gate does to a quadratic loss is the gradient that it would have if half open.
             gradient += now(recipe.curvature) * self._curvatures(chosen, gradient, loss) * (0.5 - gates)
 
@@ -213,7 +214,7 @@ def new_mask(
 
 
 def _steps_a_draw(aim: MaskObjective) -> int:
-    return max(1, min(len(aim.sizes), recipe_for(aim.sizes).sizes_a_draw))
+    return max(1, min(len(aim.sizes), SIZES_A_DRAW))
 
 
 def _at_scores(at_gates: Tensor, above: Tensor, costs: Tensor) -> Tensor:

@@ -18,7 +18,6 @@ class Recipe:
 
     n_steps: int  # unless the user says
     examples_a_step: int
-    sizes_a_draw: int  # at most so many steps in a row take the same examples, and share their replacements
     rate: float  # Adam's, which falls to 0
     haste: int  # a schedule's way left is the share of the steps left, to this power
     ramp: Schedule  # the span of scores, about the threshold, over which a gate opens
@@ -36,7 +35,6 @@ class Recipe:
 EVERY_SIZE = Recipe(
     n_steps=1800,
     examples_a_step=4,
-    sizes_a_draw=1,
     rate=0.12,
     haste=2,
     ramp=Schedule(2.0, 0.7),
@@ -50,7 +48,6 @@ EVERY_SIZE = Recipe(
 GIVEN_SIZES = Recipe(
     n_steps=1200,
     examples_a_step=8,
-    sizes_a_draw=2,
     rate=0.22,
     haste=1,
     ramp=Schedule(4.0, 0.5),
